@@ -16,8 +16,9 @@ from bayes_cl.diagnostics.snapshots import as_snapshots
 from bayes_cl.errors import InputError
 from bayes_cl.models import ModuleModel
 from bayes_cl.models.curvature import Sensitivity
-from bayes_cl.models.layers import Layer, join_matrix
+from bayes_cl.models.layers import Layer
 from bayes_cl.posteriors import Gaussian
+from bayes_cl.schemes.owm.ledger import Ledger
 from bayes_cl.task import Task, as_task
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ def subspaces(history: Learner | Sequence[Learner], tasks: Sequence[Any] | None 
             raise InputError("subspaces needs a learner whose scheme is OWM")
         drifts = _drifts(model, before, posterior, tasks) if before and tasks is not None else {}
         for layer in model.layers([learner.template(head) for head in learner.heads]):
-            if (alpha := posterior.state.get(f"{layer.weight}/alpha")) is None:
+            if (alpha := Ledger(posterior).read(layer.weight, "alpha")) is None:
                 continue  # a head whose rows are all in the coreset
             values, vectors = (
                 part.flip(-1) for part in torch.linalg.eigh(posterior.layer_precision(layer.sites).inputs)
@@ -85,13 +86,9 @@ def _drifts(model: ModuleModel, before: Learner, now: Gaussian, tasks: Sequence[
         task = as_task(*given) if isinstance(given, tuple) else Task(given.x, given.y, given.head)
         for batch in before.prepare(task[:: 1 + len(task) // _DRIFT_ROWS]).batches(model.chunk_size(1)):
             for layer, inputs in Sensitivity(model, old.loc, batch).inputs.items():
-                then, later = (inputs @ _without_gain(layer, posterior).T for posterior in (old, now))
+                then, later = (inputs.double() @ Ledger(posterior).weights(layer).T for posterior in (old, now))
                 sums[layer] = torch.stack([(later - then).square().sum(), then.square().sum()]) + sums.get(layer, 0)
     return {layer: float((moved / size).sqrt()) for layer, (moved, size) in sums.items()}
-
-
-def _without_gain(layer: Layer, posterior: Gaussian) -> Tensor:
-    return join_matrix(layer, posterior.loc) / posterior.state.get(f"{layer.weight}/gain", 1.0)
 
 
 def spectrum(result: Subspaces) -> Figure:

@@ -101,6 +101,5 @@ class Training:
         likelihood, outputs, y = self.model.likelihood, view.outputs, view.batch.y
         if isinstance(likelihood, likelihoods.Categorical):
             return outputs.softmax(1) - F.one_hot(y, outputs.shape[1])
-        return (outputs.sigmoid() if isinstance(likelihood, likelihoods.Bernoulli) else outputs) - likelihood.observed(
-            y
-        )
+        means = outputs.sigmoid() if isinstance(likelihood, likelihoods.Bernoulli) else outputs
+        return means - likelihood.observed(y)

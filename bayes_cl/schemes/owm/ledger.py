@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bayes_cl.errors import InputError
-from bayes_cl.models.layers import Layer, split_matrix
+from bayes_cl.models.layers import Layer, join_matrix, split_matrix
 from bayes_cl.models.likelihoods import NOISE
 from bayes_cl.posteriors import Block, Gaussian, Kronecker
 
@@ -16,7 +16,7 @@ from bayes_cl.posteriors import Block, Gaussian, Kronecker
 class Ledger:
     """A Gaussian, and the numbers in its `state`: each layer's α and gain, and the residuals so far."""
 
-    def __init__(self, prior: Gaussian, forgetting: float) -> None:
+    def __init__(self, prior: Gaussian, forgetting: float = 1.0) -> None:
         self.posterior, self.forgetting = prior, forgetting
         self._discounted: set[str] = set()
 
@@ -26,6 +26,10 @@ class Ledger:
     def write(self, owner: str, **numbers: float) -> None:
         state = {f"{owner}/{name}": value for name, value in numbers.items()}
         self.posterior = replace(self.posterior, state={**self.posterior.state, **state})
+
+    def weights(self, layer: Layer) -> Tensor:
+        """[W | b] in double precision, without the gain that turns a classifier's outputs into logits."""
+        return join_matrix(layer, self.posterior.loc).double() / (self.read(layer.weight, "gain") or 1.0)
 
     def moment(self, layer: Layer) -> Tensor:
         """Σ aaᵀ over the layer's past inputs: Φ − αI."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bayes_cl.models import ModuleModel, likelihoods
 from bayes_cl.models.curvature import Sensitivity
-from bayes_cl.models.layers import Layer, join_matrix
+from bayes_cl.models.layers import Layer
 from bayes_cl.posteriors import Sites
 from bayes_cl.schemes.owm import least_squares
 from bayes_cl.schemes.owm.ledger import Ledger, for_each
@@ -39,7 +39,7 @@ def regress(
     prior_precision = float(model.gaussian_prior([task]).precision_diagonal()[layer.weight].flatten()[0])
     alpha = ledger.read(layer.weight, "alpha") or for_each(layers, given)[layer]
     alpha = alpha or (noise or 1.0) ** 2 * prior_precision
-    weights = join_matrix(layer, ledger.posterior.loc).double() / (ledger.read(layer.weight, "gain") or 1.0)
+    weights = ledger.weights(layer)
     moment, ridge = ledger.moment(layer), alpha * torch.eye(weights.shape[1]).to(weights)
     before = ledger.forgetting * moment + ridge
     if ledger.forgetting != 1:
