@@ -112,8 +112,16 @@ PRESETS = {
         "Mean-field VCL with the settings of the 2018 and 2019 code. Hours for each seed.",
         data.permuted_mnist,
         Network(),
-        {"vcl-2018": _AS_IN_2018, "vcl-2019": _AS_IN_2019},
-        {"vcl-2018": _vcl(90), "vcl-2019": (Claim(93, "Swaroop et al."),)},
+        {
+            "vcl-2018": _AS_IN_2018,
+            "vcl-2019": _AS_IN_2019,
+            "vcl-2019-random": Arm(_AS_IN_2019, Random(200, scheme=replace(_AS_IN_2019, start="previous"))),
+        },
+        {
+            "vcl-2018": _vcl(90),
+            "vcl-2019": (Claim(93, "Swaroop et al."),),
+            "vcl-2019-random": (Claim(94.6, "Swaroop et al."),),
+        },
     ),
     "coreset-sizes": Preset(
         "Permuted MNIST with random coresets of five sizes a task, under VCL and alone.",

@@ -134,14 +134,14 @@ class ChainProblem(LocalProblem):
     def __init__(self, source: Model, prior: Gaussian, tasks: Sequence[Task], start: Gaussian, plan: Plan) -> None:
         super().__init__(source, prior, tasks, start, plan)
         self.field = cast(guides.MeanField, self.factors[0])
-        moments, self.gradients = (self.field.origin.new_zeros(2, self.field.layout.size) for _ in range(2))
-        self.loc, self.variance, self.by_loc, self.by_variance = *moments, *self.gradients
+        self.moments, self.gradients = (self.field.origin.new_zeros(2, self.field.layout.size) for _ in range(2))
+        self.loc, self.variance, self.by_loc, self.by_variance = *self.moments, *self.gradients
         self.pull, self.kl_weight = torch.zeros_like(self.loc), self.loc.new_tensor(plan.kl_weight)
         # The KL's value, unlike its gradient, only goes into the trace, and is renewed about a hundred times in a fit.
         self.due = cycle([True] + [False] * (plan.steps // 100))
         self.adds = len(tasks) > 1 or source.layout(tasks).size < self.field.layout.size  # or one chain fills all
         self.chains = [
-            NoisyChain(self.source.chain(task) or (), self.field.layout, moments, self.gradients, plan.samples)
+            NoisyChain(self.source.chain(task) or (), self.field.layout, self.moments, self.gradients, plan.samples)
             for task in tasks
         ]
 
@@ -152,13 +152,18 @@ class ChainProblem(LocalProblem):
             field.write_moments(shift, log_ratio, self.loc, self.variance, self.pull)
             if next(self.due):
                 self.penalty = self.kl_weight * field.divergence_at(shift, log_ratio, self.variance, self.pull)
-            loss = self.penalty
-            if self.adds:
-                self.gradients.zero_()
-            for chain, (batch, weight) in zip(self.chains, step, strict=True):
-                log_likelihood, score = self.source.likelihood.score(chain.forward(batch.x), batch.y)
-                loss = loss.sub(log_likelihood, alpha=weight / self.plan.samples)
-                chain.backward(score.mul_(-weight / self.plan.samples), self.adds)
+            loss = self.penalty - self.differentiate(step)
             gradients = field.to_offsets(self.by_loc, self.by_variance, self.variance, self.pull, self.kl_weight)
         shift.grad, log_ratio.grad = gradients
         return loss
+
+    def differentiate(self, step: Step) -> Tensor:
+        """The expected log-likelihood. Its negative's gradient in `moments` is written to `gradients`."""
+        if self.adds:
+            self.gradients.zero_()
+        terms = []
+        for chain, (batch, weight) in zip(self.chains, step, strict=True):
+            log_likelihood, score = self.source.likelihood.score(chain.forward(batch.x), batch.y)
+            terms.append(log_likelihood * (weight / self.plan.samples))
+            chain.backward(score.mul_(-weight / self.plan.samples), self.adds)
+        return sum(terms[1:], terms[0])
