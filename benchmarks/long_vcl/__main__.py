@@ -21,7 +21,7 @@ PRESET = PRESETS["permuted-mnist-long"]
 
 
 def fit_guide(model, prior, tasks, start, plan):
-    problem = SparseProblem(model, prior, tasks, start, plan)
+    problem = SparseProblem(model, prior, tasks, start, plan, options.threads)
     problem.check()
     return problem.fit()
 
@@ -39,6 +39,7 @@ if __name__ == "__main__":
     parser.add_argument("--data-dir", help="where MNIST is")
     parser.add_argument("--out", type=Path, required=True, help="a folder of checkpoints, from which it goes on")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
     torch.set_num_threads(1)
     ModuleModel.fit_guide = fit_guide

@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -21,7 +22,8 @@ FLAGS += ["-march=native", "-mprefer-vector-width=512", "-mtune-ctrl=^use_gather
 
 
 @cache
-def compiled():
+def compiled(share):
+    """A copy of the code, with buffers of its own, for each share of a batch."""
     with tempfile.TemporaryDirectory() as folder:
         source, built = Path(__file__).with_name("sparse_network.cpp"), Path(folder, "sparse_network.so")
         subprocess.run(["g++", *FLAGS, source, "-o", built, "-lm"], check=True)
@@ -35,13 +37,13 @@ def address(tensor):
 
 
 def gather(values, places, out, factor=1.0):
-    compiled().gather(*map(address, (values, places, out)), len(out), ctypes.c_float(factor))
+    compiled(0).gather(*map(address, (values, places, out)), len(out), ctypes.c_float(factor))
 
 
 class SparseProblem(ChainProblem):
     """Each draw's noise is a random window of one fresh normal vector, so it is exactly N(0, I) and costs little."""
 
-    def __init__(self, source, prior, tasks, start, plan):
+    def __init__(self, source, prior, tasks, start, plan, threads=1):
         super().__init__(source, prior, tasks, start, plan)
         layout = self.field.layout
         places, blocks = layout.unflatten(torch.arange(layout.size)), []
@@ -52,10 +54,12 @@ class SparseProblem(ChainProblem):
         origins = torch.cat(blocks)
         self.unpack = origins.argsort()[: layout.size].int()
         self.pack = origins.clamp_max(layout.size - 1).int()  # the padding is never read back
-        self.packed, self.packed_gradients = torch.zeros(2, 2, sum(SIZES))
+        self.packed, *self.by_share = torch.zeros(1 + threads, 2, sum(SIZES))
+        self.pool = ThreadPoolExecutor(threads, initializer=torch.set_flush_denormal, initargs=(True,))
         [task] = tasks
         self.images, levels = task.x, task.x.mul(255).round().byte().contiguous()
-        compiled().read_task(address(levels), len(task))
+        for share in range(threads):
+            compiled(share).read_task(address(levels), len(task))
         self.tasks = [Task(torch.arange(len(task)), task.y)]  # a batch only names its images
 
     def differentiate(self, step):
@@ -64,13 +68,20 @@ class SparseProblem(ChainProblem):
             gather(row, self.pack, packed)
         self.noise = torch.randn(WINDOWS + sum(WIDTHS if local else SIZES))
         self.starts = torch.randint(WINDOWS, (len(batch), draws) if local else (draws,))
-        compiled().read_batch(address(batch.x), len(batch))
-        run = compiled().local_draws if local else compiled().weight_draws
-        total = run(*map(address, (batch.y, self.packed, self.packed_gradients, self.noise, self.starts)), draws)
-        for row, packed in zip(self.gradients, self.packed_gradients, strict=True):
+        others = [self.pool.submit(self.run_share, batch, share) for share in range(1, len(self.by_share))]
+        total = self.run_share(batch, 0) + sum(other.result() for other in others)
+        for row, packed in zip(self.gradients, sum(self.by_share[1:], self.by_share[0]), strict=True):
             gather(packed, self.unpack, row, weight / draws)
         return torch.tensor(total * weight / draws)
 
+    def run_share(self, batch, share):
+        rows, y, starts = (part.tensor_split(len(self.by_share))[share] for part in (batch.x, batch.y, self.starts))
+        code, local = compiled(share), self.plan.local
+        code.read_batch(address(rows), len(rows))
+        arrays = y, self.packed, self.by_share[share], self.noise, starts if local else self.starts
+        return (code.local_draws if local else code.weight_draws)(*map(address, arrays), self.plan.samples)
+
+    @torch.enable_grad()
     def check(self):
         """Compare the value and the gradient with autograd's, in double precision and under the same noise."""
         batch = next(self.tasks[0].batches(32, shuffle=True))
