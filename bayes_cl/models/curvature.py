@@ -16,7 +16,7 @@ from torch.func import jacrev, vmap
 
 from bayes_cl.errors import InputError
 from bayes_cl.models.base import require_dense
-from bayes_cl.models.layers import Layer, Operation, split_matrix
+from bayes_cl.models.layers import Layer, Operation, join_matrix, split_matrix
 from bayes_cl.models.likelihoods import NOISE
 from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Kronecker, Layout, Sites
 from bayes_cl.task import Task, count_rows
@@ -84,6 +84,17 @@ class Sensitivity:
         zeros = {name: directions.new_zeros(rows, columns, *layout[name]) for name in layout if name not in parts}
         return layout.flatten(zeros | parts)
 
+    def jacobian_gram(self, directions: Tensor, layout: Layout) -> Tensor:
+        """Σₙ JₙᵀJₙ in float64. For a lone dense layer that is Σₙ gₙᵀgₙ ⊗ aₙaₙᵀ, which takes C times less work."""
+        if self.others or len(self.layers) != 1 or self.layers[0].shared:
+            return gram(self.jacobian(directions, layout).double())
+        [(layer, gradients)] = self.gradients(directions).items()
+        g, a = gradients[:, :, 0].double(), self.inputs[layer][:, 0].double()
+        columns = [(weights[:, :, None] * a[:, None]).flatten(1).T @ a for weights in (g.mT @ g).unbind(1)]
+        block = torch.cat(columns, 1)  # in the order of [W | b], row by row
+        places = join_matrix(layer, layout.unflatten(torch.arange(layout.size, device=a.device))).flatten()
+        return a.new_zeros(layout.size, layout.size).index_put_((places[:, None], places), (block + block.T) / 2)
+
     def _record(self, layer: Layer, operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         self.inputs[layer] = layer.patches(operation, x.detach(), weight)
         outputs = self.layer_outputs[layer] = operation(x, weight, bias).requires_grad_()
@@ -117,7 +128,7 @@ def gauss_newton(model: ModuleModel, point: Sites, tasks: Sequence[Task], struct
         if model.infers_noise:
             diagonals[NOISE] += 2 * view.outputs.numel()
         if structure == "full":
-            matrix += gram(view.jacobian(roots, layout).double())
+            matrix += view.jacobian_gram(roots, layout)
             continue
         squares = {site: part.square().sum((0, 1)) for site, part in view.other_jacobians(roots).items()}
         for layer, gradients in view.gradients(roots).items():

@@ -31,6 +31,8 @@ NETS = {
         ),
         (2, 4, 4),
     ),
+    "lone": (lambda: nn.Sequential(nn.Linear(4, 3), nn.Tanh()), (4,)),
+    "lone without a bias": (lambda: nn.Linear(4, 3, bias=False), (4,)),
     "tied": (Tied, (4,)),
     "sequence": (lambda: nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Flatten(), nn.Linear(6, 3)), (3, 2)),
 }
