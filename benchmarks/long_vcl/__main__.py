@@ -15,6 +15,7 @@ from bayes_cl.experiments.own_models import build_model
 from bayes_cl.experiments.presets import PRESETS
 from bayes_cl.models import ModuleModel
 from bayes_cl.models.prediction import predict
+from bayes_cl.posteriors import Gaussian
 from bayes_cl.task import Task
 
 PRESET = PRESETS["permuted-mnist-long"]
@@ -31,6 +32,13 @@ def accuracies(model, posterior, tasks):
     guesses = [predict(model, posterior, Task(t.test_x, t.test_y), "sampled", None).probs.argmax(1) for t in tasks]
     scores = [100 * float((guess == task.test_y).float().mean()) for guess, task in zip(guesses, tasks, strict=True)]
     return f"{statistics.mean(scores):.2f} ({' '.join(f'{score:.1f}' for score in scores)})"
+
+
+def with_lower_units(posterior, kept):
+    """The posterior with the outgoing weights of all other lower units fixed at zero."""
+    loc, precision = dict(posterior.loc), dict(posterior.precision_diagonal())
+    loc["2.weight"], precision["2.weight"] = loc["2.weight"] * kept, precision["2.weight"].where(kept, 1e20)
+    return Gaussian.from_diagonal(loc, precision)
 
 
 if __name__ == "__main__":
@@ -58,6 +66,11 @@ if __name__ == "__main__":
         info = learner.history[-1]
         scores = accuracies(model, learner.carried, stream[:count])
         print(f"task {count}: {info.seconds:.0f} s, ELBO {info.evidence:.0f}, accuracy {scores}")
-        print("  active units:", *bcl.pruning(learner).counts()["active"], flush=True)
+        units = bcl.pruning(learner)
+        if count == 1:
+            first_units = torch.tensor(units.final(units.layers[0])["active"].to_numpy())
+        alone = accuracies(model, with_lower_units(learner.carried, first_units), stream[:1])
+        print("  active units:", *units.counts()["active"])
+        print(f"  the first task, on its own lower units: {alone}", flush=True)
     if arm.coreset:
         print(f"refined on the coreset: accuracy {accuracies(model, learner.posterior, stream)}")
