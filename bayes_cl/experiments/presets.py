@@ -58,6 +58,7 @@ def _glorot_network() -> nn.Module:
 _NARROW = Network(prior_scale=0.1)
 _REFINE = VCL(start="previous", epochs=20, lr=0.01, scale_lr=0.003)
 _SLOW_VARIANCES = VCL(start="previous-means", epochs=20, lr=0.01, scale_lr=0.001)
+_FRESH = VCL(start="fresh", epochs=60, batch_size=1024, lr=0.01, scale_lr=0.0015)
 _PLAIN_ADAM = VCL(anneal=False, beta2=0.999, precondition=False, samples=10, initial_variance=math.exp(-6))
 _AS_IN_2018 = replace(_PLAIN_ADAM, start="maximum-likelihood", epochs=100, lr=1e-3, scale_lr=1e-3, local=False)
 _AS_IN_2019 = replace(_PLAIN_ADAM, start="fresh", epochs=800, batch_size=1024, lr=5e-3, scale_lr=5e-3)
@@ -90,6 +91,7 @@ PRESETS = {
         _NARROW,
         {
             "vcl": Arm(_SLOW_VARIANCES, model=Network()),
+            "vcl-fresh": Arm(_FRESH, model=Network()),
             "vcl-random": Arm(_SLOW_VARIANCES, Random(200, scheme=_REFINE), Network()),
             "vcl-k-center": Arm(_SLOW_VARIANCES, KCenter(200, scheme=_REFINE), Network()),
             "vcl-kronecker": VCL(covariance="kronecker", epochs=3),
@@ -100,6 +102,7 @@ PRESETS = {
         },
         {
             "vcl": _vcl(90, 93),
+            "vcl-fresh": _vcl(90, 93),
             "vcl-random": _vcl(93, 94.6),
             "vcl-k-center": _vcl(93, 94.6),
             "vcl-kronecker": (Claim(95.76, "S-FSVI, with stored rows", checked=True),),
