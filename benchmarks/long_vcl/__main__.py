@@ -11,6 +11,8 @@ import torch
 from sparse_problem import SparseProblem
 
 import bayes_cl as bcl
+from bayes_cl.diagnostics.pruning.ablation import without_units
+from bayes_cl.diagnostics.wiring import hidden_layers
 from bayes_cl.experiments.own_models import build_model
 from bayes_cl.experiments.presets import PRESETS
 from bayes_cl.models import ModuleModel
@@ -34,11 +36,10 @@ def accuracies(model, posterior, tasks):
     return f"{statistics.mean(scores):.2f} ({' '.join(f'{score:.1f}' for score in scores)})"
 
 
-def with_lower_units(posterior, kept):
-    """The posterior with the outgoing weights of all other lower units fixed at zero."""
-    loc, precision = dict(posterior.loc), dict(posterior.precision_diagonal())
-    loc["2.weight"], precision["2.weight"] = loc["2.weight"] * kept, precision["2.weight"].where(kept, 1e20)
-    return Gaussian.from_diagonal(loc, precision)
+def without(posterior, cut):
+    """The posterior with the outgoing weights of these units fixed at zero."""
+    loc, variance = (without_units(moment, cut) for moment in (posterior.loc, posterior.variance))
+    return Gaussian.from_diagonal(loc, {name: 1 / value.clamp_min(1e-20) for name, value in variance.items()})
 
 
 if __name__ == "__main__":
@@ -68,8 +69,9 @@ if __name__ == "__main__":
         print(f"task {count}: {info.seconds:.0f} s, ELBO {info.evidence:.0f}, accuracy {scores}")
         units = bcl.pruning(learner)
         if count == 1:
-            first_units = torch.tensor(units.final(units.layers[0])["active"].to_numpy())
-        alone = accuracies(model, with_lower_units(learner.carried, first_units), stream[:1])
+            lower = hidden_layers(model, [learner.template(None)])[0]
+            spare = {lower: units.final(lower.name).query("not active").index.to_numpy()}
+        alone = accuracies(model, without(learner.carried, spare), stream[:1])
         print("  active units:", *units.counts()["active"])
         print(f"  the first task, on its own lower units: {alone}", flush=True)
     if arm.coreset:

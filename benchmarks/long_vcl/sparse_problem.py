@@ -101,4 +101,3 @@ class SparseProblem(ChainProblem):
         (gradients,) = torch.autograd.grad(-expected, moments)
         errors = [abs(value / expected.detach() - 1), *(self.gradients - gradients).norm(dim=1) / gradients.norm(dim=1)]
         assert max(errors) < 1e-3, f"the compiled code disagrees with autograd: relative errors of {errors}"
-        return float(max(errors))
