@@ -3,8 +3,11 @@
 Names load on first use, so that `bayes-cl --help` does not wait for torch.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from bayes_cl.moved import Forwarder
 
 if TYPE_CHECKING:
     from bayes_cl import data as data
@@ -18,23 +21,23 @@ if TYPE_CHECKING:
     from bayes_cl.diagnostics.subspaces import subspaces as subspaces
     from bayes_cl.errors import InferenceWarning as InferenceWarning
     from bayes_cl.errors import InputError as InputError
+    from bayes_cl.estimators import ContinualClassifier as ContinualClassifier
+    from bayes_cl.estimators import ContinualRegressor as ContinualRegressor
     from bayes_cl.experiments import problems as problems
-    from bayes_cl.experiments.arms import Arm as Arm
     from bayes_cl.experiments.audits import audit as audit
     from bayes_cl.experiments.comparison import compare as compare
-    from bayes_cl.experiments.estimators import ContinualClassifier as ContinualClassifier
-    from bayes_cl.experiments.estimators import ContinualRegressor as ContinualRegressor
-    from bayes_cl.experiments.networks import Network as Network
+    from bayes_cl.experiments.inputs.arms import Arm as Arm
+    from bayes_cl.experiments.inputs.networks import Network as Network
     from bayes_cl.experiments.reproduction import reproduce as reproduce
     from bayes_cl.experiments.results import Results as Results
     from bayes_cl.experiments.sweeps import sweep as sweep
-    from bayes_cl.models import MultiHead as MultiHead
     from bayes_cl.models import Target as Target
-    from bayes_cl.models import features as features
-    from bayes_cl.models import from_module as from_module
-    from bayes_cl.models import from_pyro as from_pyro
-    from bayes_cl.models import likelihoods as likelihoods
-    from bayes_cl.models.numpyro_program import from_numpyro as from_numpyro
+    from bayes_cl.models.networks import features as features
+    from bayes_cl.models.networks import likelihoods as likelihoods
+    from bayes_cl.models.networks.heads import MultiHead as MultiHead
+    from bayes_cl.models.networks.module import from_module as from_module
+    from bayes_cl.models.programs.numpyro.model import from_numpyro as from_numpyro
+    from bayes_cl.models.programs.pyro.model import from_pyro as from_pyro
     from bayes_cl.schemes import ADF as ADF
     from bayes_cl.schemes import EWC as EWC
     from bayes_cl.schemes import OWM as OWM
@@ -50,8 +53,8 @@ if TYPE_CHECKING:
 _MODULES = {
     "coresets": "continual.coresets",
     "data": "data",
-    "features": "models.features",
-    "likelihoods": "models.likelihoods",
+    "features": "models.networks.features",
+    "likelihoods": "models.networks.likelihoods",
     "metrics": "diagnostics.metrics",
     "plots": "diagnostics.plots",
     "posteriors": "posteriors",
@@ -64,15 +67,18 @@ _HOMES = {
     "diagnostics.pruning": ["pruning"],
     "diagnostics.subspaces": ["subspaces"],
     "errors": ["InferenceWarning", "InputError"],
-    "experiments.arms": ["Arm"],
-    "experiments.networks": ["Network"],
+    "experiments.inputs.arms": ["Arm"],
+    "experiments.inputs.networks": ["Network"],
     "experiments.comparison": ["compare"],
-    "experiments.estimators": ["ContinualClassifier", "ContinualRegressor"],
+    "estimators": ["ContinualClassifier", "ContinualRegressor"],
     "experiments.reproduction": ["reproduce"],
     "experiments.results": ["Results"],
     "experiments.sweeps": ["sweep"],
-    "models": ["MultiHead", "Target", "from_module", "from_pyro"],
-    "models.numpyro_program": ["from_numpyro"],
+    "models": ["Target"],
+    "models.networks.heads": ["MultiHead"],
+    "models.networks.module": ["from_module"],
+    "models.programs.pyro.model": ["from_pyro"],
+    "models.programs.numpyro.model": ["from_numpyro"],
     "schemes": [
         "ADF",
         "EWC",
@@ -90,6 +96,8 @@ _HOMES = {
 _NAMES = {name: home for home, names in _HOMES.items() for name in names}
 
 __all__ = sorted([*_MODULES, *_NAMES])
+
+sys.meta_path.append(Forwarder())
 
 
 def __getattr__(name: str) -> Any:

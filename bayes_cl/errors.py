@@ -43,7 +43,9 @@ def require_positive(**settings: object) -> None:
 def require_count(**settings: object) -> None:
     """Each setting is None or a whole number above zero."""
     for name, value in settings.items():
-        if value is not None and (not isinstance(value, int) or isinstance(value, bool) or value < 1):
+        if value is not None and (
+            not isinstance(value, int) or isinstance(value, bool) or value < 1
+        ):
             raise InputError(f"{name} must be a positive whole number, not {value!r}")
 
 

@@ -36,7 +36,9 @@ class Task:
 
     def __getitem__(self, rows: slice | Tensor) -> Task:
         if isinstance(rows, Tensor) and rows.dtype == torch.long:
-            rows = rows.to(self.x.device)  # index_select copies whole rows, twice as fast as x[rows]
+            rows = rows.to(
+                self.x.device
+            )  # index_select copies whole rows, twice as fast as x[rows]
             return Task(self.x.index_select(0, rows), self.y.index_select(0, rows), self.head)
         return Task(self.x[rows], self.y[rows], self.head)
 
@@ -82,7 +84,9 @@ def merge_by_head(tasks: Sequence[Task]) -> list[Task]:
     return [
         group[0]
         if len(group) == 1
-        else Task(torch.cat([task.x for task in group]), torch.cat([task.y for task in group]), head)
+        else Task(
+            torch.cat([task.x for task in group]), torch.cat([task.y for task in group]), head
+        )
         for head, group in groups.items()
     ]
 
@@ -105,7 +109,9 @@ def as_rows(values: Any, name: str) -> Tensor:
     if not isinstance(values, Tensor):
         try:
             array = np.asarray(values)
-            values = torch.from_numpy(np.array(array, float if array.dtype == object else None, order="C"))
+            values = torch.from_numpy(
+                np.array(array, float if array.dtype == object else None, order="C")
+            )
         except (TypeError, ValueError) as error:
             raise InputError(f"{name} must be a rectangular array of numbers: {error}") from None
     if values.dim() == 0:

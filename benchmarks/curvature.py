@@ -11,7 +11,9 @@ import bayes_cl as bcl
 from bayes_cl.task import Task
 
 torch.manual_seed(0)
-net = nn.Sequential(nn.Linear(784, 100), nn.ReLU(), nn.Linear(100, 100), nn.ReLU(), nn.Linear(100, 10))
+net = nn.Sequential(
+    nn.Linear(784, 100), nn.ReLU(), nn.Linear(100, 100), nn.ReLU(), nn.Linear(100, 10)
+)
 model = bcl.from_module(net, bcl.likelihoods.Categorical())
 
 for ours, theirs, rows in [("kronecker", "kron", 60_000), ("diagonal", "diag", 1_000)]:
@@ -28,7 +30,11 @@ for ours, theirs, rows in [("kronecker", "kron", 60_000), ("diagonal", "diag", 1
     middle = time.perf_counter()
     peer.fit(loader)
     own, other = middle - began, time.perf_counter() - middle
-    print(f"{ours}, {rows:,} rows: ours {own:.3f} s, laplace-torch {other:.1f} s, {other / own:.1f} × ours")
+    print(
+        f"{ours}, {rows:,} rows: ours {own:.3f} s, laplace-torch {other:.1f} s, {other / own:.1f} × ours"
+    )
 
 diagonal = torch.cat([block.precision.values for block in blocks])
-print(f"the two diagonals differ by {float((diagonal - peer.H).norm() / peer.H.norm()):.1e} of their norm")
+print(
+    f"the two diagonals differ by {float((diagonal - peer.H).norm() / peer.H.norm()):.1e} of their norm"
+)

@@ -15,11 +15,18 @@ parser.add_argument("table", help="electricity.csv, in time order, with the targ
 parser.add_argument("--schemes", nargs="+", default=["Laplace", "ADF", "OWM", "VCL", "SMC"])
 arguments = parser.parse_args()
 first, *weeks = torch.tensor(pd.read_csv(arguments.table).to_numpy()).split(WEEK)
-model = bcl.from_module(nn.Linear(first.shape[1] - 1, 1).double(), bcl.likelihoods.Bernoulli(), prior_scale=30.0)
-options = {"SMC": {"keep_data": False, "particles": 300}, "VCL": {"covariance": "full", "epochs": 50}}
+model = bcl.from_module(
+    nn.Linear(first.shape[1] - 1, 1).double(), bcl.likelihoods.Bernoulli(), prior_scale=30.0
+)
+options = {
+    "SMC": {"keep_data": False, "particles": 300},
+    "VCL": {"covariance": "full", "epochs": 50},
+}
 for name in arguments.schemes:
     for forgetting in (1.0, 0.5):
-        learner = bcl.Learner(model, getattr(bcl, name)(forgetting=forgetting, **options.get(name, {})))
+        learner = bcl.Learner(
+            model, getattr(bcl, name)(forgetting=forgetting, **options.get(name, {}))
+        )
         learner.update(first[:, :-1], first[:, -1])
         scores = []
         for week in weeks:

@@ -41,6 +41,11 @@ for name, scheme in schemes.items():
             for batch in np.array_split(np.arange(len(rows)), 4):
                 learner.update(rows["mom_iq"].iloc[batch], rows["kid_score"].iloc[batch])
             draws = torch.column_stack(list(learner.sample(100_000).values())).numpy()
-            errors.append([(draws.mean(0) - reference["mean"]) / reference["sd"], draws.std(0) / reference["sd"] - 1])
+            errors.append(
+                [
+                    (draws.mean(0) - reference["mean"]) / reference["sd"],
+                    draws.std(0) / reference["sd"] - 1,
+                ]
+            )
         mean, sd = np.abs(errors).max((0, 2))
         print(f"{name:19} {order:11} {mean:.2f} sd  {sd:.0%}")

@@ -31,5 +31,9 @@ print(f"padasip {theirs:9,.0f} rows/s")
 for recursion, rows in [("rows", 3000), ("blocks", len(x))]:
     rate, posterior = ours(recursion, rows)
     state = posterior.blocks[0].precision.inputs.nbytes
-    print(f"{recursion:7} {rate:9,.0f} rows/s, {rate / theirs:.0f} × padasip; Φ is {state:,} bytes after {rows:,} rows")
-print(f"the weights differ by at most {np.abs(ours('rows', 3000)[1].loc['weight'].numpy() - peer.w).max():.1e}")
+    print(
+        f"{recursion:7} {rate:9,.0f} rows/s, {rate / theirs:.0f} × padasip; Φ is {state:,} bytes after {rows:,} rows"
+    )
+print(
+    f"the weights differ by at most {np.abs(ours('rows', 3000)[1].loc['weight'].numpy() - peer.w).max():.1e}"
+)

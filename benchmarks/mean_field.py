@@ -19,7 +19,9 @@ ROWS = {  # the prior sd, and the settings of VCL
 
 
 def accuracy(learner, task):
-    return 100 * float((learner.predict(task.test_x).probs.argmax(1).cpu() == task.test_y).float().mean())
+    return 100 * float(
+        (learner.predict(task.test_x).probs.argmax(1).cpu() == task.test_y).float().mean()
+    )
 
 
 if __name__ == "__main__":
@@ -36,7 +38,11 @@ if __name__ == "__main__":
     for row in options.rows:
         prior_scale, settings = ROWS[row]
         model = bcl.Network(prior_scale=prior_scale).build(stream, device=options.device)
-        learner, history, fresh = bcl.Learner(model, bcl.VCL(epochs=options.epochs, **settings)), [], []
+        learner, history, fresh = (
+            bcl.Learner(model, bcl.VCL(epochs=options.epochs, **settings)),
+            [],
+            [],
+        )
         for task in stream:
             learner.update(task.x, task.y)
             history.append(learner.snapshot())

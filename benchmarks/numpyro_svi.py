@@ -32,7 +32,9 @@ def stock(tasks):
     params = None
     for index, (x, y) in enumerate(tasks):
         key = jax.random.key(index)
-        params = svi.run(key, STEPS, x, y, loc, scale, init_params=params, progress_bar=False).params
+        params = svi.run(
+            key, STEPS, x, y, loc, scale, init_params=params, progress_bar=False
+        ).params
         loc, scale = np.asarray(params["w_auto_loc"]), np.asarray(params["w_auto_scale"])
     return loc
 
@@ -47,7 +49,9 @@ def learn(scheme, tasks):
 def main(count=50):
     random = np.random.default_rng(0)
     x = random.normal(size=(count, ROWS, WEIGHTS)).astype(np.float32)
-    y = (random.logistic(size=(count, ROWS)) < x @ random.normal(size=WEIGHTS) / 2).astype(np.float32)
+    y = (random.logistic(size=(count, ROWS)) < x @ random.normal(size=WEIGHTS) / 2).astype(
+        np.float32
+    )
     tasks = list(zip(x, y, strict=True))
     # With this many rows the posterior is all but Gaussian. This fit also pays for the imports.
     batch = learn(bcl.Laplace(), [(x.reshape(-1, WEIGHTS), y.ravel())])
@@ -55,10 +59,14 @@ def main(count=50):
     warnings.simplefilter("ignore", bcl.InferenceWarning)
     runs = {
         "svi.run for each task": lambda: stock(tasks),
-        f"VCL(epochs={STEPS}, samples=1)": lambda: learn(bcl.VCL(epochs=STEPS, samples=1), tasks).mean["w"].numpy(),
+        f"VCL(epochs={STEPS}, samples=1)": lambda: (
+            learn(bcl.VCL(epochs=STEPS, samples=1), tasks).mean["w"].numpy()
+        ),
         "VCL()": lambda: learn(bcl.VCL(), tasks).mean["w"].numpy(),
     }
-    print(f"{count} tasks{'':23}seconds   CPU seconds   speed-up   largest error of a mean, in batch sds")
+    print(
+        f"{count} tasks{'':23}seconds   CPU seconds   speed-up   largest error of a mean, in batch sds"
+    )
     seconds = []
     for name, run in runs.items():
         wall, cpu = time.perf_counter(), time.process_time()

@@ -32,8 +32,12 @@ SPLIT = bcl.VCL(
 )
 PERMUTED = replace(SPLIT, epochs=50, batch_size=512)
 WARM = replace(PERMUTED, epochs=20, start="previous", precondition=True)
-CORESET = bcl.coresets.Random(40, refine="head", scheme=replace(SPLIT, start="previous", lr=0.005, scale_lr=0.005))
-LAPLACE = bcl.Laplace(covariance="diagonal", epochs=20, batch_size=256, lr=0.003, curvature_weight=1.0)
+CORESET = bcl.coresets.Random(
+    40, refine="head", scheme=replace(SPLIT, start="previous", lr=0.005, scale_lr=0.005)
+)
+LAPLACE = bcl.Laplace(
+    covariance="diagonal", epochs=20, batch_size=256, lr=0.003, curvature_weight=1.0
+)
 
 
 class Run(NamedTuple):
@@ -56,9 +60,13 @@ RUNS = {
 def make_model(data):
     with seeded(0):
         if data == "split-mnist":
-            net = bcl.MultiHead(nn.Sequential(nn.Linear(784, 200), nn.ReLU()), lambda: nn.Linear(200, 2))
+            net = bcl.MultiHead(
+                nn.Sequential(nn.Linear(784, 200), nn.ReLU()), lambda: nn.Linear(200, 2)
+            )
         else:
-            net = nn.Sequential(nn.Linear(784, 100), nn.ReLU(), nn.Linear(100, 100), nn.ReLU(), nn.Linear(100, 10))
+            net = nn.Sequential(
+                nn.Linear(784, 100), nn.ReLU(), nn.Linear(100, 100), nn.ReLU(), nn.Linear(100, 10)
+            )
     return bcl.from_module(net, bcl.likelihoods.Categorical(), prior_scale=1.0)
 
 
@@ -77,18 +85,37 @@ def train(name, stream, folder):
 
 
 def analyse(name, history, stream):
-    result = bcl.pruning(history, stream, threshold=0.02, snr=1.0, draws=20 if name.startswith("split") else 4)
+    result = bcl.pruning(
+        history, stream, threshold=0.02, snr=1.0, draws=20 if name.startswith("split") else 4
+    )
     counts = result.counts()
-    by_kl = result.units.assign(over=result.units["kl"] > 0.02).groupby(["layer", "after_task"])["over"].sum()
+    by_kl = (
+        result.units.assign(over=result.units["kl"] > 0.02)
+        .groupby(["layer", "after_task"])["over"]
+        .sum()
+    )
     print(f"\n== {name}\n{result.summary}")
-    print(counts.join(by_kl.rename("by KL alone"), on=["layer", "after_task"]).to_string(index=False))
+    print(
+        counts.join(by_kl.rename("by KL alone"), on=["layer", "after_task"]).to_string(index=False)
+    )
     print(result.sensitivity().T.to_string())
     print(result.removal.round(4).to_string(index=False))
-    print(result.transfer.pivot(index=["layer", "recruited_by"], columns="task", values="accuracy_change").round(4))
-    print(result.ablation.pivot(index=["layer", "kept"], columns="order", values="accuracy").round(4))
+    print(
+        result.transfer.pivot(
+            index=["layer", "recruited_by"], columns="task", values="accuracy_change"
+        ).round(4)
+    )
+    print(
+        result.ablation.pivot(index=["layer", "kept"], columns="order", values="accuracy").round(4)
+    )
     for layer in result.layers:
         print(f"medians in layer {layer}:")
-        print(result.final(layer).groupby("active")[["kl", "outgoing_mass", "outgoing_snr"]].median().round(3))
+        print(
+            result.final(layer)
+            .groupby("active")[["kl", "outgoing_mass", "outgoing_snr"]]
+            .median()
+            .round(3)
+        )
     return result
 
 
@@ -100,7 +127,9 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("results/claims"))
     options = parser.parse_args()
     for name in options.runs:
-        stream = bcl.data.load(RUNS[name].data, options.data_dir, tasks=options.tasks or RUNS[name].tasks)
+        stream = bcl.data.load(
+            RUNS[name].data, options.data_dir, tasks=options.tasks or RUNS[name].tasks
+        )
         result = analyse(name, train(name, stream, options.out), stream)
         if name == "split":
             bcl.plots.incoming(result).savefig(options.out / "pruning.png", dpi=110)

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 import bayes_cl as bcl
-from bayes_cl.experiments.specs import parse_scheme
+from bayes_cl.experiments.inputs.specs import parse_scheme
 
 SHORT = "epochs=10,batch_size=64"
 SCHEMES = [
@@ -64,7 +64,9 @@ def with_tasks(spec):
     early, late = (1000 * statistics.median(part) for part in (times[1:10], times[91:]))
     (first, first_log), (last, last_log) = sizes
     print(f"  task 10 → 100:    {early:.0f} → {late:.0f} ms a task (×{late / early:.2f}); ", end="")
-    print(f"state {first:,} → {last:,} bytes; history {(last_log - first_log) / 90:.0f} bytes a task")
+    print(
+        f"state {first:,} → {last:,} bytes; history {(last_log - first_log) / 90:.0f} bytes a task"
+    )
 
 
 def with_rows(spec):

@@ -31,7 +31,9 @@ def truth():
     """By importance sampling from a widened Laplace approximation."""
     learner = bcl.Learner(bcl.from_pyro(program), bcl.Laplace())
     learner.update(X, Y)
-    proposal = dist.MultivariateNormal(learner.posterior.loc["weights"], 1.3 * learner.posterior.covariance().float())
+    proposal = dist.MultivariateNormal(
+        learner.posterior.loc["weights"], 1.3 * learner.posterior.covariance().float()
+    )
     draws = proposal.sample((100_000,))
     log_joint = dist.Bernoulli(logits=draws @ X.T).log_prob(Y).sum(1) - draws.square().sum(1) / 2
     weights = (log_joint - proposal.log_prob(draws)).softmax(0)
@@ -46,7 +48,11 @@ def ours(seed):
 
 def peer(seed, moves):
     x, y = jnp.asarray(X.numpy()), jnp.asarray(Y.numpy())
-    settings = {"step_size": 0.4, "inverse_mass_matrix": jnp.asarray(SD**2), "num_integration_steps": 5}
+    settings = {
+        "step_size": 0.4,
+        "inverse_mass_matrix": jnp.asarray(SD**2),
+        "num_integration_steps": 5,
+    }
     smc = blackjax.adaptive_tempered_smc(
         lambda weights: -weights @ weights / 2,
         lambda weights: jax.nn.log_sigmoid((2 * y - 1) * (x @ weights)).sum(),
@@ -65,8 +71,12 @@ def peer(seed, moves):
 
 
 MEAN, SD = truth()
-runs = {"ours": ours} | {f"BlackJAX, {moves} moves": lambda seed, m=moves: peer(seed, m) for moves in (1, 2, 4)}
+runs = {"ours": ours} | {
+    f"BlackJAX, {moves} moves": lambda seed, m=moves: peer(seed, m) for moves in (1, 2, 4)
+}
 for name, run in runs.items():
     began = time.perf_counter()
     errors = np.array([(run(seed) - MEAN) / SD for seed in range(4)])
-    print(f"{name:18} {(time.perf_counter() - began) / 4:5.2f} s, means off by {np.sqrt((errors**2).mean()):.3f} sd")
+    print(
+        f"{name:18} {(time.perf_counter() - began) / 4:5.2f} s, means off by {np.sqrt((errors**2).mean()):.3f} sd"
+    )

@@ -13,7 +13,12 @@ from torch import nn
 
 import bayes_cl as bcl
 
-PUBLISHED = {"concrete": 5.667, "energy": 1.804, "yacht": 1.015, "power": 4.124}  # for PBP; second hand
+PUBLISHED = {
+    "concrete": 5.667,
+    "energy": 1.804,
+    "yacht": 1.015,
+    "power": 4.124,
+}  # for PBP; second hand
 PRIOR_SCALES, PASSES = (0.1, 0.3, 1.0), 40
 
 
@@ -25,7 +30,9 @@ def rmse(rows, prior_scale, seed):
     torch.manual_seed(seed)
     net = nn.Sequential(nn.Linear(inputs.shape[1], 50), nn.ReLU(), nn.Linear(50, 1))
     learner = bcl.Learner(
-        bcl.from_module(net, bcl.likelihoods.Gaussian(), prior_scale), bcl.ADF(passes=PASSES), seed=seed
+        bcl.from_module(net, bcl.likelihoods.Gaussian(), prior_scale),
+        bcl.ADF(passes=PASSES),
+        seed=seed,
     )
     learner.update(train[:, :-1], train[:, -1])
     predicted = learner.predict(inputs).mean.numpy() * scale[-1] + centre[-1]
@@ -33,15 +40,20 @@ def rmse(rows, prior_scale, seed):
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("folder", type=Path, help="holds concrete.csv, energy.csv, yacht.csv and power.csv, target last")
+parser.add_argument(
+    "folder", type=Path, help="holds concrete.csv, energy.csv, yacht.csv and power.csv, target last"
+)
 folder = parser.parse_args().folder
 for name, published in PUBLISHED.items():
     data, generator = pd.read_csv(folder / f"{name}.csv").to_numpy(), np.random.RandomState(1)
     splits = [data[generator.choice(len(data), len(data), replace=False)] for _ in range(20)]
     training = splits[0][: round(0.9 * len(data))]
     prior_scale = min(
-        PRIOR_SCALES, key=lambda scale: sum(rmse(np.roll(training, 97 * k, 0), scale, k) for k in range(2))
+        PRIOR_SCALES,
+        key=lambda scale: sum(rmse(np.roll(training, 97 * k, 0), scale, k) for k in range(2)),
     )
     errors = [rmse(rows, prior_scale, seed) for seed, rows in enumerate(splits)]
     mean, error = np.mean(errors), np.std(errors, ddof=1) / 20**0.5
-    print(f"{name:9} RMSE {mean:.3f} ± {error:.3f} at prior scale {prior_scale} (published: {published})")
+    print(
+        f"{name:9} RMSE {mean:.3f} ± {error:.3f} at prior scale {prior_scale} (published: {published})"
+    )

@@ -24,8 +24,12 @@ def batches(epochs):
 
 
 def ours(epochs):
-    net = nn.Sequential(nn.Linear(784, 100), nn.ReLU(), nn.Linear(100, 100), nn.ReLU(), nn.Linear(100, 10))
-    bcl.Learner(bcl.from_module(net, bcl.likelihoods.Categorical()), bcl.VCL(epochs=epochs)).update(X, Y)
+    net = nn.Sequential(
+        nn.Linear(784, 100), nn.ReLU(), nn.Linear(100, 100), nn.ReLU(), nn.Linear(100, 10)
+    )
+    bcl.Learner(bcl.from_module(net, bcl.likelihoods.Categorical()), bcl.VCL(epochs=epochs)).update(
+        X, Y
+    )
 
 
 def stock_pyro(epochs):
@@ -44,16 +48,26 @@ def stock_pyro(epochs):
 
 
 def plain_torch(epochs):
-    means = [(0.1 * torch.randn(size)).requires_grad_() for shape in SHAPES for size in (shape, shape[:1])]
+    means = [
+        (0.1 * torch.randn(size)).requires_grad_()
+        for shape in SHAPES
+        for size in (shape, shape[:1])
+    ]
     log_variances = [torch.full_like(mean, -6).requires_grad_() for mean in means]
     adam = torch.optim.Adam(means + log_variances, 1e-3)
     for x, y in batches(epochs):
         variances = [value.exp() for value in log_variances]
         for index in range(0, len(means), 2):
             x = x.relu() if index else x
-            mean, variance = F.linear(x, *means[index : index + 2]), F.linear(x * x, *variances[index : index + 2])
+            mean, variance = (
+                F.linear(x, *means[index : index + 2]),
+                F.linear(x * x, *variances[index : index + 2]),
+            )
             x = mean + variance.sqrt() * torch.randn_like(mean)
-        kl = sum((v + m * m - 1 - log_v).sum() / 2 for m, v, log_v in zip(means, variances, log_variances, strict=True))
+        kl = sum(
+            (v + m * m - 1 - log_v).sum() / 2
+            for m, v, log_v in zip(means, variances, log_variances, strict=True)
+        )
         adam.zero_grad()
         (F.cross_entropy(x, y) * ROWS + kl).backward()
         adam.step()
@@ -83,5 +97,9 @@ if __name__ == "__main__":
             run(epochs)
             found.append((time.perf_counter() - began) / (epochs * ROWS / BATCH))
     for run, found in times.items():
-        ratio = statistics.median(theirs / own for theirs, own in zip(found, times[ours], strict=True))
-        print(f"{run.__name__:12} {1e3 * statistics.median(found):6.2f} ms a step, {ratio:.2f} × ours")
+        ratio = statistics.median(
+            theirs / own for theirs, own in zip(found, times[ours], strict=True)
+        )
+        print(
+            f"{run.__name__:12} {1e3 * statistics.median(found):6.2f} ms a step, {ratio:.2f} × ours"
+        )

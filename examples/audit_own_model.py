@@ -31,7 +31,10 @@ else:
     y = random.normal(26 + 0.6 * x, np.linspace(8, 30, 64))
 
 model = bcl.from_numpyro(regression)
-for name, rows in {"in file order": np.arange(len(x)), "shuffled": random.permutation(len(x))}.items():
+for name, rows in {
+    "in file order": np.arange(len(x)),
+    "shuffled": random.permutation(len(x)),
+}.items():
     tasks = [(x[batch], y[batch]) for batch in np.array_split(rows, 4)]
     result = bcl.audit(model, {"vcl": bcl.VCL(covariance="full")}, tasks, orders=1)
     errors = result.frame.query("after_task == 3 and metric == 'mean_error' and subject == 'sigma'")

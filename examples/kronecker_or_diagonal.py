@@ -7,4 +7,12 @@ schemes = {
     "laplace, diagonal": bcl.Laplace(covariance="diagonal"),
     "laplace, kronecker": bcl.Laplace(covariance="kronecker"),
 }
-print(bcl.compare(bcl.data.permuted_digits(5), schemes, model=bcl.Network(prior_scale=0.3), seeds=2, progress=False))
+print(
+    bcl.compare(
+        bcl.data.permuted_digits(5),
+        schemes,
+        model=bcl.Network(prior_scale=0.3),
+        seeds=2,
+        progress=False,
+    )
+)

@@ -27,7 +27,9 @@ def linear_tasks(count=3, rows=20, width=3):
 
 
 def linear_module(width=3):
-    return bcl.from_module(nn.Linear(width, 1).double(), bcl.likelihoods.Gaussian(NOISE), PRIOR_SCALE)
+    return bcl.from_module(
+        nn.Linear(width, 1).double(), bcl.likelihoods.Gaussian(NOISE), PRIOR_SCALE
+    )
 
 
 def linear_program(x, y=None):
@@ -46,14 +48,20 @@ def conjugate(tasks, powers=None):
     x, y = design(torch.cat([x for x, _ in tasks])), torch.cat([y for _, y in tasks])
     powers = torch.tensor(powers or [1.0] * len(tasks), dtype=x.dtype)
     weights = powers.repeat_interleave(torch.tensor([len(y) for _, y in tasks])) / NOISE**2
-    covariance = torch.linalg.inv(x.T @ (weights[:, None] * x) + torch.eye(x.shape[1]) / PRIOR_SCALE**2)
-    marginal = dist.MultivariateNormal(torch.zeros_like(y), PRIOR_SCALE**2 * x @ x.T + torch.diag(1 / weights))
+    covariance = torch.linalg.inv(
+        x.T @ (weights[:, None] * x) + torch.eye(x.shape[1]) / PRIOR_SCALE**2
+    )
+    marginal = dist.MultivariateNormal(
+        torch.zeros_like(y), PRIOR_SCALE**2 * x @ x.T + torch.diag(1 / weights)
+    )
     return covariance @ x.T @ (weights * y), covariance, float(marginal.log_prob(y))
 
 
 def moments(posterior):
     """The flat mean and the covariance, with the weight before the bias."""
-    gaussian = posterior.gaussian() if isinstance(posterior, bcl.posteriors.Particles) else posterior
+    gaussian = (
+        posterior.gaussian() if isinstance(posterior, bcl.posteriors.Particles) else posterior
+    )
     order = gaussian.layout.positions(sorted(gaussian.loc, reverse=True))
     return gaussian.layout.flatten(gaussian.loc)[order], gaussian.covariance()[order][:, order]
 
@@ -70,7 +78,9 @@ def prepared(model, x, y, head=None):
 
 
 def mlp(*sizes):
-    layers = [part for shape in itertools.pairwise(sizes) for part in (nn.Linear(*shape), nn.ReLU())]
+    layers = [
+        part for shape in itertools.pairwise(sizes) for part in (nn.Linear(*shape), nn.ReLU())
+    ]
     return nn.Sequential(*layers[:-1])
 
 
@@ -82,13 +92,18 @@ def grid_moments(log_density, *axes):
     weights = values.softmax(0)
     mean = weights @ points
     cell = sum(math.log(line[1] - line[0]) for line in lines)
-    return float(values.logsumexp(0)) + cell, mean, (points - mean).T @ (weights[:, None] * (points - mean))
+    return (
+        float(values.logsumexp(0)) + cell,
+        mean,
+        (points - mean).T @ (weights[:, None] * (points - mean)),
+    )
 
 
 def same(first, second):
     """Whether two posteriors are equal to the last bit in their means and variances."""
     return list(first.mean) == list(second.mean) and all(
-        first.mean[name].equal(second.mean[name]) and first.variance[name].equal(second.variance[name])
+        first.mean[name].equal(second.mean[name])
+        and first.variance[name].equal(second.variance[name])
         for name in first.mean
     )
 

@@ -26,7 +26,9 @@ class Planted:
 
 
 def plant(module, means, x, likelihood=None):
-    learner = bcl.Learner(bcl.from_module(module, likelihood or bcl.likelihoods.Categorical()), Planted(means))
+    learner = bcl.Learner(
+        bcl.from_module(module, likelihood or bcl.likelihoods.Categorical()), Planted(means)
+    )
     learner.update(x, torch.zeros(len(x)))
     return learner
 
@@ -38,11 +40,19 @@ def two_tasks(name="body"):
         body = nn.Sequential()
         body.add_module(name, nn.Linear(4, 6))
         body.add_module("relu", nn.ReLU())
-    model = bcl.from_module(bcl.MultiHead(body, lambda: nn.Linear(6, 2)), bcl.likelihoods.Categorical())
+    model = bcl.from_module(
+        bcl.MultiHead(body, lambda: nn.Linear(6, 2)), bcl.likelihoods.Categorical()
+    )
     tasks = [(x, (x[:, 0] > 0.5).long(), 0), (x, (x[:, 1] > x[:, 0]).long(), 1)]
     learner, history = bcl.Learner(model, Planted({})), []
-    for head, (unit, reads, offset) in enumerate([(1, {1: 10.0}, -50.0), (4, {1: -10.0, 4: 10.0}, 0.0)]):
-        weight, bias, out = torch.full((6, 4), torch.nan), torch.full((6,), torch.nan), torch.zeros(2, 6)
+    for head, (unit, reads, offset) in enumerate(
+        [(1, {1: 10.0}, -50.0), (4, {1: -10.0, 4: 10.0}, 0.0)]
+    ):
+        weight, bias, out = (
+            torch.full((6, 4), torch.nan),
+            torch.full((6,), torch.nan),
+            torch.zeros(2, 6),
+        )
         weight[unit], bias[unit] = 10 * torch.eye(4)[head], 0.0
         out[1, list(reads)] = torch.tensor(list(reads.values()))
         learner.scheme = Planted(

@@ -23,7 +23,9 @@ SCHEMES = known.SCHEMES | {
 }
 NETWORKS = {
     "dense": lambda: mlp(2, 8, 2),
-    "heads": lambda: bcl.MultiHead(nn.Sequential(nn.Linear(2, 8), nn.ReLU()), lambda: nn.Linear(8, 2)),
+    "heads": lambda: bcl.MultiHead(
+        nn.Sequential(nn.Linear(2, 8), nn.ReLU()), lambda: nn.Linear(8, 2)
+    ),
     "convolution": lambda: nn.Sequential(
         nn.Unflatten(1, (1, 2)), nn.Conv1d(1, 4, 1), nn.ReLU(), nn.Flatten(), nn.Linear(8, 2)
     ),
@@ -37,7 +39,9 @@ def test_a_network_learns_on_the_gpu_and_its_checkpoint_opens_on_the_cpu(name, n
     y, heads = (x[..., 0] > x[..., 1]).long(), [0, 1] if network == "heads" else [None, None]
     on_cpu = bcl.from_module(net, bcl.likelihoods.Categorical())
     model = bcl.from_module(net.to(DEVICE), bcl.likelihoods.Categorical())
-    learner = bcl.Learner(model, SCHEMES[name], bcl.coresets.KCenter(20) if network == "dense" else None)
+    learner = bcl.Learner(
+        model, SCHEMES[name], bcl.coresets.KCenter(20) if network == "dense" else None
+    )
     for task in zip(x, y, heads, strict=True):
         learner.update(*task)
     probs = learner.predict(x[1], heads[1]).probs
@@ -100,5 +104,7 @@ def test_pruning_counts_the_units_that_it_counts_on_the_cpu(tmp_path):
 
 
 def test_a_comparison_runs_on_the_gpu(tmp_path):
-    results = bcl.compare(bcl.data.split_digits(), ["laplace", "owm"], seeds=1, device=DEVICE, out=tmp_path)
+    results = bcl.compare(
+        bcl.data.split_digits(), ["laplace", "owm"], seeds=1, device=DEVICE, out=tmp_path
+    )
     assert (results.summary()["accuracy"] > 0.9).all()

@@ -65,6 +65,9 @@ def blobs(scenario="task"):
 def line_table(path, rows=90):
     """y = 500 + 100·x + noise of sd 10, at three sites."""
     x, noise = torch.randn(2, rows, generator=torch.Generator().manual_seed(0)).tolist()
-    lines = [f"{'abc'[row % 3]},{x[row]:.4f},{500 + 100 * x[row] + 10 * noise[row]:.3f}" for row in range(rows)]
+    lines = [
+        f"{'abc'[row % 3]},{x[row]:.4f},{500 + 100 * x[row] + 10 * noise[row]:.3f}"
+        for row in range(rows)
+    ]
     path.write_text("\n".join(["site,x,y", *lines]))
     return path

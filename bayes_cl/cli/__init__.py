@@ -41,7 +41,9 @@ def _show_version(asked: bool) -> None:
 
 
 def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
 ) -> None:
     """Bayesian continual learning: hold the model and the data still, and swap the inference scheme."""
 
@@ -61,7 +63,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except InputError as error:
         return _fail(str(error), 1)
     except OSError as error:
-        return _fail(f"{error.strerror or error}" + (f": {error.filename}" if error.filename else ""), 1)
+        return _fail(
+            f"{error.strerror or error}" + (f": {error.filename}" if error.filename else ""), 1
+        )
 
 
 def _fail(message: str, status: int) -> int:

@@ -17,18 +17,28 @@ if TYPE_CHECKING:
 def audit(
     ctx: Context,
     data: Annotated[
-        str, Argument(help="linear, logistic, hierarchical, bimodal or network; or a table or stream, as for compare.")
+        str,
+        Argument(
+            help="linear, logistic, hierarchical, bimodal or network; or a table or stream, as for compare."
+        ),
     ] = "logistic",
     schemes: options.Schemes = None,
     coreset: options.Coreset = None,
     out: options.Out = None,
     model: options.Model = None,
     predictions_only: Annotated[
-        bool, Option("--predictions-only", help="Ignore the parameters, as a network's symmetries require.")
+        bool,
+        Option(
+            "--predictions-only", help="Ignore the parameters, as a network's symmetries require."
+        ),
     ] = False,
-    orders: Annotated[int, Option(min=1, metavar="N", help="The tasks' own order, its reverse, then random ones.")] = 3,
+    orders: Annotated[
+        int, Option(min=1, metavar="N", help="The tasks' own order, its reverse, then random ones.")
+    ] = 3,
     chains: Annotated[int, Option(min=2, metavar="N", help="Chains of NUTS.")] = 4,
-    draws: Annotated[int | None, Option(min=20, metavar="N", help="From each chain: 1,000, or 400 for Pyro.")] = None,
+    draws: Annotated[
+        int | None, Option(min=20, metavar="N", help="From each chain: 1,000, or 400 for Pyro.")
+    ] = None,
     seed: options.Seed = 0,
     data_dir: options.DataDir = None,
     tasks: options.Tasks = None,
@@ -55,7 +65,15 @@ def audit(
     print(*notes, sep="\n", file=sys.stderr)
     judged_by = predictions_only or problem.predictions_only
     plan = AuditPlan(
-        problem.model, schemes or USUAL_SCHEMES, problem.tasks, coreset, judged_by, orders, chains, draws, seed
+        problem.model,
+        schemes or USUAL_SCHEMES,
+        problem.tasks,
+        coreset,
+        judged_by,
+        orders,
+        chains,
+        draws,
+        seed,
     )
     out = out or Path("results", f"audit-{plan.name}-{plan.identity()[:6]}")
     result = plan.run(out, lambda message: print(f"{message} …", file=sys.stderr), notes, ctx.obj)
@@ -63,7 +81,9 @@ def audit(
         print(f"\n{textwrap.fill(result.caption, 100)}\n")
         print_table(result.table().map(_cell))
     for name, finding in result.findings.items():
-        print(f"\n{name}\n{textwrap.fill(finding, 100, initial_indent='  ', subsequent_indent='  ')}")
+        print(
+            f"\n{name}\n{textwrap.fill(finding, 100, initial_indent='  ', subsequent_indent='  ')}"
+        )
     print("", *result.flags, f"audit.csv, references.csv and report.html are in {out}", sep="\n")
     if failures := len(result.traits) - len(result.schemes):
         raise InputError(f"{failures} of {len(result.traits)} schemes could not run")
@@ -76,12 +96,14 @@ def _cell(value: Any) -> str:
 def _problem(data: str, model: str | None, seed: int, **settings: Any) -> "Problem":
     from bayes_cl.data.named import NAMES
     from bayes_cl.experiments import problems
-    from bayes_cl.experiments.own_models import build_model
+    from bayes_cl.experiments.inputs.own_models import build_model
 
     name = data.lower().replace("_", "-")
     if name in problems.PROBLEMS:
         if given := [key for key, value in settings.items() if value is not None]:
-            raise InputError(f"--{given[0].replace('_', '-')} does not apply to the built-in problem {name}")
+            raise InputError(
+                f"--{given[0].replace('_', '-')} does not apply to the built-in problem {name}"
+            )
         problem = problems.load(name)
     elif name in NAMES or Path(data).suffix or Path(data).is_file():
         problem = problems.regression(options.load_stream(data, scenario="domain", **settings))
@@ -90,5 +112,7 @@ def _problem(data: str, model: str | None, seed: int, **settings: Any) -> "Probl
     if model is None:
         return problem
     columns = getattr(problem.tasks, "columns", ())
-    about = f"The model is {model}." + f" The columns of x are {', '.join(columns)}." * bool(columns)
+    about = f"The model is {model}." + f" The columns of x are {', '.join(columns)}." * bool(
+        columns
+    )
     return problems.Problem(build_model(model, problem.tasks, seed), problem.tasks, about)

@@ -18,11 +18,16 @@ def compare(
     data_dir: options.DataDir = None,
     scenario: options.Scenario = None,
     tasks: options.Tasks = None,
-    orders: Annotated[int, Option(min=1, metavar="N", help="The tasks' own order, and N − 1 random ones.")] = 1,
+    orders: Annotated[
+        int, Option(min=1, metavar="N", help="The tasks' own order, and N − 1 random ones.")
+    ] = 1,
     validation: Annotated[
-        float | None, Option(metavar="FRACTION", help="For tuning: score on this share of the training rows.")
+        float | None,
+        Option(metavar="FRACTION", help="For tuning: score on this share of the training rows."),
     ] = None,
-    evaluate: Annotated[str, Option(metavar="each|last", help="After which tasks to score.")] = "each",
+    evaluate: Annotated[
+        str, Option(metavar="each|last", help="After which tasks to score.")
+    ] = "each",
     model: options.Model = None,
     hidden: options.Hidden = None,
     prior_scale: options.PriorScale = None,
@@ -56,10 +61,23 @@ def compare(
     if model and hasattr(stream, "columns"):
         print(f"The columns of x are {', '.join(stream.columns)}.", file=sys.stderr)
         if scale is None:
-            print("Your model gets standardised numbers; --no-scale keeps your units.", file=sys.stderr)
+            print(
+                "Your model gets standardised numbers; --no-scale keeps your units.",
+                file=sys.stderr,
+            )
     comparison = Comparison(
-        stream, schemes or USUAL_SCHEMES, source, coreset, seeds, orders, validation, evaluate, device
+        stream,
+        schemes or USUAL_SCHEMES,
+        source,
+        coreset,
+        seeds,
+        orders,
+        validation,
+        evaluate,
+        device,
     )
-    results = comparison.run(out or comparison.usual_folder(), workers, threads, scheduler, command=ctx.obj)
+    results = comparison.run(
+        out or comparison.usual_folder(), workers, threads, scheduler, command=ctx.obj
+    )
     print_results(results)
     require_success(results)

@@ -32,11 +32,15 @@ def print_results(results: Results) -> None:
     print("", *results.remarks, sep="\n")
     if results.folder:
         inside = results.folder.is_relative_to(os.getcwd())
-        print(f"results.csv and report.html are in {os.path.relpath(results.folder) if inside else results.folder}")
+        print(
+            f"results.csv and report.html are in {os.path.relpath(results.folder) if inside else results.folder}"
+        )
 
 
 def require_success(*results: Results) -> None:
     """End the command with an error if any run failed."""
     runs = [run for part in results for run in part.runs]
     if failures := sum(run.error is not None for run in runs):
-        raise InputError(f"{failures} of {len(runs)} runs failed; the same command tries them again")
+        raise InputError(
+            f"{failures} of {len(runs)} runs failed; the same command tries them again"
+        )

@@ -14,46 +14,94 @@ if TYPE_CHECKING:
 
 Data = Annotated[
     str,
-    Argument(help="split- or permuted- followed by digits, mnist or fashion; or a table (CSV, TSV, Parquet, npz)."),
+    Argument(
+        help="split- or permuted- followed by digits, mnist or fashion; or a table (CSV, TSV, Parquet, npz)."
+    ),
 ]
-DataDir = Annotated[Path | None, Option(metavar="DIR", help="A folder that holds the IDX files; it is only read.")]
-Scenario = Annotated[str | None, Option(metavar="task|domain|class", help="What is known at prediction time.")]
-Tasks = Annotated[int | None, Option(min=1, metavar="N", help="How many tasks. A table is cut in row order.")]
+DataDir = Annotated[
+    Path | None, Option(metavar="DIR", help="A folder that holds the IDX files; it is only read.")
+]
+Scenario = Annotated[
+    str | None, Option(metavar="task|domain|class", help="What is known at prediction time.")
+]
+Tasks = Annotated[
+    int | None, Option(min=1, metavar="N", help="How many tasks. A table is cut in row order.")
+]
 Target = Annotated[str | None, Option(metavar="COLUMN", help="The table's column to predict.")]
-TaskColumn = Annotated[str | None, Option(metavar="COLUMN", help="The table's column that names each row's task.")]
-Kind = Annotated[str | None, Option(metavar="classification|regression", help="Override what the target suggests.")]
-Features = Annotated[str | None, Option(metavar="A,B,…", help="The table's input columns. By default all the others.")]
-Categorical = Annotated[str | None, Option(metavar="A,B,…", help="Columns of numbers that are really categories.")]
-Missing = Annotated[str | None, Option(metavar="impute|drop", help="What to do with rows that have empty cells.")]
-Scale = Annotated[bool | None, Option("--scale/--no-scale", help="Whether to standardise the table. By default, yes.")]
-TestFraction = Annotated[float | None, Option(metavar="FRACTION", help="The share of each task held out: 0.25.")]
-Decimal = Annotated[str | None, Option(metavar=".|,", help="The table's decimal mark, if it is ambiguous.")]
-Encoding = Annotated[str | None, Option(metavar="NAME", help="The table's encoding, if it is ambiguous.")]
+TaskColumn = Annotated[
+    str | None, Option(metavar="COLUMN", help="The table's column that names each row's task.")
+]
+Kind = Annotated[
+    str | None,
+    Option(metavar="classification|regression", help="Override what the target suggests."),
+]
+Features = Annotated[
+    str | None,
+    Option(metavar="A,B,…", help="The table's input columns. By default all the others."),
+]
+Categorical = Annotated[
+    str | None, Option(metavar="A,B,…", help="Columns of numbers that are really categories.")
+]
+Missing = Annotated[
+    str | None, Option(metavar="impute|drop", help="What to do with rows that have empty cells.")
+]
+Scale = Annotated[
+    bool | None,
+    Option("--scale/--no-scale", help="Whether to standardise the table. By default, yes."),
+]
+TestFraction = Annotated[
+    float | None, Option(metavar="FRACTION", help="The share of each task held out: 0.25.")
+]
+Decimal = Annotated[
+    str | None, Option(metavar=".|,", help="The table's decimal mark, if it is ambiguous.")
+]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="The table's encoding, if it is ambiguous.")
+]
 
 Schemes = Annotated[
     list[str] | None,
-    Option(metavar="SPEC...", help="Such as vcl, laplace:covariance=kronecker, vcl+random:40 or file.py:Name."),
+    Option(
+        metavar="SPEC...",
+        help="Such as vcl, laplace:covariance=kronecker, vcl+random:40 or file.py:Name.",
+    ),
 ]
 Coreset = Annotated[
-    str | None, Option(metavar="SPEC", help="Such as random:40, or k-center:budget=200,refine=head. For every scheme.")
+    str | None,
+    Option(
+        metavar="SPEC",
+        help="Such as random:40, or k-center:budget=200,refine=head. For every scheme.",
+    ),
 ]
 Model = Annotated[
-    str | None, Option(metavar="FILE.py:NAME", help="Your Pyro or NumPyro program, module, or factory of one.")
+    str | None,
+    Option(metavar="FILE.py:NAME", help="Your Pyro or NumPyro program, module, or factory of one."),
 ]
 Hidden = Annotated[
-    list[int] | None, Option(min=0, metavar="WIDTH...", help="The network's hidden layers; 0 for a linear model.")
+    list[int] | None,
+    Option(min=0, metavar="WIDTH...", help="The network's hidden layers; 0 for a linear model."),
 ]
-PriorScale = Annotated[str | None, Option(metavar="SD|fan_in", help="The prior sd of the network's weights: 1.")]
+PriorScale = Annotated[
+    str | None, Option(metavar="SD|fan_in", help="The prior sd of the network's weights: 1.")
+]
 Device = Annotated[str, Option(metavar="NAME", help="A torch device, such as cuda.")]
 
 Seed = Annotated[int, Option(min=0, metavar="N", help="Decides every random choice.")]
-Seeds = Annotated[int, Option(min=1, metavar="N", help="Run seeds 0 to N − 1, the same for every scheme.")]
-Out = Annotated[Path | None, Option(metavar="DIR", help="The output folder. By default a new one under results/.")]
+Seeds = Annotated[
+    int, Option(min=1, metavar="N", help="Run seeds 0 to N − 1, the same for every scheme.")
+]
+Out = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="The output folder. By default a new one under results/."),
+]
 Workers = Annotated[
-    int | None, Option(min=1, metavar="N", help="Runs at a time. By default as many as the cores allow.")
+    int | None,
+    Option(min=1, metavar="N", help="Runs at a time. By default as many as the cores allow."),
 ]
 Threads = Annotated[int, Option(min=1, metavar="N", help="Threads for each run.")]
-Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Send the runs to this Dask scheduler.")]
+Scheduler = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Send the runs to this Dask scheduler.")
+]
 
 
 def data_settings(ctx: Context) -> dict[str, Any]:
@@ -64,7 +112,7 @@ def data_settings(ctx: Context) -> dict[str, Any]:
 
 def load_stream(data: str, **settings: Any) -> Stream:
     """DATA as a stream. `settings` are the data options above, by name; those that are None are left out."""
-    from bayes_cl.experiments.sources import open_stream
+    from bayes_cl.experiments.inputs.sources import open_stream
 
     for key in ("features", "categorical"):
         if isinstance(settings.get(key), str):
@@ -72,16 +120,22 @@ def load_stream(data: str, **settings: Any) -> Stream:
     return open_stream(data, **settings)
 
 
-def model_source(model: str | None, hidden: list[int] | None = None, prior_scale: str | None = None) -> Any:
+def model_source(
+    model: str | None, hidden: list[int] | None = None, prior_scale: str | None = None
+) -> Any:
     """What `own_models.build_model` and `compare` take, from --model, --hidden and --prior-scale."""
-    from bayes_cl.experiments.networks import Network
+    from bayes_cl.experiments.inputs.networks import Network
 
     if model is not None:
         if hidden or prior_scale:
-            raise InputError("--hidden and --prior-scale describe the built-in network, so they cannot go with --model")
+            raise InputError(
+                "--hidden and --prior-scale describe the built-in network, so they cannot go with --model"
+            )
         return model
     try:
         scale = prior_scale if prior_scale == "fan_in" else float(prior_scale or 1)
     except ValueError:
-        raise InputError(f"--prior-scale must be a positive number or fan_in, not {prior_scale!r}") from None
+        raise InputError(
+            f"--prior-scale must be a positive number or fan_in, not {prior_scale!r}"
+        ) from None
     return Network(() if hidden == [0] else tuple(hidden) if hidden else None, scale)

@@ -27,17 +27,28 @@ def pruning(
     ctx: Context,
     data: options.Data = "split-digits",
     scheme: Annotated[
-        str | None, Option(metavar="SPEC", help=f"A scheme with a Gaussian posterior. By default {_USUAL}.")
+        str | None,
+        Option(metavar="SPEC", help=f"A scheme with a Gaussian posterior. By default {_USUAL}."),
     ] = None,
     epochs: Annotated[
         int | None,
-        Option(min=1, metavar="N", help="For each task. For the default scheme 100, or 1,000 steps if more."),
+        Option(
+            min=1,
+            metavar="N",
+            help="For each task. For the default scheme 100, or 1,000 steps if more.",
+        ),
     ] = None,
     threshold: Annotated[
-        float, Option(metavar="NATS", help="A unit is active above this mean KL of its incoming weights.")
+        float,
+        Option(metavar="NATS", help="A unit is active above this mean KL of its incoming weights."),
     ] = 0.02,
     snr: Annotated[
-        float, Option(min=0, metavar="SDS", help="…and only if some outgoing weight's mean is this far from zero.")
+        float,
+        Option(
+            min=0,
+            metavar="SDS",
+            help="…and only if some outgoing weight's mean is this far from zero.",
+        ),
     ] = 1.0,
     coreset: options.Coreset = None,
     seed: options.Seed = 0,
@@ -57,16 +68,22 @@ def pruning(
     from bayes_cl import Learner
     from bayes_cl.diagnostics.pruning import result as analysis
     from bayes_cl.diagnostics.pruning.units import gaussian_of
-    from bayes_cl.experiments.networks import require_device
-    from bayes_cl.experiments.own_models import build_model
-    from bayes_cl.experiments.specs import parse_coreset, parse_scheme, split_arm
+    from bayes_cl.experiments.inputs.networks import require_device
+    from bayes_cl.experiments.inputs.own_models import build_model
+    from bayes_cl.experiments.inputs.specs import parse_coreset, parse_scheme, split_arm
 
     require_positive(threshold=threshold, snr=snr or None)
     require_device(device)
     spec, attached = split_arm(scheme or _USUAL)
     source = options.model_source(model, hidden, prior_scale)
     stream = options.load_stream(
-        data, data_dir=data_dir, scenario=scenario, tasks=tasks, target=target, task_column=task_column, kind=kind
+        data,
+        data_dir=data_dir,
+        scenario=scenario,
+        tasks=tasks,
+        target=target,
+        task_column=task_column,
+        kind=kind,
     )
     if scheme is None and epochs is None:
         epochs = max(100, math.ceil(1000 / math.ceil(len(stream[0].train) / 256)))
@@ -84,7 +101,9 @@ def pruning(
             info = learner.update(task.x, task.y, head=task.head)
             gaussian_of(learner, task.head)
         history.append(learner.snapshot())
-        print("; ".join([f"task {index} took {info.seconds:.1f} s", *info.warnings]), file=sys.stderr)
+        print(
+            "; ".join([f"task {index} took {info.seconds:.1f} s", *info.warnings]), file=sys.stderr
+        )
     result = analysis.pruning(history, stream, threshold=threshold, snr=snr)
     _write(result, folder, ctx.obj, f"{stream.name}, {stream.scenario}-incremental")
     print(f"{result}\nReport: {folder / 'report.html'}")
@@ -99,9 +118,16 @@ def _first_rows(stream: Stream) -> Task:
 def _claim(out: Path | None, stream: Stream) -> Path:
     """A folder that holds no earlier report, made before the training so that a mistake costs none."""
     if out is None:
-        names = (Path("results", f"pruning-{Path(stream.name).stem}-{number}") for number in itertools.count(1))
+        names = (
+            Path("results", f"pruning-{Path(stream.name).stem}-{number}")
+            for number in itertools.count(1)
+        )
         out = next(name for name in names if not name.exists())
-    elif taken := [name for name in ("report.html", *(f"{table}.csv" for table in _TABLES)) if (out / name).exists()]:
+    elif taken := [
+        name
+        for name in ("report.html", *(f"{table}.csv" for table in _TABLES))
+        if (out / name).exists()
+    ]:
         raise InputError(f"{out} already holds a {taken[0]}; choose another folder")
     out.mkdir(parents=True, exist_ok=True)
     return out
@@ -109,7 +135,7 @@ def _claim(out: Path | None, stream: Stream) -> Path:
 
 def _write(result: Pruning, folder: Path, command: str, data: str) -> None:
     from bayes_cl.experiments.report import write_pruning
-    from bayes_cl.experiments.spreadsheets import write_csv
+    from bayes_cl.experiments.storage.spreadsheets import write_csv
 
     result.learner.save(folder / "learner.safetensors")
     for table in _TABLES:

@@ -10,7 +10,9 @@ from bayes_cl.cli import options
 
 def sweep(
     ctx: Context,
-    file: Annotated[Path, Argument(help="A TOML file of schemes, settings, coresets, seeds and task orders.")],
+    file: Annotated[
+        Path, Argument(help="A TOML file of schemes, settings, coresets, seeds and task orders.")
+    ],
     out: options.Out = None,
     device: options.Device = "cpu",
     workers: options.Workers = None,
@@ -26,7 +28,13 @@ def sweep(
 
     out = out or Path("results", file.stem)
     found = sweeps.sweep(
-        file, out=out, device=device, workers=workers, threads=threads, scheduler=scheduler, command=ctx.obj
+        file,
+        out=out,
+        device=device,
+        workers=workers,
+        threads=threads,
+        scheduler=scheduler,
+        command=ctx.obj,
     )
     print_results(found.validation)
     print_results(found.test)

@@ -31,10 +31,13 @@ from bayes_cl.models.prediction import Prediction, predict
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.randomness import derive_seed, seeded
 from bayes_cl.schemes import Info, Scheme
+from bayes_cl.schemes.owm.phi import read_phi
 from bayes_cl.task import Head, Task, as_head, as_rows, as_task, count_rows, merge_by_head
 
 
-def advance(model: Model, scheme: Scheme, prior: Posterior, tasks: Sequence[Task], seed: int) -> tuple[Posterior, Info]:
+def advance(
+    model: Model, scheme: Scheme, prior: Posterior, tasks: Sequence[Task], seed: int
+) -> tuple[Posterior, Info]:
     """One update of a whole posterior. Blocks that the tasks do not touch, such as other heads, pass through."""
     untouched = Gaussian()
     if isinstance(prior, Gaussian):
@@ -44,9 +47,11 @@ def advance(model: Model, scheme: Scheme, prior: Posterior, tasks: Sequence[Task
     values = [*posterior.mean.values()]
     if isinstance(posterior, Gaussian):
         values += [block.precision.diagonal().log() for block in posterior.blocks]
-        posterior = untouched | posterior
+        posterior = untouched | dataclasses.replace(posterior, new=frozenset())
     if not all(value.isfinite().all() for value in values):
-        raise DivergenceError("the fit diverged: the posterior is not finite; lower lr or rescale the data")
+        raise DivergenceError(
+            "the fit diverged: the posterior is not finite; lower lr or rescale the data"
+        )
     for message in info.warnings:
         warnings.warn(message, InferenceWarning, stacklevel=4)
     return posterior, info
@@ -64,17 +69,29 @@ class Learner:
         seed: decides every random choice, whatever the global generators hold.
     """
 
-    def __init__(self, model: Model, scheme: Scheme, coreset: Coreset | None = None, seed: int = 0) -> None:
+    def __init__(
+        self, model: Model, scheme: Scheme, coreset: Coreset | None = None, seed: int = 0
+    ) -> None:
         if not isinstance(model, Model):
             raise InputError("model must come from from_pyro, from_numpyro or from_module")
         if isinstance(scheme, type) or not hasattr(scheme, "update"):
-            raise InputError(f"scheme must be an instance with an update method, such as VCL(), not {scheme!r}")
+            raise InputError(
+                f"scheme must be an instance with an update method, such as VCL(), not {scheme!r}"
+            )
         if coreset is not None and not isinstance(coreset, Coreset):
             raise InputError(f"coreset must be such as coresets.Random(40), not {coreset!r}")
-        if coreset is not None and coreset.scheme is not None and type(coreset.scheme) is not type(scheme):
-            raise InputError(f"the coreset's scheme must be a {type(scheme).__name__} too, to go on from its posterior")
+        if (
+            coreset is not None
+            and coreset.scheme is not None
+            and type(coreset.scheme) is not type(scheme)
+        ):
+            raise InputError(
+                f"the coreset's scheme must be a {type(scheme).__name__} too, to go on from its posterior"
+            )
         if coreset is None and not getattr(scheme, "carries", True):
-            raise InputError(f"{type(scheme).__name__} learns from a coreset alone, and none was given")
+            raise InputError(
+                f"{type(scheme).__name__} learns from a coreset alone, and none was given"
+            )
         self.model, self.scheme, self.coreset, self.seed = model, scheme, coreset, int(seed)
         self._state = State()
         self._refinements: dict[tuple[int, Head], tuple[Posterior, str]] = {}
@@ -133,20 +150,31 @@ class Learner:
         with seeded(derive_seed(self.seed, index, "coreset")):
             task = self._read(x, y, head).map(self.prepare)
             template = task.template()
-            memory, released = self.coreset.absorb(state.memory, task) if self.coreset else ((), [task])
+            memory, released = (
+                self.coreset.absorb(state.memory, task) if self.coreset else ((), [task])
+            )
         tasks = merge_by_head(released) if getattr(self.scheme, "carries", True) else []
         if tasks:
-            carried, info = advance(self.model, self.scheme, state.carried, tasks, derive_seed(self.seed, index))
+            carried, info = advance(
+                self.model, self.scheme, state.carried, tasks, derive_seed(self.seed, index)
+            )
         else:
-            carried, info = state.carried, Info("nothing: only the coreset has changed", state.method)
+            carried, info = (
+                state.carried,
+                Info("nothing: only the coreset has changed", state.method),
+            )
         kept = [rows for rows, _ in carried.data] if isinstance(carried, Particles) else []
-        info = dataclasses.replace(info, stored=count_rows([*memory, *kept]), seconds=time.perf_counter() - began)
+        info = dataclasses.replace(
+            info, stored=count_rows([*memory, *kept]), seconds=time.perf_counter() - began
+        )
         templates = (*(other for other in state.templates if other.head != task.head), template)
         self._refinements = {}
         self._state = State(carried, memory, templates, (*state.history, info), info.prediction)
         return info
 
-    def predict(self, x: Any, head: Head = None, *, draws: int | None = None, method: str | None = None) -> Prediction:
+    def predict(
+        self, x: Any, head: Head = None, *, draws: int | None = None, method: str | None = None
+    ) -> Prediction:
         """The predictive distribution of each row of `x`.
 
         Args:
@@ -158,7 +186,9 @@ class Learner:
         require_count(draws=draws)
         require_choice("method", method, None, "sampled", "linearised", "mean")
         template, x = self.template(head), as_rows(x, "x")
-        task = self._like(template, Task(x, template.y[:1].expand(len(x), *template.y.shape[1:]), template.head))
+        task = self._like(
+            template, Task(x, template.y[:1].expand(len(x), *template.y.shape[1:]), template.head)
+        )
         posterior, usual = self._refined(template.head)
         with seeded(derive_seed(self.seed, "predict")):
             return predict(self.model, posterior, task, method or usual, draws)
@@ -170,6 +200,14 @@ class Learner:
         with seeded(derive_seed(self.seed, "sample", seed)), torch.no_grad():
             draws = self.model.constrain(posterior.sample(count), self._state.templates)
         return {name: value for name, value in draws.items() if name in posterior.layout}
+
+    def phi(self, layer: int | str | None = None) -> torch.Tensor:
+        """OWM's precision Φ = αI + Σ aaᵀ over a layer's inputs a = [x, 1]: (D, D), in float64.
+
+        Args:
+            layer: its name in the module, or its place in the forward pass. By default the last.
+        """
+        return read_phi(self.model, self.posterior, self._state.templates, layer)
 
     def prepare(self, task: Task) -> Task:
         """The task checked against the model and the earlier tasks, and in their dtype."""
@@ -218,14 +256,22 @@ class Learner:
     def _like(template: Task, task: Task) -> Task:
         if task.x.shape[1:] != template.x.shape[1:]:
             shape, expected = tuple(task.x.shape[1:]), tuple(template.x.shape[1:])
-            raise InputError(f"each row of x has shape {shape}, but in earlier tasks it had shape {expected}")
+            raise InputError(
+                f"each row of x has shape {shape}, but in earlier tasks it had shape {expected}"
+            )
         if task.y[0].numel() != template.y[0].numel():
             shape, expected = tuple(task.y.shape[1:]), tuple(template.y.shape[1:])
-            raise InputError(f"each row of y has shape {shape}, but in earlier tasks it had shape {expected}")
+            raise InputError(
+                f"each row of y has shape {shape}, but in earlier tasks it had shape {expected}"
+            )
         if not template.x.is_floating_point() and (task.x != task.x.long()).any():
             raise InputError("x must hold whole numbers, since the model uses it as indices")
         y = task.y.reshape(len(task), *template.y.shape[1:])
-        return Task(task.x.to(template.x), y.to(template.y) if template.y.is_floating_point() else y, task.head)
+        return Task(
+            task.x.to(template.x),
+            y.to(template.y) if template.y.is_floating_point() else y,
+            task.head,
+        )
 
     def _refined(self, head: Head) -> tuple[Posterior, str]:
         state = self._state
@@ -233,13 +279,17 @@ class Learner:
         tasks = merge_by_head([rows for rows in state.memory if rows.head == head or not by_head])
         if self.coreset is None or not tasks:
             if not state.carried.layout:
-                raise InputError(f"nothing is known about head {head!r}: the coreset holds none of its rows")
+                raise InputError(
+                    f"nothing is known about head {head!r}: the coreset holds none of its rows"
+                )
             return state.carried, state.method
         key = (len(state.history), head if by_head else None)
         if key not in self._refinements:
             scheme: Any = self.coreset.scheme or self.scheme
             if dataclasses.is_dataclass(scheme) and getattr(scheme, "forgetting", 1) != 1:
                 scheme = dataclasses.replace(scheme, forgetting=1.0)  # type: ignore[type-var]  # no time has passed
-            posterior, info = advance(self.model, scheme, state.carried, tasks, derive_seed(self.seed, "refine", *key))
+            posterior, info = advance(
+                self.model, scheme, state.carried, tasks, derive_seed(self.seed, "refine", *key)
+            )
             self._refinements[key] = posterior, info.prediction
         return self._refinements[key]

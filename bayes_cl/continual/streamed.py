@@ -20,7 +20,13 @@ from torch.utils.data import (
 from bayes_cl.errors import InputError
 from bayes_cl.task import Head, Task, as_task, merge_by_head
 
-_LOADER_OPTIONS = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context", "timeout")
+_LOADER_OPTIONS = (
+    "collate_fn",
+    "num_workers",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "timeout",
+)
 
 
 class StreamedTask(Task):
@@ -28,7 +34,9 @@ class StreamedTask(Task):
 
     def __init__(self, source: Dataset | DataLoader, head: Head) -> None:
         if isinstance(source, DataLoader) and _resamples(source.sampler):
-            raise InputError("the DataLoader's sampler picks other rows on each pass, but each must count exactly once")
+            raise InputError(
+                "the DataLoader's sampler picks other rows on each pass, but each must count exactly once"
+            )
         self.source, self.head = source, head
         self.convert: Callable[[Task], Task] = lambda batch: batch
         self.rows: int | None = None
@@ -68,7 +76,11 @@ class StreamedTask(Task):
             try:
                 waiting.append(self.convert(as_task(item[0], item[1], self.head)))
             except InputError as error:  # it counts rows from the start of the batch
-                raise InputError(f"in the batch that starts at row {seen}: {error}") if seen else error from None
+                raise (
+                    InputError(f"in the batch that starts at row {seen}: {error}")
+                    if seen
+                    else error
+                ) from None
             seen += len(waiting[-1])
             if sum(map(len, waiting)) >= size:
                 waiting = list(merge_by_head(waiting)[0].batches(size))
@@ -80,7 +92,10 @@ class StreamedTask(Task):
         """Draws from the global generator exactly as `Task.batches` does, so that the two give the same fit."""
         source, options = self.source, {}
         if isinstance(source, DataLoader):
-            if type(source.sampler) not in (SequentialSampler, RandomSampler) or source.batch_size is None:
+            if (
+                type(source.sampler) not in (SequentialSampler, RandomSampler)
+                or source.batch_size is None
+            ):
                 return source  # its own sampler decides which rows the task has
             options = {name: getattr(source, name) for name in _LOADER_OPTIONS}
             source = source.dataset
@@ -98,4 +113,6 @@ class StreamedTask(Task):
 def _resamples(sampler: Any) -> bool:
     if isinstance(sampler, RandomSampler):
         return sampler.replacement or len(sampler) != len(sampler.data_source)
-    return isinstance(sampler, WeightedRandomSampler) and (sampler.replacement or len(sampler) != len(sampler.weights))
+    return isinstance(sampler, WeightedRandomSampler) and (
+        sampler.replacement or len(sampler) != len(sampler.weights)
+    )

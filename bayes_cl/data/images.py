@@ -16,7 +16,9 @@ from bayes_cl.errors import InputError
 Pair = tuple[Tensor, Tensor]
 Folder = str | os.PathLike[str] | None
 
-_FILES = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
+_FILES = [
+    f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")
+]
 _DOWNLOAD_TIMEOUT = 5  # seconds without an answer
 
 
@@ -26,7 +28,9 @@ def digits() -> tuple[Pair, Pair]:
     from sklearn.model_selection import train_test_split
 
     x, y = load_digits(return_X_y=True)
-    parts = train_test_split((x / 16).astype("float32"), y, test_size=0.25, random_state=0, stratify=y)
+    parts = train_test_split(
+        (x / 16).astype("float32"), y, test_size=0.25, random_state=0, stratify=y
+    )
     x, test_x, y, test_y = map(torch.from_numpy, parts)
     return (x, y), (test_x, test_y)
 
@@ -42,7 +46,9 @@ def fashion(data_dir: Folder = None) -> tuple[Pair, Pair]:
 
 
 def _load(name: str, data_dir: Folder) -> tuple[Pair, Pair]:
-    root = Path(data_dir or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "bayes_cl").expanduser()
+    root = Path(
+        data_dir or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "bayes_cl"
+    ).expanduser()
     paths = _find(root, name)
     if paths is None and data_dir is None:
         _download(root, name)
@@ -60,7 +66,11 @@ def _load(name: str, data_dir: Folder) -> tuple[Pair, Pair]:
 def _find(root: Path, name: str) -> list[Path] | None:
     for folder in (root / name / "raw", root / name, root / "raw", root):
         spellings = [
-            [folder / (form + end) for form in (file, file.replace("-idx", ".idx")) for end in ("", ".gz")]
+            [
+                folder / (form + end)
+                for form in (file, file.replace("-idx", ".idx"))
+                for end in ("", ".gz")
+            ]
             for file in _FILES
         ]
         paths = [next(filter(Path.is_file, options), None) for options in spellings]
@@ -73,7 +83,9 @@ def _download(root: Path, name: str) -> None:
     from torchvision import datasets
 
     timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT)  # torchvision sets none, and would hang behind a firewall
+    socket.setdefaulttimeout(
+        _DOWNLOAD_TIMEOUT
+    )  # torchvision sets none, and would hang behind a firewall
     try:
         getattr(datasets, name)(root, download=True)
     except (RuntimeError, OSError) as error:
@@ -96,5 +108,7 @@ def _read_idx(path: Path) -> Tensor:
     start = 4 + 4 * content[3]
     shape = [int.from_bytes(content[offset : offset + 4]) for offset in range(4, start, 4)]
     if len(content) - start != math.prod(shape):
-        raise InputError(f"{path} is truncated or damaged: it does not hold the {shape} bytes that it announces")
+        raise InputError(
+            f"{path} is truncated or damaged: it does not hold the {shape} bytes that it announces"
+        )
     return torch.from_numpy(np.frombuffer(content, np.uint8, offset=start).reshape(shape).copy())

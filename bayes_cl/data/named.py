@@ -28,18 +28,28 @@ def permuted_digits(tasks: int = 10, scenario: str = "domain", seed: int = 0) ->
     return permuted(*images.digits(), tasks, scenario, seed, "permuted-digits")
 
 
-def permuted_mnist(data_dir: Folder = None, tasks: int = 10, scenario: str = "domain", seed: int = 0) -> Stream:
+def permuted_mnist(
+    data_dir: Folder = None, tasks: int = 10, scenario: str = "domain", seed: int = 0
+) -> Stream:
     return permuted(*images.mnist(data_dir), tasks, scenario, seed, "permuted-mnist")
 
 
-def permuted_fashion(data_dir: Folder = None, tasks: int = 10, scenario: str = "domain", seed: int = 0) -> Stream:
+def permuted_fashion(
+    data_dir: Folder = None, tasks: int = 10, scenario: str = "domain", seed: int = 0
+) -> Stream:
     return permuted(*images.fashion(data_dir), tasks, scenario, seed, "permuted-fashion")
 
 
-NAMES = tuple(f"{kind}-{source}" for kind in ("split", "permuted") for source in ("digits", "mnist", "fashion"))
+NAMES = tuple(
+    f"{kind}-{source}"
+    for kind in ("split", "permuted")
+    for source in ("digits", "mnist", "fashion")
+)
 
 
-def load(name: str, data_dir: Folder = None, scenario: str | None = None, tasks: int | None = None) -> Stream:
+def load(
+    name: str, data_dir: Folder = None, scenario: str | None = None, tasks: int | None = None
+) -> Stream:
     """One of `NAMES`, in its usual scenario and length unless they are given."""
     require_choice("data set", name, *NAMES)
     require_count(tasks=tasks)

@@ -48,10 +48,14 @@ def split(
             if scenario == "class"
             else torch.zeros(count, dtype=torch.long).scatter(0, members, torch.arange(len(group)))
         )
-        train_view, test_view = (View(x, y, torch.isin(y, members).nonzero()[:, 0], labels=labels) for x, y in parts)
+        train_view, test_view = (
+            View(x, y, torch.isin(y, members).nonzero()[:, 0], labels=labels) for x, y in parts
+        )
         outputs = {"task": len(group), "domain": max(map(len, classes)), "class": count}[scenario]
         head = index if scenario == "task" else None
-        tasks.append(StreamTask("/".join(map(str, group)), train_view, test_view, max(2, outputs), head))
+        tasks.append(
+            StreamTask("/".join(map(str, group)), train_view, test_view, max(2, outputs), head)
+        )
     return Stream(name, tuple(tasks), scenario)
 
 
@@ -74,18 +78,27 @@ def permuted(
         permutation = torch.randperm(parts[0][0][0].numel(), generator=generator)
         labels = torch.arange(count) + index * count if scenario == "class" else None
         train_view, test_view = (
-            View(x, y, every, permutation, labels) for (x, y), every in zip(parts, rows, strict=True)
+            View(x, y, every, permutation, labels)
+            for (x, y), every in zip(parts, rows, strict=True)
         )
         outputs = count * tasks if scenario == "class" else count
         result.append(
-            StreamTask(f"permutation {index}", train_view, test_view, outputs, index if scenario == "task" else None)
+            StreamTask(
+                f"permutation {index}",
+                train_view,
+                test_view,
+                outputs,
+                index if scenario == "task" else None,
+            )
         )
     return Stream(name, tuple(result), scenario)
 
 
 def _labelled(*pairs: tuple[Any, Any]) -> tuple[list[tuple[Tensor, Tensor]], int]:
     tasks = [as_task(x, y) for x, y in pairs]
-    if any(task.y.dim() != 1 or (task.y != task.y.long()).any() or (task.y < 0).any() for task in tasks):
+    if any(
+        task.y.dim() != 1 or (task.y != task.y.long()).any() or (task.y < 0).any() for task in tasks
+    ):
         raise InputError("labels must be whole numbers from 0, one for each row")
     if tasks[0].x.shape[1:] != tasks[1].x.shape[1:]:
         raise InputError("the training and test inputs differ in shape")

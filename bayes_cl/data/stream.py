@@ -95,7 +95,11 @@ class Stream(Sequence[StreamTask]):
     @overload
     def __getitem__(self, index: slice) -> Stream: ...
     def __getitem__(self, index: int | slice) -> Any:
-        return replace(self, tasks=self.tasks[index]) if isinstance(index, slice) else self.tasks[index]
+        return (
+            replace(self, tasks=self.tasks[index])
+            if isinstance(index, slice)
+            else self.tasks[index]
+        )
 
     def __iter__(self) -> Iterator[StreamTask]:
         return iter(self.tasks)
@@ -110,7 +114,9 @@ class Stream(Sequence[StreamTask]):
     def reordered(self, order: Sequence[int]) -> Stream:
         """The same tasks in another order. Each keeps its head."""
         if sorted(order) != list(range(len(self))):
-            raise InputError(f"a task order must hold each of 0 to {len(self) - 1} once, not {list(order)}")
+            raise InputError(
+                f"a task order must hold each of 0 to {len(self) - 1} once, not {list(order)}"
+            )
         return replace(self, tasks=tuple(self.tasks[index] for index in order))
 
     def validation(self, fraction: float = 0.1, seed: int = 0) -> Stream:
@@ -120,12 +126,17 @@ class Stream(Sequence[StreamTask]):
 
         def carve(task: StreamTask) -> StreamTask:
             if len(task.train) < 2:
-                raise InputError(f"task {task.name!r} has too few rows to set some aside for validation")
+                raise InputError(
+                    f"task {task.name!r} has too few rows to set some aside for validation"
+                )
             # One order for all tasks: permuted tasks share their rows, and must hold out the same ones.
-            order = torch.randperm(len(task.train), generator=torch.Generator().manual_seed(derive_seed(seed)))
+            order = torch.randperm(
+                len(task.train), generator=torch.Generator().manual_seed(derive_seed(seed))
+            )
             held = min(max(1, round(fraction * len(order))), len(order) - 1)
             test, train = (
-                replace(task.train, rows=task.train.rows[part.sort().values]) for part in (order[:held], order[held:])
+                replace(task.train, rows=task.train.rows[part.sort().values])
+                for part in (order[:held], order[held:])
             )
             return replace(task, train=train, test=test)
 

@@ -48,12 +48,16 @@ def pareto_k(log_ratios: ArrayLike) -> float:
 
     Above 0.7, q misses mass that p has. Ratios without a tail, as when q is p, give −∞.
     """
-    ratios = np.nan_to_num(np.asarray(log_ratios, float).ravel(), nan=-np.inf, posinf=np.inf, neginf=-np.inf)
+    ratios = np.nan_to_num(
+        np.asarray(log_ratios, float).ravel(), nan=-np.inf, posinf=np.inf, neginf=-np.inf
+    )
     if not np.isfinite(ratios.max()):
         return math.inf
     ratios = np.maximum(ratios - ratios.max(), -700)  # exp must not underflow
     tail = math.ceil(min(len(ratios) / 5, 3 * math.sqrt(len(ratios))))
-    if np.sort(ratios)[-tail - 1] > -1e-2:  # what is left is rounding error, to which any k̂ might be fitted
+    if (
+        np.sort(ratios)[-tail - 1] > -1e-2
+    ):  # what is left is rounding error, to which any k̂ might be fitted
         return -math.inf
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -62,7 +66,9 @@ def pareto_k(log_ratios: ArrayLike) -> float:
         else:
             from arviz_stats.base import array_stats
 
-            k = float(array_stats.psislw(-ratios)[1])  # this one takes log-likelihoods, and negates them
+            k = float(
+                array_stats.psislw(-ratios)[1]
+            )  # this one takes log-likelihoods, and negates them
     return math.inf if math.isnan(k) else k
 
 
@@ -79,5 +85,7 @@ def _statistic(function: Any, chains: ArrayLike, **options: Any) -> NDArray[np.f
     import xarray
 
     values = np.asarray(chains, float)
-    flat = xarray.Dataset({"x": (("chain", "draw", "element"), values.reshape(*values.shape[:2], -1))})
+    flat = xarray.Dataset(
+        {"x": (("chain", "draw", "element"), values.reshape(*values.shape[:2], -1))}
+    )
     return function(flat, **options)["x"].values.reshape(values.shape[2:])

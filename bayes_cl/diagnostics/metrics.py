@@ -23,7 +23,9 @@ def score(prediction: Prediction, y: Any) -> tuple[dict[str, float], Array]:
         mean, std = prediction.mean.cpu().numpy(), prediction.std.cpu().numpy()
         return {"rmse": rmse(mean, y), "nll": nll}, interval_bins(mean, std, y)
     probs = prediction.probs.cpu().numpy()
-    return {"accuracy": accuracy(probs, y), "nll": nll, "ece": ece(probs, y)}, confidence_bins(probs, y)
+    return {"accuracy": accuracy(probs, y), "nll": nll, "ece": ece(probs, y)}, confidence_bins(
+        probs, y
+    )
 
 
 def accuracy(probs: ArrayLike, y: ArrayLike) -> float:

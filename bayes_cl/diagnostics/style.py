@@ -62,7 +62,9 @@ def plain(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
-def figure(rows: int = 1, columns: int = 1, size: tuple[float, float] = (7, 3.5), **options: Any) -> tuple[Figure, Any]:
+def figure(
+    rows: int = 1, columns: int = 1, size: tuple[float, float] = (7, 3.5), **options: Any
+) -> tuple[Figure, Any]:
     """A figure of `size` inches and a flat array of its axes. `options` go to `Figure.subplots`."""
     canvas = _figure_class()(figsize=size, layout="constrained")
     axes = canvas.subplots(rows, columns, squeeze=False, **options).ravel()

@@ -14,9 +14,9 @@ from bayes_cl.continual import Learner
 from bayes_cl.diagnostics import style
 from bayes_cl.diagnostics.snapshots import as_snapshots
 from bayes_cl.errors import InputError
-from bayes_cl.models import ModuleModel
-from bayes_cl.models.curvature import Sensitivity
-from bayes_cl.models.layers import Layer
+from bayes_cl.models.networks.curvature import Sensitivity
+from bayes_cl.models.networks.layers import Layer
+from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.schemes.owm.ledger import Ledger
 from bayes_cl.task import Task, as_task
@@ -49,7 +49,9 @@ class Subspaces:
         return self.frame.to_html(index=False)
 
 
-def subspaces(history: Learner | Sequence[Learner], tasks: Sequence[Any] | None = None) -> Subspaces:
+def subspaces(
+    history: Learner | Sequence[Learner], tasks: Sequence[Any] | None = None
+) -> Subspaces:
     """Diagnose an OWM learner, or a list with its `snapshot()` after each task.
 
     With the `tasks` that it learnt (a stream, or (x, y[, head]) tuples), `drift` is measured too: ‖ΔW·a‖ / ‖W·a‖
@@ -59,14 +61,17 @@ def subspaces(history: Learner | Sequence[Learner], tasks: Sequence[Any] | None 
     before: Learner | None = None
     for index, learner in as_snapshots(history).items():
         model, posterior = learner.model, learner.carried
-        if not (isinstance(model, ModuleModel) and isinstance(posterior, Gaussian) and posterior.state):
+        if not (
+            isinstance(model, ModuleModel) and isinstance(posterior, Gaussian) and posterior.state
+        ):
             raise InputError("subspaces needs a learner whose scheme is OWM")
         drifts = _drifts(model, before, posterior, tasks) if before and tasks is not None else {}
         for layer in model.layers([learner.template(head) for head in learner.heads]):
             if (alpha := Ledger(posterior).read(layer.weight, "alpha")) is None:
                 continue  # a head whose rows are all in the coreset
             values, vectors = (
-                part.flip(-1) for part in torch.linalg.eigh(posterior.layer_precision(layer.sites).inputs)
+                part.flip(-1)
+                for part in torch.linalg.eigh(posterior.layer_precision(layer.sites).inputs)
             )
             passed = alpha / values.clamp_min(alpha)  # the eigenvalues of αP
             protected = passed < 0.5
@@ -78,16 +83,24 @@ def subspaces(history: Learner | Sequence[Learner], tasks: Sequence[Any] | None 
     return Subspaces(pd.DataFrame(rows, columns=columns), spectra, bases)
 
 
-def _drifts(model: ModuleModel, before: Learner, now: Gaussian, tasks: Sequence[Any]) -> dict[Layer, float]:
+def _drifts(
+    model: ModuleModel, before: Learner, now: Gaussian, tasks: Sequence[Any]
+) -> dict[Layer, float]:
     old = before.carried
     assert isinstance(old, Gaussian)
     sums: dict[Layer, Tensor] = {}
     for given in tasks[: len(before.history)]:
         task = as_task(*given) if isinstance(given, tuple) else Task(given.x, given.y, given.head)
-        for batch in before.prepare(task[:: 1 + len(task) // _DRIFT_ROWS]).batches(model.chunk_size(1)):
+        for batch in before.prepare(task[:: 1 + len(task) // _DRIFT_ROWS]).batches(
+            model.chunk_size(1)
+        ):
             for layer, inputs in Sensitivity(model, old.loc, batch).inputs.items():
-                then, later = (inputs.double() @ Ledger(posterior).weights(layer).T for posterior in (old, now))
-                sums[layer] = torch.stack([(later - then).square().sum(), then.square().sum()]) + sums.get(layer, 0)
+                then, later = (
+                    inputs.double() @ Ledger(posterior).weights(layer).T for posterior in (old, now)
+                )
+                sums[layer] = torch.stack(
+                    [(later - then).square().sum(), then.square().sum()]
+                ) + sums.get(layer, 0)
     return {layer: float((moved / size).sqrt()) for layer, (moved, size) in sums.items()}
 
 
@@ -98,7 +111,11 @@ def spectrum(result: Subspaces) -> Figure:
     for axis, (layer, rows) in zip(axes, layers, strict=True):
         for task, alpha in zip(rows["task"], rows["alpha"], strict=True):
             shade = 0.25 + 0.75 * (task + 1) / (rows["task"].max() + 1)
-            axis.semilogy((result.spectra[str(layer), task] / alpha).cpu(), color=style.colour("owm"), alpha=shade)
+            axis.semilogy(
+                (result.spectra[str(layer), task] / alpha).cpu(),
+                color=style.colour("owm"),
+                alpha=shade,
+            )
         axis.axhline(2, color=style.MUTED, linestyle=":")
         axis.set(title=style.plain(layer), xlabel="direction")
     axes[0].set_ylabel("eigenvalue of Φ / α")

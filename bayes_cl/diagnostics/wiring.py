@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bayes_cl.models import ModuleModel
-from bayes_cl.models.layers import Layer, Operation
+from bayes_cl.models.networks.layers import Layer, Operation
+from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
 
@@ -46,7 +46,9 @@ def hidden_layers(model: ModuleModel, templates: Sequence[Task]) -> list[Hidden]
                 refused.add(layer)
             else:
                 earlier = found[layer].readers if layer in found else ()
-                found[layer] = replace(hidden, readers=tuple(dict.fromkeys(earlier + hidden.readers)))
+                found[layer] = replace(
+                    hidden, readers=tuple(dict.fromkeys(earlier + hidden.readers))
+                )
     return [hidden for layer, hidden in found.items() if layer not in refused]
 
 
@@ -61,7 +63,9 @@ def _probe(model: ModuleModel, template: Task) -> dict[Layer, Hidden | None]:
     inputs: dict[Layer, Tensor] = {}
     cuts: dict[Layer, Tensor] = {}
 
-    def cut(layer: Layer, operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def cut(
+        layer: Layer, operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
         inputs[layer] = x
         cuts[layer] = (torch.rand_like(operation(x, weight, bias)) + 0.5).requires_grad_()
         return cuts[layer].clone()  # an activation may work in place
@@ -69,19 +73,28 @@ def _probe(model: ModuleModel, template: Task) -> dict[Layer, Hidden | None]:
     def sources(values: Tensor) -> list[Layer]:
         if not values.requires_grad:
             return []
-        slopes = torch.autograd.grad(values.sum(), list(cuts.values()), retain_graph=True, allow_unused=True)
+        slopes = torch.autograd.grad(
+            values.sum(), list(cuts.values()), retain_graph=True, allow_unused=True
+        )
         return [layer for layer, slope in zip(cuts, slopes, strict=True) if slope is not None]
 
     with seeded(0), torch.enable_grad():
         hooks = {layer.weight: partial(cut, layer) for layer in layers}
-        last = sources(model.forward(model.weights(template.head), template.x, template.head, hooks))
+        last = sources(
+            model.forward(model.weights(template.head), template.x, template.head, hooks)
+        )
         feeds = {reader: sources(inputs[reader]) for reader in layers}
         result: dict[Layer, Hidden | None] = {}
         for layer in layers:
             readers = tuple(reader for reader in layers if layer in feeds[reader])
-            apart = all(feeds[r] == [layer] and _keeps_apart(layer, cuts[layer], r, inputs[r]) for r in readers)
+            apart = all(
+                feeds[r] == [layer] and _keeps_apart(layer, cuts[layer], r, inputs[r])
+                for r in readers
+            )
             size = len(_units_first(layer, cuts[layer]))
-            result[layer] = Hidden(layer, size, readers) if readers and apart and layer not in last else None
+            result[layer] = (
+                Hidden(layer, size, readers) if readers and apart and layer not in last else None
+            )
     return result
 
 
@@ -93,7 +106,9 @@ def _keeps_apart(layer: Layer, outputs: Tensor, reader: Layer, inputs: Tensor) -
     runs, index = columns.reshape(size, -1), torch.arange(size, device=outputs.device)
     for bit in range(size.bit_length()):
         for chosen in (index >> bit & 1 == 0, index >> bit & 1 == 1):
-            (slope,) = torch.autograd.grad(runs, outputs, torch.rand_like(runs) * chosen[:, None], retain_graph=True)
+            (slope,) = torch.autograd.grad(
+                runs, outputs, torch.rand_like(runs) * chosen[:, None], retain_graph=True
+            )
             if _units_first(layer, slope)[~chosen].any():
                 return False
     return True

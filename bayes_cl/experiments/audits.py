@@ -10,17 +10,19 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bayes_cl.continual import Learner, fingerprint
+from bayes_cl.continual import Learner
+from bayes_cl.continual.checkpoints import fingerprint
 from bayes_cl.diagnostics.auditing import Audit, Auditor
 from bayes_cl.diagnostics.auditing.result import EXACT
 from bayes_cl.errors import InferenceWarning, InputError, require_count
-from bayes_cl.experiments import configuration
-from bayes_cl.experiments.arms import name_arms
+from bayes_cl.experiments.inputs.arms import name_arms
 from bayes_cl.experiments.report.audit import audit_page
-from bayes_cl.experiments.spreadsheets import write_csv
+from bayes_cl.experiments.storage import configuration
+from bayes_cl.experiments.storage.spreadsheets import write_csv
 from bayes_cl.files import write_atomically
-from bayes_cl.models import Model, ModuleModel
+from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL
+from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.task import Task, as_task, count_rows
 
 FORMAT = 1
@@ -84,16 +86,22 @@ class AuditPlan:
             raise InputError("R-hat needs 2 or more chains of 20 or more draws")
         self.model, self.arms = model, name_arms(schemes, coreset, None)
         for name, arm in self.arms.items():
-            Learner(model, arm.scheme, arm.coreset)  # refuses what is not a model, a scheme or a coreset
+            Learner(
+                model, arm.scheme, arm.coreset
+            )  # refuses what is not a model, a scheme or a coreset
             if name == EXACT or arm.model is not None:
-                raise InputError(f"{name}: an audit has one model, and keeps the name {EXACT!r} for the truth")
+                raise InputError(
+                    f"{name}: an audit has one model, and keeps the name {EXACT!r} for the truth"
+                )
         self.name = Path(getattr(tasks, "name", "tasks")).stem
         pairs = [_read(index, task) for index, task in enumerate(tasks)]
         if not pairs:
             raise InputError("there is no task to audit")
         self.held_out = all(test is not None for _, test in pairs)
         self.tasks = [model.prepare(task) for task, _ in pairs]
-        self.probes = [model.prepare(test) for _, test in pairs if test] if self.held_out else self.tasks
+        self.probes = (
+            [model.prepare(test) for _, test in pairs if test] if self.held_out else self.tasks
+        )
         size, rows = model.layout(self.tasks).size, count_rows(self.tasks)
         if size > SMALL or size * rows > _MOST_WORK:
             raise InputError(
@@ -102,17 +110,28 @@ class AuditPlan:
             )
         if predictions_only is None:
             predictions_only = isinstance(model, ModuleModel) and not model.is_linear(self.tasks)
-        self.settings: dict[str, Any] = {"orders": orders, "chains": chains, "draws": draws, "seed": seed}
+        self.settings: dict[str, Any] = {
+            "orders": orders,
+            "chains": chains,
+            "draws": draws,
+            "seed": seed,
+        }
         self.settings["parameters"] = not predictions_only
 
     def identity(self) -> str:
         """The same for the same audit, and another for any other."""
         data = hashlib.sha256()
         for task in (*self.tasks, *self.probes):
-            data.update(repr(task).encode() + task.x.numpy(force=True).tobytes() + task.y.numpy(force=True).tobytes())
+            data.update(
+                repr(task).encode()
+                + task.x.numpy(force=True).tobytes()
+                + task.y.numpy(force=True).tobytes()
+            )
         model = fingerprint.take(self.model, [task.template() for task in self.tasks])
         model["log_densities"] = [f"{value:.3g}" for row in model["log_densities"] for value in row]
-        arms = configuration.describe({name: [arm.scheme, arm.coreset] for name, arm in self.arms.items()})
+        arms = configuration.describe(
+            {name: [arm.scheme, arm.coreset] for name, arm in self.arms.items()}
+        )
         return configuration.digest([data.hexdigest(), model, arms, self.settings])
 
     def run(
@@ -125,10 +144,17 @@ class AuditPlan:
         folder = None if out is None else Path(out).expanduser()
         if folder:
             self._require_free(folder)
-        auditor = Auditor(self.model, self.tasks, self.probes, self.held_out, progress=progress, **self.settings)
+        auditor = Auditor(
+            self.model, self.tasks, self.probes, self.held_out, progress=progress, **self.settings
+        )
         result = auditor.run({name: (arm.scheme, arm.coreset) for name, arm in self.arms.items()})
         if folder:
-            header = {"format": FORMAT, "identity": self.identity(), "command": command, "settings": self.settings}
+            header = {
+                "format": FORMAT,
+                "identity": self.identity(),
+                "command": command,
+                "settings": self.settings,
+            }
             header |= {"versions": configuration.versions(), "findings": result.findings}
             write_atomically(folder / _HEADER, json.dumps(header, indent=1, ensure_ascii=False))
             write_csv(result.frame, folder / "audit.csv")
@@ -148,7 +174,9 @@ class AuditPlan:
                 same = False
             if not same:
                 raise InputError(f"{folder} holds a different experiment; choose another folder")
-        folder.mkdir(parents=True, exist_ok=True)  # so that a path that cannot be written fails before the work
+        folder.mkdir(
+            parents=True, exist_ok=True
+        )  # so that a path that cannot be written fails before the work
 
 
 def _read(index: int, task: Any) -> tuple[Task, Task | None]:
@@ -156,6 +184,10 @@ def _read(index: int, task: Any) -> tuple[Task, Task | None]:
     if isinstance(task, tuple | list) and len(task) in (2, 3):
         return as_task(*task), None
     if not (hasattr(task, "x") and hasattr(task, "y")):
-        raise InputError(f"task {index} must be (x, y) or (x, y, head), or have x and y, not {type(task).__name__}")
+        raise InputError(
+            f"task {index} must be (x, y) or (x, y, head), or have x and y, not {type(task).__name__}"
+        )
     head, tested = getattr(task, "head", None), len(getattr(task, "test_y", ())) > 0
-    return as_task(task.x, task.y, head), as_task(task.test_x, task.test_y, head) if tested else None
+    return as_task(task.x, task.y, head), as_task(
+        task.test_x, task.test_y, head
+    ) if tested else None

@@ -15,17 +15,19 @@ import numpy as np
 from bayes_cl.continual import Learner
 from bayes_cl.data import Stream
 from bayes_cl.errors import InferenceWarning, InputError, require_choice, require_count
-from bayes_cl.experiments import configuration, pools, report
-from bayes_cl.experiments.arms import ArmLike, name_arms
-from bayes_cl.experiments.folder import Folder, planned
-from bayes_cl.experiments.networks import require_device
-from bayes_cl.experiments.own_models import build_model
-from bayes_cl.experiments.progress import Bars
-from bayes_cl.experiments.records import Run
+from bayes_cl.experiments import report
+from bayes_cl.experiments.inputs.arms import ArmLike, name_arms
+from bayes_cl.experiments.inputs.networks import require_device
+from bayes_cl.experiments.inputs.own_models import build_model
+from bayes_cl.experiments.inputs.sources import open_stream
 from bayes_cl.experiments.results import Results
-from bayes_cl.experiments.running import Job, perform
-from bayes_cl.experiments.sources import open_stream
-from bayes_cl.experiments.spreadsheets import write_csv
+from bayes_cl.experiments.runs import pools
+from bayes_cl.experiments.runs.progress import Bars
+from bayes_cl.experiments.runs.running import Job, perform
+from bayes_cl.experiments.storage import configuration
+from bayes_cl.experiments.storage.folder import Folder, planned
+from bayes_cl.experiments.storage.records import Run
+from bayes_cl.experiments.storage.spreadsheets import write_csv
 
 USUAL_SCHEMES = ("finetune", "joint", "vcl", "laplace", "adf", "smc", "owm")
 MOST_RUNS = 100_000
@@ -72,7 +74,9 @@ def compare(
         progress: whether to show it.
         command: the command line to record with the results.
     """
-    comparison = Comparison(data, schemes, model, coreset, seeds, orders, validation, evaluate, device)
+    comparison = Comparison(
+        data, schemes, model, coreset, seeds, orders, validation, evaluate, device
+    )
     results = comparison.run(out, workers, threads, scheduler, progress, command)
     for remark in results.remarks:
         warnings.warn(remark, InferenceWarning, stacklevel=2)
@@ -99,7 +103,9 @@ class Comparison:
         self.arms = name_arms(schemes, coreset, model)
         stream = open_stream(data) if isinstance(data, str) else data
         if not isinstance(stream, Stream) or not len(stream):
-            raise InputError("data must be a stream of one task or more, such as bayes_cl.data.table(…) returns")
+            raise InputError(
+                "data must be a stream of one task or more, such as bayes_cl.data.table(…) returns"
+            )
         self.stream = stream = stream if validation is None else stream.validation(validation)
         if empty := [task.name for task in stream if not len(task.test)]:
             raise InputError(f"task {empty[0]!r} has no test rows to score")
@@ -144,7 +150,12 @@ class Comparison:
         return results
 
     def _finish(
-        self, folder: Folder | None, workers: int | None, threads: int, scheduler: str | None, progress: bool
+        self,
+        folder: Folder | None,
+        workers: int | None,
+        threads: int,
+        scheduler: str | None,
+        progress: bool,
     ) -> tuple[Run, ...]:
         """Make the runs that the folder lacks. It is an error only if none at all succeeds."""
         config = self.config
@@ -152,7 +163,9 @@ class Comparison:
         settings = config["evaluate"], config["device"], threads, folder
         jobs = [
             Job(Run(*run.key), self.arms[run.scheme], config["orders"][run.order], *settings)
-            for run in sorted(runs, key=lambda run: (run.seed, run.order))  # whatever ends first is already paired
+            for run in sorted(
+                runs, key=lambda run: (run.seed, run.order)
+            )  # whatever ends first is already paired
             if not run.finished
         ]
         latest, bars = {run.key: run for run in runs}, Bars(runs, len(self.stream), progress)
@@ -179,21 +192,28 @@ class Comparison:
     ) -> Generator[list[Run], None, None]:
         if not jobs:
             return
-        workers = min(len(jobs), workers or pools.usual_workers(self.stream, jobs[0].threads, jobs[0].device))
+        workers = min(
+            len(jobs), workers or pools.usual_workers(self.stream, jobs[0].threads, jobs[0].device)
+        )
         if scheduler is not None:
             yield from pools.on_cluster(jobs, self.stream, scheduler, bars.say)
         elif workers > 1:
             yield from pools.on_processes(jobs, self.stream, workers)
         else:
             for job in jobs:
-                yield [perform(job, self.stream, lambda run: bars.update({run.key: len(run.steps)}))]
+                yield [
+                    perform(job, self.stream, lambda run: bars.update({run.key: len(run.steps)}))
+                ]
 
     def _describe_arms(self, device: str) -> dict[str, Any]:
         models, described = {}, {}
         for name, arm in self.arms.items():
             if id(arm.model) not in models:
                 model = build_model(arm.model, self.stream, 0, device)
-                models[id(arm.model)] = model, configuration.describe_model(arm.model, model, self.stream)
+                models[id(arm.model)] = (
+                    model,
+                    configuration.describe_model(arm.model, model, self.stream),
+                )
             model, facts = models[id(arm.model)]
             Learner(model, arm.scheme, arm.coreset)  # refuses what is not a scheme or a coreset
             settings = {"scheme": arm.scheme, "coreset": arm.coreset, "draws": arm.draws}
@@ -205,7 +225,9 @@ def _seeds(seeds: int | Iterable[int]) -> list[int]:
     if not isinstance(seeds, Iterable):
         require_count(seeds=seeds)
         if seeds > MOST_RUNS:
-            raise InputError(f"seeds is how many to run, and {seeds:,} is over the limit of {MOST_RUNS:,}")
+            raise InputError(
+                f"seeds is how many to run, and {seeds:,} is over the limit of {MOST_RUNS:,}"
+            )
         return list(range(seeds))
     listed = list(seeds)
     if not listed or not all(isinstance(seed, int | np.integer) and seed >= 0 for seed in listed):
@@ -217,14 +239,21 @@ def _orders(orders: Orders, stream: Stream) -> list[list[int]]:
     if isinstance(orders, Iterable):
         listed = [list(map(int, order)) for order in orders if isinstance(order, Iterable)]
         if not listed or len(set(map(tuple, listed))) < len(orders):
-            raise InputError("orders must be a count, or a list of different task orders such as [[0, 1], [1, 0]]")
+            raise InputError(
+                "orders must be a count, or a list of different task orders such as [[0, 1], [1, 0]]"
+            )
         for order in listed:
             stream.reordered(order)
         return listed
     require_count(orders=orders)
     if orders > (most := min(math.factorial(len(stream)), MOST_RUNS)):
-        raise InputError(f"{len(stream)} tasks can be run in at most {most:,} orders, not {orders:,}")
-    generator, found = np.random.RandomState(0), {tuple(range(len(stream))): None}  # its stream never changes
+        raise InputError(
+            f"{len(stream)} tasks can be run in at most {most:,} orders, not {orders:,}"
+        )
+    generator, found = (
+        np.random.RandomState(0),
+        {tuple(range(len(stream))): None},
+    )  # its stream never changes
     while len(found) < orders:
         found[tuple(generator.permutation(len(stream)).tolist())] = None
     return [list(order) for order in found]

@@ -16,7 +16,7 @@ import torch
 from bayes_cl.data.stream import Stream, StreamTask, View
 from bayes_cl.errors import require_choice
 from bayes_cl.models import Model
-from bayes_cl.models.numpyro_program import from_numpyro
+from bayes_cl.models.programs.numpyro.model import from_numpyro
 
 __all__ = ["Problem", "bimodal", "hierarchical", "linear", "load", "logistic", "network"]
 
@@ -53,7 +53,10 @@ def logistic() -> Problem:
     """The first posteriors are skewed, and what a Gaussian loses of them is inherited."""
 
     def model(x: Any, y: Any = None) -> None:
-        alpha, beta = numpyro.sample("alpha", dist.Normal(0, 3)), numpyro.sample("beta", _normals(3, 2))
+        alpha, beta = (
+            numpyro.sample("alpha", dist.Normal(0, 3)),
+            numpyro.sample("beta", _normals(3, 2)),
+        )
         _observe(dist.Bernoulli(logits=alpha + x @ beta), y)
 
     def rows(random: np.random.Generator, task: int, count: int) -> tuple[Any, Any]:
@@ -69,7 +72,10 @@ def hierarchical() -> Problem:
     effects = np.array([1.6, -0.4, 0.9, 2.2, -1.3, 0.3, 1.1, -0.6])
 
     def model(x: Any, y: Any = None) -> None:
-        mu, tau = numpyro.sample("mu", dist.Normal(0, 2)), numpyro.sample("tau", dist.HalfNormal(1.5))
+        mu, tau = (
+            numpyro.sample("mu", dist.Normal(0, 2)),
+            numpyro.sample("tau", dist.HalfNormal(1.5)),
+        )
         _observe(dist.Normal(mu + tau * numpyro.sample("z", _normals(1, len(effects)))[x], 1.5), y)
 
     def rows(random: np.random.Generator, task: int, count: int) -> tuple[Any, Any]:
@@ -101,14 +107,21 @@ def network() -> Problem:
 
     def model(x: Any, y: Any = None) -> None:
         slope, shift = (numpyro.sample(name, _normals(1.5, units)) for name in ("slope", "shift"))
-        _observe(dist.Normal(jnp.tanh(x * slope + shift) @ numpyro.sample("out", _normals(0.6, units)), 0.3), y)
+        _observe(
+            dist.Normal(
+                jnp.tanh(x * slope + shift) @ numpyro.sample("out", _normals(0.6, units)), 0.3
+            ),
+            y,
+        )
 
     def rows(random: np.random.Generator, task: int, count: int) -> tuple[Any, Any]:
         x = random.uniform(1.5 * task - 1.9, 1.5 * task - 1.1, (count, 1))
         return x, random.normal(np.sin(2 * x[:, 0]), 0.3)
 
     about = f"A network of {units} tanh units on a sine curve, whose inputs arrive region by region, left to right."
-    return Problem(from_numpyro(model), _stream("network", rows, 3, 12), about, predictions_only=True)
+    return Problem(
+        from_numpyro(model), _stream("network", rows, 3, 12), about, predictions_only=True
+    )
 
 
 PROBLEMS = {make.__name__: make for make in (linear, logistic, hierarchical, bimodal, network)}
@@ -129,10 +142,14 @@ def regression(stream: Stream) -> Problem:
 
     def model(x: Any, y: Any = None) -> None:
         if columns:
-            weights = jnp.stack([numpyro.sample(f"weight[{name}]", _normals(2.5, *shape)) for name in columns])
+            weights = jnp.stack(
+                [numpyro.sample(f"weight[{name}]", _normals(2.5, *shape)) for name in columns]
+            )
         else:
             weights = numpyro.sample("weight", _normals(2.5, inputs, *shape))
-        outcome = numpyro.sample("intercept", _normals(2.5, *shape)) + x.reshape(len(x), -1) @ weights
+        outcome = (
+            numpyro.sample("intercept", _normals(2.5, *shape)) + x.reshape(len(x), -1) @ weights
+        )
         if not classifies:
             _observe(dist.Normal(outcome, numpyro.sample("sigma", dist.LogNormal(0, 1))), y)
         elif shape:  # the first class is the baseline
@@ -142,7 +159,9 @@ def regression(stream: Stream) -> Problem:
 
     kind = "Logistic" if classifies else "Linear"
     noise = "" if classifies else " and sigma ~ LogNormal(0, 1)"
-    return Problem(from_numpyro(model), stream, f"{kind} regression, with Normal(0, 2.5) coefficients{noise}.")
+    return Problem(
+        from_numpyro(model), stream, f"{kind} regression, with Normal(0, 2.5) coefficients{noise}."
+    )
 
 
 def _normals(scale: float, *shape: int) -> Any:
@@ -160,5 +179,8 @@ def _stream(name: str, rows: Callable[..., tuple[Any, Any]], tasks: int, count: 
         return View(x, y.double(), torch.arange(count))
 
     classifies = rows(np.random.default_rng(0), 0, 1)[1].dtype == bool
-    made = (StreamTask(str(t), view(t, count, 0), view(t, _TEST_ROWS, 1), 1 + classifies) for t in range(tasks))
+    made = (
+        StreamTask(str(t), view(t, count, 0), view(t, _TEST_ROWS, 1), 1 + classifies)
+        for t in range(tasks)
+    )
     return Stream(name, tuple(made), "domain", "classification" if classifies else "regression")

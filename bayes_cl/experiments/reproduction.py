@@ -22,12 +22,16 @@ class Reproduction:
     results: Results
 
     def __repr__(self) -> str:
-        return "\n".join([self.results.caption, self.table().to_string(index=False), *self.footnotes()])
+        return "\n".join(
+            [self.results.caption, self.table().to_string(index=False), *self.footnotes()]
+        )
 
     def table(self) -> pd.DataFrame:
         """Mean accuracy over the tasks after the last one, as text."""
         rows = []
-        for name, ours in zip(self.results.schemes, self.results.summary().to_dict("records"), strict=True):
+        for name, ours in zip(
+            self.results.schemes, self.results.summary().to_dict("records"), strict=True
+        ):
             claims = self.preset.published.get(name, ())
             error = "" if math.isnan(ours["accuracy_se"]) else f" ± {100 * ours['accuracy_se']:.2f}"
             rows.append(
@@ -42,8 +46,12 @@ class Reproduction:
         return pd.DataFrame(rows)
 
     def footnotes(self) -> list[str]:
-        claims = [claim for name in self.results.schemes for claim in self.preset.published.get(name, ())]
-        unchecked = ["* Taken second hand, and not checked against the paper."] * any(not c.checked for c in claims)
+        claims = [
+            claim for name in self.results.schemes for claim in self.preset.published.get(name, ())
+        ]
+        unchecked = ["* Taken second hand, and not checked against the paper."] * any(
+            not c.checked for c in claims
+        )
         versions = ", ".join(f"{name} {version}" for name, version in self.results.versions.items())
         return [self.preset.protocol, *unchecked, *self.results.remarks, versions]
 
@@ -66,5 +74,7 @@ def reproduce(
     for row in only or ():
         require_choice("row", row, *preset.arms)
     arms = {row: preset.arms[row] for row in only or preset.arms}
-    comparison = Comparison(preset.stream(data_dir), arms, preset.model, seeds=seeds, evaluate="last", device=device)
+    comparison = Comparison(
+        preset.stream(data_dir), arms, preset.model, seeds=seeds, evaluate="last", device=device
+    )
     return Reproduction(preset, comparison.run(out, workers, threads, command=command))

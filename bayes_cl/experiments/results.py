@@ -13,8 +13,8 @@ import pandas as pd
 
 from bayes_cl.diagnostics.metrics import Array
 from bayes_cl.errors import InputError, require_choice
-from bayes_cl.experiments.folder import Folder
-from bayes_cl.experiments.records import Run
+from bayes_cl.experiments.storage.folder import Folder
+from bayes_cl.experiments.storage.records import Run
 
 COLUMNS = ["scheme", "seed", "after_task", "task", "metric", "value"]
 
@@ -43,7 +43,13 @@ class Results:
         """Read the folder that was given as `out`, even while it is being filled."""
         store = Folder(Path(folder))
         header = store.header()
-        return cls(header["config"], store.runs(header["config"]), header["versions"], header["command"], store.path)
+        return cls(
+            header["config"],
+            store.runs(header["config"]),
+            header["versions"],
+            header["command"],
+            store.path,
+        )
 
     def __repr__(self) -> str:
         return "\n".join([self.caption, self.table().to_string(index=False), *self.remarks])
@@ -64,7 +70,9 @@ class Results:
     @property
     def metrics(self) -> list[str]:
         """The metrics of each task, the leading one (accuracy or rmse) first."""
-        return list(dict.fromkeys(name for run in self.finished() for name in run.steps[-1].scores[0]))
+        return list(
+            dict.fromkeys(name for run in self.finished() for name in run.steps[-1].scores[0])
+        )
 
     @property
     def caption(self) -> str:
@@ -117,7 +125,9 @@ class Results:
     def final(self) -> pd.DataFrame:
         """Each finished run's figures, indexed by scheme, seed and order."""
         runs = self.finished()
-        index = pd.MultiIndex.from_tuples([run.key for run in runs], names=["scheme", "seed", "order"])
+        index = pd.MultiIndex.from_tuples(
+            [run.key for run in runs], names=["scheme", "seed", "order"]
+        )
         return pd.DataFrame([run.final() for run in runs], index)
 
     def summary(self, relative_to: str | None = None) -> pd.DataFrame:
@@ -129,7 +139,9 @@ class Results:
         if relative_to is not None:
             if not self.finished(relative_to):
                 raise InputError(f"{relative_to} has no finished run to compare with")
-            final = final.sub(final.reindex([(relative_to, *key[1:]) for key in final.index]).to_numpy())
+            final = final.sub(
+                final.reindex([(relative_to, *key[1:]) for key in final.index]).to_numpy()
+            )
         groups = final.groupby("scheme")
         with np.errstate(invalid="ignore"):  # an infinite NLL has no standard error
             figures = groups.mean().join(groups.sem().add_suffix("_se"))
@@ -198,10 +210,14 @@ class Results:
             for after, step in enumerate(run.steps)
             for site, quantiles in step.sds.items()
         ]
-        return pd.DataFrame(rows, columns=["scheme", "seed", "after_task", "site", "low", "median", "high"])
+        return pd.DataFrame(
+            rows, columns=["scheme", "seed", "after_task", "site", "low", "median", "high"]
+        )
 
     def _note(self, scheme: str) -> str:
-        notes = (step.info["note"] for run in self.runs if run.scheme == scheme for step in run.steps)
+        notes = (
+            step.info["note"] for run in self.runs if run.scheme == scheme for step in run.steps
+        )
         return "; ".join(dict.fromkeys(filter(None, notes)))
 
     def _prediction(self, scheme: str) -> str:

@@ -13,15 +13,15 @@ from typing import Any
 import pandas as pd
 
 from bayes_cl.errors import InputError
-from bayes_cl.experiments import own_code, specs
-from bayes_cl.experiments.arms import Arm
 from bayes_cl.experiments.comparison import MOST_RUNS, Comparison
-from bayes_cl.experiments.folder import Folder
-from bayes_cl.experiments.networks import Network
+from bayes_cl.experiments.inputs import own_code, specs
+from bayes_cl.experiments.inputs.arms import Arm
+from bayes_cl.experiments.inputs.networks import Network
+from bayes_cl.experiments.inputs.sources import open_stream
+from bayes_cl.experiments.inputs.sweep_files import ModelSection, SweepFile, read_sweep
 from bayes_cl.experiments.results import Results
-from bayes_cl.experiments.sources import open_stream
-from bayes_cl.experiments.spreadsheets import write_csv
-from bayes_cl.experiments.sweep_files import ModelSection, SweepFile, read_sweep
+from bayes_cl.experiments.storage.folder import Folder
+from bayes_cl.experiments.storage.spreadsheets import write_csv
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,19 +56,31 @@ def sweep(
     """
     plan = read_sweep(Path(path))
     with chdir(Path(path).parent):  # paths in the file are relative to it
-        stream, model, groups = open_stream(**plan.data.model_dump()), _model(plan.model), _candidates(plan)
+        stream, model, groups = (
+            open_stream(**plan.data.model_dump()),
+            _model(plan.model),
+            _candidates(plan),
+        )
     metrics = ("accuracy", "nll", "ece") if stream.kind == "classification" else ("rmse", "nll")
     if (metric := plan.select or metrics[0]) not in metrics:
-        raise InputError(f"{path}: select must be one of {', '.join(metrics)} for {stream.kind}, not {metric}")
+        raise InputError(
+            f"{path}: select must be one of {', '.join(metrics)} for {stream.kind}, not {metric}"
+        )
     if out is not None and Folder(Path(out)).holds_experiment():
-        raise InputError(f"{out} holds a different experiment (a comparison, not a sweep); choose another folder")
+        raise InputError(
+            f"{out} holds a different experiment (a comparison, not a sweep); choose another folder"
+        )
 
     def run(stage: str, arms: dict[str, Arm], **settings: Any) -> Results:
-        comparison = Comparison(stream, arms, model, seeds=plan.seeds, orders=plan.orders, device=device, **settings)
+        comparison = Comparison(
+            stream, arms, model, seeds=plan.seeds, orders=plan.orders, device=device, **settings
+        )
         folder = None if out is None else Path(out, stage)
         results = comparison.run(folder, workers, threads, scheduler, progress, command)
         # The folder may hold more, from a larger grid, but candidates compete on the same seeds.
-        runs = tuple(run for run in results.runs if run.scheme in arms and run.seed in comparison.seeds)
+        runs = tuple(
+            run for run in results.runs if run.scheme in arms and run.seed in comparison.seeds
+        )
         return replace(results, config=comparison.config, runs=runs)
 
     arms = {name: arm for group in groups.values() for name, arm in group.items()}
@@ -84,7 +96,9 @@ def sweep(
 def _model(section: ModelSection) -> Any:
     settings = section.model_dump(exclude_none=True, exclude={"source"})
     if section.source and settings:
-        raise InputError(f"model.{next(iter(settings))} describes the built-in network, so it cannot go with a source")
+        raise InputError(
+            f"model.{next(iter(settings))} describes the built-in network, so it cannot go with a source"
+        )
     return own_code.load(section.source) if section.source else Network(**settings)
 
 
@@ -93,10 +107,16 @@ def _candidates(plan: SweepFile) -> dict[str, dict[str, Arm]]:
     groups = {}
     for (spec, settings), memory in itertools.product(plan.schemes.items(), plan.coresets):
         if misplaced := sorted(settings.keys() & (SweepFile.model_fields.keys() - {"select"})):
-            raise InputError(f"{misplaced[0]} belongs at the top of the file, above [schemes.{spec}]")
-        grid = {key: value if isinstance(value, list) else [value] for key, value in settings.items()}
+            raise InputError(
+                f"{misplaced[0]} belongs at the top of the file, above [schemes.{spec}]"
+            )
+        grid = {
+            key: value if isinstance(value, list) else [value] for key, value in settings.items()
+        }
         if not 0 < (count := math.prod(map(len, grid.values()))) <= MOST_RUNS:
-            raise InputError(f"schemes.{spec} has {count:,} combinations of settings; it needs 1 to {MOST_RUNS:,}")
+            raise InputError(
+                f"schemes.{spec} has {count:,} combinations of settings; it needs 1 to {MOST_RUNS:,}"
+            )
         coreset = specs.parse_coreset(memory)
         ending, arms = f"+{memory}" if coreset else "", {}
         for values in itertools.product(*grid.values()):
@@ -104,7 +124,9 @@ def _candidates(plan: SweepFile) -> dict[str, dict[str, Arm]]:
             scheme = specs.parse_scheme(spec, choice)
             words = ",".join(f"{key}={value}" for key, value in choice.items())
             if coreset or getattr(scheme, "carries", True):
-                arms[spec + ("," if "=" in spec else ":") * bool(words) + words + ending] = Arm(scheme, coreset)
+                arms[spec + ("," if "=" in spec else ":") * bool(words) + words + ending] = Arm(
+                    scheme, coreset
+                )
         groups[spec + ending] = arms
     return groups
 
@@ -113,12 +135,17 @@ def _select(validation: Results, groups: dict[str, dict[str, Arm]], metric: str)
     """A candidate with a failed run is never chosen, since its mean would be over its luckier seeds."""
     summary = validation.summary()
     if metric not in summary:
-        raise InputError(f"this model's predictions have no {metric}; set select to one of {validation.metrics}")
+        raise InputError(
+            f"this model's predictions have no {metric}; set select to one of {validation.metrics}"
+        )
     frame = pd.DataFrame(
-        [(group, name) for group, arms in groups.items() for name in arms], columns=["group", "scheme"]
+        [(group, name) for group, arms in groups.items() for name in arms],
+        columns=["group", "scheme"],
     )
     frame = frame.join(summary[["note", "runs", metric, f"{metric}_se"]], on="scheme")
-    whole = frame[frame["runs"] == len(validation.config["seeds"]) * len(validation.config["orders"])]
+    whole = frame[
+        frame["runs"] == len(validation.config["seeds"]) * len(validation.config["orders"])
+    ]
     if whole.empty:
         raise InputError(f"every candidate had a run that failed: {validation.remarks[-1]}")
     merit = whole[metric] if metric == "accuracy" else -whole[metric]
@@ -128,4 +155,6 @@ def _select(validation: Results, groups: dict[str, dict[str, Arm]], metric: str)
 def _require_same_choice(folder: Folder, chosen: dict[str, Arm]) -> None:
     tested = folder.header()["config"]["arms"] if folder.holds_experiment() else ()
     if dropped := [name for name in tested if name not in chosen]:
-        raise InputError(f"{folder.path} holds {dropped[0]}, which is no longer chosen; move that folder and run again")
+        raise InputError(
+            f"{folder.path} holds {dropped[0]}, which is no longer chosen; move that folder and run again"
+        )

@@ -1,9 +1,9 @@
-"""What is modelled: programs, modules, heads and likelihoods, with the engines that run them."""
+"""What is modelled: the `Model` that schemes talk to, its `Target` and its `Prediction`.
+
+`programs` makes models of Pyro and NumPyro functions, and `networks` of torch modules.
+"""
 
 from bayes_cl.models.base import Model, Moments
-from bayes_cl.models.heads import MultiHead
-from bayes_cl.models.module import ModuleModel, from_module
-from bayes_cl.models.pyro_program import from_pyro
 from bayes_cl.models.target import Target
 
-__all__ = ["Model", "ModuleModel", "Moments", "MultiHead", "Target", "from_module", "from_pyro"]
+__all__ = ["Model", "Moments", "Target"]

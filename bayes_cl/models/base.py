@@ -6,10 +6,9 @@ A `point` is {site: shape}: one value.
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -32,35 +31,11 @@ class Moments(NamedTuple):
     spread: Tensor | float = 0.0  # model variance that was integrated out rather than drawn
 
 
-@dataclass(frozen=True)
-class Plan:
-    """One run of SVI, by Adam.
-
-    With `anneal`, rates hold for the first half of the steps and then fall linearly to zero. The guide's mean is
-    start + R·a with RRᵀ the covariance of `metric`, and Adam moves a, so `lr` is in `metric`'s sds.
-    """
-
-    steps: int
-    batch_size: int
-    lr: float
-    scale_lr: float
-    samples: int
-    metric: Gaussian
-    kl_weight: float = 1.0
-    local: bool = False  # local reparameterisation
-    anneal: bool = True
-    beta2: float = 0.99
-
-    @property
-    def horizon(self) -> float:
-        """The step at which the rates reach zero."""
-        return self.steps if self.anneal else math.inf
-
-
 class Model(ABC):
     """A prior over named sites and a likelihood with one term for each row."""
 
     device = torch.device("cpu")  # where a loaded checkpoint goes
+    jax: Any = None  # the same density as a JAX function, if the model offers one: a `JaxDensity`
 
     @abstractmethod
     def prepare(self, task: Task) -> Task:
@@ -103,10 +78,6 @@ class Model(ABC):
         """A point to optimise from: the prior's mean, with the symmetry of new sites broken."""
 
     @abstractmethod
-    def fit_guide(self, prior: Gaussian, tasks: Sequence[Task], start: Gaussian, plan: Plan) -> tuple[Gaussian, Tensor]:
-        """SVI from `start`, in its structure. Returns the guide and each step's negative ELBO."""
-
-    @abstractmethod
     def describe(self) -> dict[str, Any]:
         """Plain facts about the model, for results and checkpoints."""
 
@@ -128,21 +99,30 @@ class Model(ABC):
 
     def extend(self, prior: Gaussian, tasks: Sequence[Task]) -> Gaussian:
         """`prior`, joined by the declared Gaussian priors of the sites that it does not cover yet."""
-        return prior | self.gaussian_prior(tasks).split(prior.loc)[1]
+        added = self.gaussian_prior(tasks).split(prior.loc)[1]
+        return prior | replace(added, new=frozenset(added.loc))
 
     def curvature(self, point: Sites, tasks: Sequence[Task], structure: str) -> list[Block]:
         """Minus the Hessian of the log-likelihood, or a stand-in for it, over the sites of `point`."""
         if structure == "kronecker":
-            raise InputError('covariance="kronecker" needs the layers of a module; use "diagonal" or "full"')
+            raise InputError(
+                'covariance="kronecker" needs the layers of a module; use "diagonal" or "full"'
+            )
         matrix = -sum(
             self.hessian(lambda theta, batch=batch: self.log_likelihood(theta, batch), point)  # type: ignore[misc]
             for task in tasks
             for batch in task.batches(self.chunk_size(64))
         )
         assert isinstance(matrix, Tensor)
-        return [Block(tuple(point), Full(matrix) if structure == "full" else Diagonal(matrix.diagonal()))]
+        return [
+            Block(
+                tuple(point), Full(matrix) if structure == "full" else Diagonal(matrix.diagonal())
+            )
+        ]
 
-    def prior_curvature(self, point: Sites, tasks: Sequence[Task], sites: Collection[str]) -> Tensor:
+    def prior_curvature(
+        self, point: Sites, tasks: Sequence[Task], sites: Collection[str]
+    ) -> Tensor:
         """Minus the Hessian of `log_prior`, in float64."""
         return -self.hessian(lambda theta: self.log_prior(theta, tasks, sites), point)
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from bayes_cl.errors import InputError
-from bayes_cl.models import likelihoods
 from bayes_cl.models.base import Model, Moments, count_draws, one_draw
-from bayes_cl.models.curvature import linearise, rows_at_once
-from bayes_cl.models.module import ModuleModel
+from bayes_cl.models.networks import likelihoods
+from bayes_cl.models.networks.curvature import linearise, rows_at_once
+from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.posteriors import Gaussian, Particles, Posterior
 from bayes_cl.task import Task, as_task
 
@@ -51,17 +51,28 @@ class Prediction:
 class _Sampled:
     """A mixture over draws of the sites. The particles themselves are the draws."""
 
-    def __init__(self, model: Model, posterior: Posterior, task: Task, method: str, draws: int) -> None:
+    def __init__(
+        self, model: Model, posterior: Posterior, task: Task, method: str, draws: int
+    ) -> None:
         self.model = model
         if method == "mean":
             self.theta = one_draw(posterior.mean)
         elif isinstance(posterior, Gaussian):
             posterior = posterior.split(model.layout([task]))[0]
-            half = posterior.sample(math.ceil(draws / 2))  # mirrored, so that the draws' mean is exact
-            self.theta = {name: torch.cat([value, 2 * posterior.loc[name] - value]) for name, value in half.items()}
+            half = posterior.sample(
+                math.ceil(draws / 2)
+            )  # mirrored, so that the draws' mean is exact
+            self.theta = {
+                name: torch.cat([value, 2 * posterior.loc[name] - value])
+                for name, value in half.items()
+            }
         else:
-            if posterior.fixed and isinstance(model, ModuleModel):  # the fixed layers then run once, not S times
-                self.model = model.restricted(lambda name: name in posterior.values, posterior.fixed)
+            if posterior.fixed and isinstance(
+                model, ModuleModel
+            ):  # the fixed layers then run once, not S times
+                self.model = model.restricted(
+                    lambda name: name in posterior.values, posterior.fixed
+                )
             self.theta = posterior.take(torch.arange(len(posterior))) | posterior.values
         log_weights = torch.zeros(count_draws(self.theta))
         if isinstance(posterior, Particles) and method != "mean":
@@ -79,9 +90,13 @@ class _Sampled:
 class _Linearised:
     """Outputs are N(f(μ), JΣJᵀ). A Gaussian likelihood integrates them exactly; the others draw them."""
 
-    def __init__(self, model: Model, posterior: Posterior, task: Task, method: str, draws: int) -> None:
+    def __init__(
+        self, model: Model, posterior: Posterior, task: Task, method: str, draws: int
+    ) -> None:
         if not isinstance(model, ModuleModel) or not isinstance(posterior, Gaussian):
-            raise InputError('linearised predictions need a module and a Gaussian posterior; use "sampled"')
+            raise InputError(
+                'linearised predictions need a module and a Gaussian posterior; use "sampled"'
+            )
         self.model, self.posterior = model, posterior
         self.exact = isinstance(model.likelihood, likelihoods.Gaussian)
         count = 1 if self.exact and not model.infers_noise else 2 * math.ceil(draws / 2)
@@ -101,7 +116,9 @@ class _Linearised:
         if not self.exact:
             return self.model.likelihood.moments(self._draw(mean, covariance), self.theta, batch.y)
         spread = likelihoods.shaped_like(covariance.diagonal(dim1=-2, dim2=-1), batch.y)
-        return self.model.likelihood.moments(mean[None], self.theta, batch.y)._replace(spread=spread)
+        return self.model.likelihood.moments(mean[None], self.theta, batch.y)._replace(
+            spread=spread
+        )
 
     def log_likelihood(self, batch: Task) -> Tensor:
         likelihood = self.model.likelihood
@@ -115,18 +132,27 @@ class _Linearised:
 
     def _draw(self, mean: Tensor, covariance: Tensor) -> Tensor:
         trace = covariance.diagonal(dim1=-2, dim2=-1).sum(-1).double()[:, None, None]
-        root = torch.linalg.cholesky(covariance + (1e-6 * trace + 1e-30) * torch.eye(mean.shape[1]).to(trace))
+        root = torch.linalg.cholesky(
+            covariance + (1e-6 * trace + 1e-30) * torch.eye(mean.shape[1]).to(trace)
+        )
         return mean + torch.einsum("nkj,sj->snk", root.to(mean), self.noise)
 
 
 @torch.no_grad()
-def predict(model: Model, posterior: Posterior, task: Task, method: str, draws: int | None = None) -> Prediction:
+def predict(
+    model: Model, posterior: Posterior, task: Task, method: str, draws: int | None = None
+) -> Prediction:
     """Predict `task.x`; of `task.y` only the shape is used. Draws come from torch's global generator."""
     if draws is None:  # as many as stay quick
         size = model.layout([task]).size
         draws = 1000 if size <= 1000 else 200 if size <= 20_000 or method == "linearised" else 40
-    mixture = (_Linearised if method == "linearised" else _Sampled)(model, posterior, task, method, draws)
-    chunks = [_mix(mixture.moments(batch), mixture.log_weights.exp()) for batch in task.batches(mixture.rows)]
+    mixture = (_Linearised if method == "linearised" else _Sampled)(
+        model, posterior, task, method, draws
+    )
+    chunks = [
+        _mix(mixture.moments(batch), mixture.log_weights.exp())
+        for batch in task.batches(mixture.rows)
+    ]
     mean, model_variance, noise, *probs = (torch.cat(parts) for parts in zip(*chunks, strict=True))
 
     @torch.no_grad()
@@ -138,7 +164,9 @@ def predict(model: Model, posterior: Posterior, task: Task, method: str, draws: 
             if chosen.min() > 1e-30:
                 return chosen.log()
         terms = (mixture.log_likelihood(batch) for batch in labelled.batches(mixture.rows))
-        return torch.cat([(term + mixture.log_weights.to(term)[:, None]).logsumexp(0) for term in terms])
+        return torch.cat(
+            [(term + mixture.log_weights.to(term)[:, None]).logsumexp(0) for term in terms]
+        )
 
     return Prediction(mean, model_variance, noise, probs[0] if probs else None, method, log_prob)
 

@@ -3,39 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from bayes_cl.errors import DivergenceError
+from bayes_cl.models.base import Model
 from bayes_cl.posteriors import Full, Gaussian
 from bayes_cl.task import Task
-
-if TYPE_CHECKING:
-    from bayes_cl.models.base import Model
 
 
 class Target:
     """q(θ_old) · p(θ_new | θ_old) · Π p(D | θ)^power, over flat vectors of shape (S, size).
 
     q is `prior`, and θ_new are the sites that it does not cover, under their declared priors.
+    `new` lists all the sites that have met no data, whether or not `prior` covers them.
     """
 
     def __init__(
-        self, model: Model, prior: Gaussian, tasks: Sequence[Task], powers: Sequence[float] | None = None
+        self,
+        model: Model,
+        prior: Gaussian,
+        tasks: Sequence[Task],
+        powers: Sequence[float] | None = None,
     ) -> None:
         self.model, self.tasks = model, tasks
         self.prior = model.extend(prior, tasks)
         self.powers = [1.0] * len(tasks) if powers is None else powers
         self.layout = self.prior.layout | model.layout(tasks)
         self.declared = [name for name in self.layout if name not in self.prior.loc]
+        self.new = [name for name in self.layout if name in self.prior.new or name in self.declared]
 
     def log_prior(self, flat: Tensor) -> Tensor:
         theta = self.layout.unflatten(flat)
         carried = self.prior.log_prob(theta)
-        return carried + self.model.log_prior(theta, self.tasks, self.declared) if self.declared else carried
+        return (
+            carried + self.model.log_prior(theta, self.tasks, self.declared)
+            if self.declared
+            else carried
+        )
 
     def log_likelihood(self, flat: Tensor) -> Tensor:
         return sum(self._likelihood_terms(flat), flat.new_zeros(len(flat)))
@@ -48,7 +55,10 @@ class Target:
         flat = flat.detach().requires_grad_()
         value, gradient = flat.new_zeros(len(flat)), torch.zeros_like(flat)
         with torch.enable_grad():
-            for terms in ([self.log_prior(flat)] if with_prior else [], self._likelihood_terms(flat)):
+            for terms in (
+                [self.log_prior(flat)] if with_prior else [],
+                self._likelihood_terms(flat),
+            ):
                 for term in terms:
                     value += term.detach()
                     if term.requires_grad:
@@ -56,7 +66,9 @@ class Target:
         return value, gradient
 
     def sample_prior(self, count: int) -> Tensor:
-        return self.layout.flatten(self.model.sample_prior(self.prior.sample(count), self.tasks, count))
+        return self.layout.flatten(
+            self.model.sample_prior(self.prior.sample(count), self.tasks, count)
+        )
 
     def initial(self) -> Tensor:
         return self.layout.flatten(self.model.initial(self.prior, self.tasks))
@@ -65,7 +77,9 @@ class Target:
         """Minus the Hessian of the log prior at a point (size,), in float64."""
         matrix = self.prior.dense_precision(self.layout).to(at.device)
         if self.declared:
-            matrix = matrix + self.model.prior_curvature(self.layout.unflatten(at), self.tasks, self.declared)
+            matrix = matrix + self.model.prior_curvature(
+                self.layout.unflatten(at), self.tasks, self.declared
+            )
         return matrix
 
     def prior_diagonal(self, at: Tensor) -> Tensor:
@@ -85,29 +99,39 @@ class Target:
         """The prior's precision plus the likelihood's curvature at a point (size,), in float64."""
         point, matrix = self.layout.unflatten(at), self.prior_precision(at)
         for task, power in zip(self.tasks, self.powers, strict=True):
-            matrix = matrix + power * self.model.curvature(point, [task], "full")[0].precision.dense()
+            matrix = (
+                matrix + power * self.model.curvature(point, [task], "full")[0].precision.dense()
+            )
         return matrix
 
     def is_gaussian(self) -> bool:
         """Whether the gradient is affine, near the start and far from it."""
         centre = self.initial()
-        moves = torch.logspace(-1, 3, 9).to(centre)[:, None] * torch.randn(9, len(centre)).to(centre)
+        moves = torch.logspace(-1, 3, 9).to(centre)[:, None] * torch.randn(9, len(centre)).to(
+            centre
+        )
         points = torch.cat([centre[None], centre + moves, centre - moves])
         gradients = self.value_and_grad(points)[1].double()
         moves = (points[1:] - centre).double()
         bend = (gradients[1:10] + gradients[10:] - 2 * gradients[0]).abs().amax(1)
         tolerance = 1e3 * torch.finfo(centre.dtype).eps
-        if not (bend <= tolerance * gradients[1:10].abs().amax(1)).all():  # the cheap half of the test first
+        if not (
+            bend <= tolerance * gradients[1:10].abs().amax(1)
+        ).all():  # the cheap half of the test first
             return False
         precision = self.precision(centre)
         error = (gradients[1:] - gradients[0] + moves @ precision).abs()
-        return bool((error <= tolerance * (gradients[0].abs() + moves.abs() @ precision.abs())).all())
+        return bool(
+            (error <= tolerance * (gradients[0].abs() + moves.abs() @ precision.abs())).all()
+        )
 
     def mode(self, start: Tensor | None = None) -> tuple[Tensor, bool]:
         """A local maximum (size,) by damped Newton steps, and whether they converged."""
         point = self.initial() if start is None else start
         if not self.log_prob(point[None]).isfinite():
-            raise DivergenceError("the log density is not finite at the starting point; check the scale of the data")
+            raise DivergenceError(
+                "the log density is not finite at the starting point; check the scale of the data"
+            )
         few = self.layout.size <= 30
         point = point if few else self._quasi_newton(point)
         tolerance, last = torch.finfo(point.dtype).eps ** 1.25, point
@@ -138,9 +162,17 @@ class Target:
 
         def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
             value, gradient = self.value_and_grad(torch.tensor(point).to(start)[None])
-            return -float(value.nan_to_num(-torch.inf)), -gradient[0].double().nan_to_num().cpu().numpy()
+            return -float(value.nan_to_num(-torch.inf)), -gradient[
+                0
+            ].double().nan_to_num().cpu().numpy()
 
-        found = minimize(objective, start.double().cpu().numpy(), jac=True, method="L-BFGS-B", options={"maxiter": 300})
+        found = minimize(
+            objective,
+            start.double().cpu().numpy(),
+            jac=True,
+            method="L-BFGS-B",
+            options={"maxiter": 300},
+        )
         return torch.tensor(found.x).to(start)
 
     def _likelihood_terms(self, flat: Tensor) -> Iterator[Tensor]:

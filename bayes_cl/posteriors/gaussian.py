@@ -28,11 +28,13 @@ class Gaussian:
     """N(loc, Λ⁻¹), where Λ is block diagonal. `Gaussian()` covers no site yet.
 
     `state` holds the few numbers, if any, that a scheme carries beside the distribution.
+    `new` names the sites that have met no data yet, and so have their declared priors.
     """
 
     loc: Sites = field(default_factory=dict)
     blocks: tuple[Block, ...] = ()
     state: Mapping[str, float] = field(default_factory=dict)
+    new: frozenset[str] = field(default=frozenset(), kw_only=True, metadata={"stored": False})
 
     def __post_init__(self) -> None:
         if sorted(self.loc) != sorted(site for block in self.blocks for site in block.sites):
@@ -45,7 +47,9 @@ class Gaussian:
     @classmethod
     def from_diagonal(cls, loc: Sites, precision: Sites) -> Gaussian:
         """Independent elements; `precision` broadcasts to the shapes of `loc`."""
-        diagonals = {name: precision[name].detach().to(loc[name]).expand_as(loc[name]) for name in loc}
+        diagonals = {
+            name: precision[name].detach().to(loc[name]).expand_as(loc[name]) for name in loc
+        }
         return cls(loc, tuple(Block((name,), Diagonal(diagonals[name].flatten())) for name in loc))
 
     @classmethod
@@ -140,15 +144,24 @@ class Gaussian:
         """The blocks that touch `sites`, and the independent rest."""
 
         def part(touched: bool) -> Gaussian:
-            blocks = tuple(block for block in self.blocks if any(s in sites for s in block.sites) == touched)
+            blocks = tuple(
+                block for block in self.blocks if any(s in sites for s in block.sites) == touched
+            )
             names = {site for block in blocks for site in block.sites}
-            return Gaussian({name: loc for name, loc in self.loc.items() if name in names}, blocks, self.state)
+            loc = {name: value for name, value in self.loc.items() if name in names}
+            return replace(self, loc=loc, blocks=blocks, new=self.new & names)
 
         return part(True), part(False)
 
     def __or__(self, other: Gaussian) -> Gaussian:
-        """The product of two Gaussians over different sites."""
-        return Gaussian(self.loc | other.loc, self.blocks + other.blocks, {**self.state, **other.state})
+        """The product of two Gaussians over different sites. It keeps the class of either, if that is a subclass."""
+        return replace(
+            self if type(other) is Gaussian else other,
+            loc=self.loc | other.loc,
+            blocks=self.blocks + other.blocks,
+            state={**self.state, **other.state},
+            new=self.new | other.new,
+        )
 
     def forget(self, factor: float, origin: Gaussian) -> Gaussian:
         """q^γ · origin^(1−γ), where `origin` is diagonal. Sites that it lacks only widen."""
@@ -167,4 +180,6 @@ class Gaussian:
                 precision = replace(precision, damping=precision.damping + float(pull[0]))
             loc = loc + precision.solve(pull * (layout.flatten(centres) - loc))
             result |= Gaussian.from_flat(layout, loc, precision)
-        return Gaussian({name: result.loc[name] for name in self.loc}, result.blocks, self.state)
+        return replace(
+            self, loc={name: result.loc[name] for name in self.loc}, blocks=result.blocks
+        )

@@ -59,7 +59,8 @@ class Layout(Mapping[str, tuple[int, ...]]):
         """(…, size) → {name: (…, *shape)}."""
         parts = flat.split(self.sizes, -1)
         return {
-            name: part.reshape(flat.shape[:-1] + shape) for (name, shape), part in zip(self.items(), parts, strict=True)
+            name: part.reshape(flat.shape[:-1] + shape)
+            for (name, shape), part in zip(self.items(), parts, strict=True)
         }
 
     def positions(self, names: Iterable[str]) -> Tensor:

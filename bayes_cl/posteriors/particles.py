@@ -42,7 +42,9 @@ class Particles:
     @classmethod
     def point(cls, theta: Sites, data: tuple[tuple[Task, float], ...] = ()) -> Particles:
         first = next(iter(theta.values()))
-        return cls({name: value[None] for name, value in theta.items()}, first.new_zeros(1), data=data)
+        return cls(
+            {name: value[None] for name, value in theta.items()}, first.new_zeros(1), data=data
+        )
 
     @cached_property
     def layout(self) -> Layout:
@@ -69,11 +71,16 @@ class Particles:
     @property
     def variance(self) -> Sites:
         mean = self.mean
-        spread = {name: self._average((value - mean[name]).square()) for name, value in self.values.items()}
+        spread = {
+            name: self._average((value - mean[name]).square())
+            for name, value in self.values.items()
+        }
         return {name: torch.zeros_like(value) for name, value in self.fixed.items()} | spread
 
     def take(self, indices: Tensor) -> Sites:
-        fixed = {name: value.expand(len(indices), *value.shape) for name, value in self.fixed.items()}
+        fixed = {
+            name: value.expand(len(indices), *value.shape) for name, value in self.fixed.items()
+        }
         return fixed | {name: value[indices] for name, value in self.values.items()}
 
     def sample(self, count: int) -> Sites:
@@ -86,7 +93,9 @@ class Particles:
         flat = layout.flatten(self.values)
         loc = self._average(flat)
         gaps = (flat - loc).double() * self.weights.double().sqrt()[:, None]
-        floor = torch.finfo(flat.dtype).eps ** 2 * (1 + loc.double().square())  # particles may all coincide
+        floor = torch.finfo(flat.dtype).eps ** 2 * (
+            1 + loc.double().square()
+        )  # particles may all coincide
         if not full:
             return Gaussian.from_flat(layout, loc, Diagonal(1 / (gaps.square().sum(0) + floor)))
         covariance = Full(gaps.T @ gaps + torch.diag(floor)).repaired()[0].matrix

@@ -84,7 +84,9 @@ class Full:
     def root(self) -> Tensor:
         """The upper triangular R with RRᵀ = Λ⁻¹."""
         identity = torch.eye(len(self.matrix)).to(self.matrix)
-        return torch.linalg.solve_triangular(torch.linalg.cholesky(self.matrix).T, identity, upper=True)
+        return torch.linalg.solve_triangular(
+            torch.linalg.cholesky(self.matrix).T, identity, upper=True
+        )
 
     @classmethod
     def from_covariance(cls, covariance: Tensor) -> Full:
@@ -125,10 +127,16 @@ class Kronecker:
         rows = len(self.outputs)
         if not self.bias:
             return vector.unflatten(-1, (rows, -1))
-        return torch.cat([vector[..., :-rows].unflatten(-1, (rows, -1)), vector[..., -rows:, None]], -1)
+        return torch.cat(
+            [vector[..., :-rows].unflatten(-1, (rows, -1)), vector[..., -rows:, None]], -1
+        )
 
     def to_vector(self, matrix: Tensor) -> Tensor:
-        return torch.cat([matrix[..., :-1].flatten(-2), matrix[..., -1]], -1) if self.bias else matrix.flatten(-2)
+        return (
+            torch.cat([matrix[..., :-1].flatten(-2), matrix[..., -1]], -1)
+            if self.bias
+            else matrix.flatten(-2)
+        )
 
     def matvec(self, vector: Tensor) -> Tensor:
         outputs, inputs = self.factors(vector.dtype)
@@ -146,11 +154,17 @@ class Kronecker:
         return self.eigen(torch.float64)[2].log().sum()
 
     def diagonal(self) -> Tensor:
-        return self.to_vector(torch.outer(self.outputs.diagonal(), self.inputs.diagonal()) + self.damping)
+        return self.to_vector(
+            torch.outer(self.outputs.diagonal(), self.inputs.diagonal()) + self.damping
+        )
 
     def variance(self) -> Tensor:
-        if not self.damping:  # a tenth of the work of an eigendecomposition, which matters for wide factors
-            rows, columns = (Full(factor).repaired()[0].variance() for factor in (self.outputs, self.inputs))
+        if (
+            not self.damping
+        ):  # a tenth of the work of an eigendecomposition, which matters for wide factors
+            rows, columns = (
+                Full(factor).repaired()[0].variance() for factor in (self.outputs, self.inputs)
+            )
             return self.to_vector(torch.outer(rows, columns))
         left, right, values = self.eigen(torch.float64)
         return self.to_vector(left.square() @ (1 / values) @ right.square().T)
@@ -180,7 +194,9 @@ class Kronecker:
         """The damping merged into the factors: exact when either is a multiple of the identity."""
         if not self.damping:
             return self
-        outputs, inputs = (torch.eye(len(factor)).to(factor) for factor in (self.outputs, self.inputs))
+        outputs, inputs = (
+            torch.eye(len(factor)).to(factor) for factor in (self.outputs, self.inputs)
+        )
         product = Kronecker(self.outputs, self.inputs, 0.0, self.bias)
         return product.merged(Kronecker(outputs, self.damping * inputs, 0.0, self.bias))
 
@@ -193,7 +209,10 @@ class Kronecker:
 
     @cached_property
     def _eigen(self) -> tuple[Tensor, ...]:
-        (rows, left), (columns, right) = torch.linalg.eigh(self.outputs), torch.linalg.eigh(self.inputs)
+        (rows, left), (columns, right) = (
+            torch.linalg.eigh(self.outputs),
+            torch.linalg.eigh(self.inputs),
+        )
         # Below ε·largest an eigenvalue is rounding error, and may even be negative.
         rows, columns = (values.clamp_min(1e-16 * values[-1].abs()) for values in (rows, columns))
         return left, right, torch.outer(rows, columns) + self.damping

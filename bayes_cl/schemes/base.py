@@ -49,14 +49,18 @@ class Scheme(Protocol):
     `tasks` holds one task for each head; there are several only with a coreset.
     """
 
-    def update(self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int) -> tuple[Posterior, Info]: ...
+    def update(
+        self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
+    ) -> tuple[Posterior, Info]: ...
 
 
 def reproducible(update: Callable[..., tuple[Any, Info]]) -> Callable[..., tuple[Any, Info]]:
     """Run an `update` method under its seed, leaving the global generators as they were."""
 
     @functools.wraps(update)
-    def seeded_update(self: Any, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int) -> tuple[Any, Info]:
+    def seeded_update(
+        self: Any, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
+    ) -> tuple[Any, Info]:
         with seeded(seed):
             return update(self, model, prior, tasks, seed)
 

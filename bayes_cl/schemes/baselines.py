@@ -10,8 +10,8 @@ from bayes_cl.errors import require_positive
 from bayes_cl.models import Model, Target
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.schemes.base import Info, Scheme, reproducible, require_forgetting
-from bayes_cl.schemes.descent import Descent
-from bayes_cl.schemes.gaussians import discounted, sharpened
+from bayes_cl.schemes.shared.descent import Descent
+from bayes_cl.schemes.shared.gaussians import discounted, sharpened
 from bayes_cl.task import Task, merge_by_head
 
 
@@ -32,9 +32,15 @@ class FineTune(Descent):
     """Train on each task from the last weights, with nothing to protect them: the lower reference."""
 
     @reproducible
-    def update(self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int) -> tuple[Particles, Info]:
-        point, warnings = _point_fit(self, model, tasks, prior.mean if isinstance(prior, Particles) else {})
-        return Particles.point(point), Info("a point fitted to this task alone", "mean", warnings=warnings)
+    def update(
+        self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
+    ) -> tuple[Particles, Info]:
+        point, warnings = _point_fit(
+            self, model, tasks, prior.mean if isinstance(prior, Particles) else {}
+        )
+        return Particles.point(point), Info(
+            "a point fitted to this task alone", "mean", warnings=warnings
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,15 +48,23 @@ class Joint(Descent):
     """Keep all the data, and train on all of it after each task: the upper reference."""
 
     @reproducible
-    def update(self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int) -> tuple[Particles, Info]:
+    def update(
+        self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
+    ) -> tuple[Particles, Info]:
         past, previous = (prior.data, prior.mean) if isinstance(prior, Particles) else ((), {})
         everything = merge_by_head(
-            [*(task for task, _ in past), *(Task(task.x.clone(), task.y.clone(), task.head) for task in tasks)]
+            [
+                *(task for task, _ in past),
+                *(Task(task.x.clone(), task.y.clone(), task.head) for task in tasks),
+            ]
         )
         point, warnings = _point_fit(self, model, everything, previous)
         posterior = Particles.point(point, tuple((task, 1.0) for task in everything))
         return posterior, Info(
-            "a point fitted to all the data so far", "mean", warnings=warnings, note="keeps all data"
+            "a point fitted to all the data so far",
+            "mean",
+            warnings=warnings,
+            note="keeps all data",
         )
 
 
@@ -72,12 +86,16 @@ class EWC(Descent):
         require_forgetting(self.forgetting)
 
     @reproducible
-    def update(self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int) -> tuple[Gaussian, Info]:
+    def update(
+        self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
+    ) -> tuple[Gaussian, Info]:
         target = Target(model, discounted(model, prior, tasks, self.forgetting), tasks)
         point, warnings = self.find_mode(target)
         posterior, jitter = sharpened(target, point, "diagonal", self.strength)
         details = {"strength": self.strength, "jitter": jitter, "forgetting": self.forgetting}
-        return posterior, Info("a point under a diagonal Fisher penalty", "mean", details=details, warnings=warnings)
+        return posterior, Info(
+            "a point under a diagonal Fisher penalty", "mean", details=details, warnings=warnings
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,14 +117,25 @@ class SI(Descent):
         require_forgetting(self.forgetting)
 
     @reproducible
-    def update(self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int) -> tuple[Gaussian, Info]:
+    def update(
+        self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
+    ) -> tuple[Gaussian, Info]:
         target = Target(model, discounted(model, prior, tasks, self.forgetting), tasks)
         layout, start = target.layout, target.initial()
         earned = torch.zeros_like(start)
-        point = self.descend(target, layout.unflatten(start), observe=lambda g, move: earned.sub_(g * move))
+        point = self.descend(
+            target, layout.unflatten(start), observe=lambda g, move: earned.sub_(g * move)
+        )
         importance = earned.clamp_min(0) / ((layout.flatten(point) - start).square() + self.damping)
-        precision = target.prior_diagonal(layout.flatten(point)).clamp_min(1e-12) + 2 * self.strength * importance
-        details = {"strength": self.strength, "damping": self.damping, "forgetting": self.forgetting}
+        precision = (
+            target.prior_diagonal(layout.flatten(point)).clamp_min(1e-12)
+            + 2 * self.strength * importance
+        )
+        details = {
+            "strength": self.strength,
+            "damping": self.damping,
+            "forgetting": self.forgetting,
+        }
         posterior = Gaussian.from_diagonal(point, layout.unflatten(precision))
         return posterior, Info("a point under a path-integral penalty", "mean", details=details)
 
@@ -118,5 +147,7 @@ class CoresetOnly:
     scheme: Scheme = field(default_factory=FineTune)
     carries: ClassVar[bool] = False  # the learner gives it no data but the coreset
 
-    def update(self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int) -> tuple[Posterior, Info]:
+    def update(
+        self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
+    ) -> tuple[Posterior, Info]:
         return self.scheme.update(model, prior, tasks, seed)

@@ -30,7 +30,10 @@ def test_a_built_in_problem_still_gives_its_stored_results(tmp_path, capsys):
     for name in ("audit.csv", "references.csv"):
         stored, new = (pd.read_csv(folder / name) for folder in (FORMAT_1, out))
         assert list(new.columns) == list(stored.columns)
-    stored, new = (pd.read_csv(folder / "audit.csv").query("metric == 'sd_ratio'") for folder in (FORMAT_1, out))
+    stored, new = (
+        pd.read_csv(folder / "audit.csv").query("metric == 'sd_ratio'")
+        for folder in (FORMAT_1, out)
+    )
     assert new.value.tolist()[: len(stored)] == pytest.approx(stored.value.tolist())
     assert json.loads((out / "audit.json").read_text())["format"] == 1
     assert (out / "report.html").read_text().count("<img") == 4
@@ -47,7 +50,15 @@ def test_a_table_and_an_own_model(tmp_path):
     x = np.random.default_rng(0).normal(size=24)
     pd.DataFrame({"dose": x, "response": x + np.sin(9 * x)}).to_csv(tmp_path / "t.csv", index=False)
     (tmp_path / "own.py").write_text(OWN_MODEL)
-    table = [str(tmp_path / "t.csv"), "--target", "response", "--tasks", "2", "--model", f"{tmp_path / 'own.py'}:line"]
+    table = [
+        str(tmp_path / "t.csv"),
+        "--target",
+        "response",
+        "--tasks",
+        "2",
+        "--model",
+        f"{tmp_path / 'own.py'}:line",
+    ]
     for _ in range(2):  # the same audit may be made again in its folder
         assert main(["audit", *table, "--schemes", "laplace", "--out", str(tmp_path / "out")]) == 0
     errors = pd.read_csv(tmp_path / "out" / "audit.csv").query("metric == 'mean_error'")
@@ -57,14 +68,17 @@ def test_a_table_and_an_own_model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("words", "message"), [(["bimodl"], "did you mean bimodal"), (["linear", "--target", "y"], "does not apply")]
+    ("words", "message"),
+    [(["bimodl"], "did you mean bimodal"), (["linear", "--target", "y"], "does not apply")],
 )
 def test_mistakes_end_in_one_line(words, message, capsys):
     assert main(["audit", *words]) == 1
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["logistic", "hierarchical", "bimodal", "network", "three classes"])
+@pytest.mark.parametrize(
+    "name", ["logistic", "hierarchical", "bimodal", "network", "three classes"]
+)
 def test_each_problem_is_a_model_of_its_data_with_no_closed_form(name):
     frame = pd.DataFrame({"size": np.sin(np.arange(30)), "kind": list("abc") * 10})
     problem = (

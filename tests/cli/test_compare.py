@@ -20,7 +20,9 @@ def test_help_loads_no_heavy_library():
         "import sys; from bayes_cl.cli import main; main(['--help']); main(['compare', '--help']);"
         "print({'torch', 'jax', 'pandas', 'numpy', 'matplotlib'} & set(sys.modules))"
     )
-    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    printed = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    ).stdout
     assert "--schemes" in printed and printed.endswith("set()\n")
 
 
@@ -28,7 +30,14 @@ def test_it_prints_a_table_and_writes_results_with_their_configuration(tmp_path,
     line = "compare --schemes joint:epochs=2 laplace:epochs=2 --seeds 2 --tasks 2 --hidden 5 4 --workers 1"
     assert main(line.split()) == 0
     printed = capsys.readouterr().out
-    for words in ("task-incremental", "joint:epochs=2 (keeps all data)", "±", "ECE", "forgetting", "linearised"):
+    for words in (
+        "task-incremental",
+        "joint:epochs=2 (keeps all data)",
+        "±",
+        "ECE",
+        "forgetting",
+        "linearised",
+    ):
         assert words in printed
     (out,) = tmp_path.glob("results/split-digits-*")
     assert len(pd.read_csv(out / "results.csv")) == 2 * 2 * 3 * 3

@@ -5,7 +5,17 @@ from bayes_cl.cli import main
 
 
 def test_vcl_prunes_units_that_nothing_needs(tmp_path, capsys):
-    command = ["pruning", "--tasks", "2", "--hidden", "20", "--epochs", "300", "--out", str(tmp_path)]
+    command = [
+        "pruning",
+        "--tasks",
+        "2",
+        "--hidden",
+        "20",
+        "--epochs",
+        "300",
+        "--out",
+        str(tmp_path),
+    ]
     assert main(command) == 0
     active = pd.read_csv(tmp_path / "units.csv").query("after_task == 1")["active"].sum()
     assert 0 < active < 15 and f"{active} of 20" in capsys.readouterr().out
@@ -15,7 +25,10 @@ def test_vcl_prunes_units_that_nothing_needs(tmp_path, capsys):
     assert "bayes-cl pruning --tasks 2" in report and report.count("<img") == 6
 
     assert main(command) == 1
-    assert "already holds" in capsys.readouterr().err and (tmp_path / "report.html").read_text("utf-8") == report
+    assert (
+        "already holds" in capsys.readouterr().err
+        and (tmp_path / "report.html").read_text("utf-8") == report
+    )
 
 
 @pytest.mark.parametrize(

@@ -28,8 +28,12 @@ learner.save(sys.argv[1])
 
 def test_going_on_in_a_new_process_equals_the_uninterrupted_run(tmp_path):
     x, y, path = torch.linspace(-1, 1, 24).view(8, 3), torch.arange(8) % 2, tmp_path / "learner"
-    model = bcl.from_module(bcl.MultiHead(nn.Linear(3, 4), lambda: nn.Linear(4, 2)), bcl.likelihoods.Categorical())
-    learner = learn(model, bcl.VCL(epochs=5), [(-x, y, 0)], coreset=bcl.coresets.KCenter(budget=4), seed=3)
+    model = bcl.from_module(
+        bcl.MultiHead(nn.Linear(3, 4), lambda: nn.Linear(4, 2)), bcl.likelihoods.Categorical()
+    )
+    learner = learn(
+        model, bcl.VCL(epochs=5), [(-x, y, 0)], coreset=bcl.coresets.KCenter(budget=4), seed=3
+    )
     learner.save(path)
     subprocess.run([sys.executable, "-c", RESUME, path], check=True)
     learner.update(x, y, head=1)
@@ -48,7 +52,9 @@ def test_going_on_in_a_new_process_equals_the_uninterrupted_run(tmp_path):
             bcl.SMC(particles=10, moves=1, select="last", epochs=1),
         ]
     ),
-    coreset=st.sampled_from([None, bcl.coresets.Random(budget=1), bcl.coresets.KCenter(2, scheme=None, refine="head")]),
+    coreset=st.sampled_from(
+        [None, bcl.coresets.Random(budget=1), bcl.coresets.KCenter(2, scheme=None, refine="head")]
+    ),
     heads=st.lists(st.integers(-3, 3) | st.text("aé\"' =", min_size=1), min_size=1, max_size=3),
     dtype=st.sampled_from([torch.float32, torch.float64]),
     seed=st.integers(0, 2**70),
@@ -56,24 +62,38 @@ def test_going_on_in_a_new_process_equals_the_uninterrupted_run(tmp_path):
 def test_a_round_trip_loses_nothing(tmp_path_factory, scheme, coreset, heads, dtype, seed):
     path = tmp_path_factory.mktemp("checkpoint") / "new folder" / "learner"
     model = bcl.from_module(
-        bcl.MultiHead(nn.Linear(2, 2).to(dtype), lambda: nn.Linear(2, 1)), bcl.likelihoods.Gaussian()
+        bcl.MultiHead(nn.Linear(2, 2).to(dtype), lambda: nn.Linear(2, 1)),
+        bcl.likelihoods.Gaussian(),
     )
     x = torch.randn(5, 2)
-    learner = learn(model, scheme, [(x, x.sum(1), head) for head in heads], coreset=coreset, seed=seed)
+    learner = learn(
+        model, scheme, [(x, x.sum(1), head) for head in heads], coreset=coreset, seed=seed
+    )
     learner.save(path)
     loaded = bcl.Learner.load(path, model)
-    assert (loaded.scheme, loaded.coreset, loaded.seed, loaded.heads) == (scheme, coreset, seed, learner.heads)
+    assert (loaded.scheme, loaded.coreset, loaded.seed, loaded.heads) == (
+        scheme,
+        coreset,
+        seed,
+        learner.heads,
+    )
     assert loaded.history == learner.history and same(loaded.carried, learner.carried)
     assert loaded.predict(x, heads[0]).std.equal(learner.predict(x, heads[0]).std)
 
 
-@pytest.mark.parametrize("name, tolerance", [("laplace", 1e-8), ("owm", 1e-8), ("smc", 0.1), ("diagonal", 1.0)])
+@pytest.mark.parametrize(
+    "name, tolerance", [("laplace", 1e-8), ("owm", 1e-8), ("smc", 0.1), ("diagonal", 1.0)]
+)
 def test_format_1_still_opens_and_goes_on(name, tolerance):
     """Each fixture has learnt the first two of `linear_tasks()`."""
-    learner = bcl.Learner.load(TESTS / "fixtures" / f"checkpoint-v1-{name}.safetensors", linear_module())
+    learner = bcl.Learner.load(
+        TESTS / "fixtures" / f"checkpoint-v1-{name}.safetensors", linear_module()
+    )
     assert len(learner.history) == 2
     learner.update(*linear_tasks()[2])
-    torch.testing.assert_close(moments(learner.posterior)[0], conjugate(linear_tasks())[0], atol=tolerance, rtol=0)
+    torch.testing.assert_close(
+        moments(learner.posterior)[0], conjugate(linear_tasks())[0], atol=tolerance, rtol=0
+    )
 
 
 @pytest.fixture
@@ -102,9 +122,18 @@ def test_a_damaged_file_is_named(saved, spoil, message):
     "other, message",
     [
         (lambda: linear_module(4), "does not take the same data"),
-        (lambda: bcl.from_module(mlp(3, 2, 1).double(), bcl.likelihoods.Gaussian(0.5)), "site 'weight'"),
-        (lambda: bcl.from_module(nn.Linear(3, 1).double(), bcl.likelihoods.Gaussian(0.5), 3.0), "the prior differs"),
-        (lambda: bcl.from_module(nn.Linear(3, 1).double(), bcl.likelihoods.Gaussian(0.6), 2.0), "the likelihood"),
+        (
+            lambda: bcl.from_module(mlp(3, 2, 1).double(), bcl.likelihoods.Gaussian(0.5)),
+            "site 'weight'",
+        ),
+        (
+            lambda: bcl.from_module(nn.Linear(3, 1).double(), bcl.likelihoods.Gaussian(0.5), 3.0),
+            "the prior differs",
+        ),
+        (
+            lambda: bcl.from_module(nn.Linear(3, 1).double(), bcl.likelihoods.Gaussian(0.6), 2.0),
+            "the likelihood",
+        ),
         (lambda: bcl.from_pyro(linear_program), "module model"),
     ],
 )

@@ -17,7 +17,9 @@ def test_each_row_is_kept_or_released_exactly_once(sizes, limit, total):
         memory, let_go = coreset.absorb(memory, Task(torch.zeros(len(ids), 1), ids))
         released += let_go
         assert sum(map(len, memory)) <= limit * (1 if total else len(memory))
-    assert sorted(torch.cat([rows.y for rows in (*memory, *released)]).tolist()) == list(range(sum(sizes)))
+    assert sorted(torch.cat([rows.y for rows in (*memory, *released)]).tolist()) == list(
+        range(sum(sizes))
+    )
 
 
 def test_k_center_takes_one_row_from_each_cluster():
@@ -29,10 +31,14 @@ def test_k_center_takes_one_row_from_each_cluster():
 @pytest.mark.parametrize("picks", [[0, 0], [0], [0, 99], [0.0, 1.0], [-1, 0]])
 def test_a_faulty_selector_is_refused(picks):
     with pytest.raises(ValueError, match="2 distinct row indices"):
-        bcl.coresets.Custom(2, selector=lambda x, y, count: picks).absorb((), Task(torch.zeros(5, 1), torch.zeros(5)))
+        bcl.coresets.Custom(2, selector=lambda x, y, count: picks).absorb(
+            (), Task(torch.zeros(5, 1), torch.zeros(5))
+        )
 
 
-@pytest.mark.parametrize("refine, expected", [("head", [[(0, 3)], [(1, 3)]]), ("all", [[(0, 3), (1, 3)]])])
+@pytest.mark.parametrize(
+    "refine, expected", [("head", [[(0, 3)], [(1, 3)]]), ("all", [[(0, 3), (1, 3)]])]
+)
 def test_what_each_update_and_refinement_is_given(refine, expected):
     calls = []
 
@@ -41,7 +47,9 @@ def test_what_each_update_and_refinement_is_given(refine, expected):
             calls.append([(task.head, len(task)) for task in tasks])
             return prior, bcl.Info("the prior")
 
-    model = bcl.from_module(bcl.MultiHead(nn.Linear(2, 2), lambda: nn.Linear(2, 2)), bcl.likelihoods.Categorical())
+    model = bcl.from_module(
+        bcl.MultiHead(nn.Linear(2, 2), lambda: nn.Linear(2, 2)), bcl.likelihoods.Categorical()
+    )
     tasks = [(torch.randn(10, 2), torch.zeros(10), head) for head in (0, 1)]
     learner = learn(model, Spy(), tasks, coreset=bcl.coresets.Random(3, refine=refine))
     for head in (0, 1, 0):

@@ -17,7 +17,9 @@ X, Y = torch.linspace(-1, 1, 24).view(8, 3), torch.arange(8) % 2
 def classifier(scheme=None, seed=0):
     net = bcl.MultiHead(nn.Linear(3, 4), lambda: nn.Linear(4, 2))
     model = bcl.from_module(net, bcl.likelihoods.Categorical())
-    return learn(model, scheme or bcl.VCL(epochs=3), [(X, Y, 0)], coreset=bcl.coresets.Random(2), seed=seed)
+    return learn(
+        model, scheme or bcl.VCL(epochs=3), [(X, Y, 0)], coreset=bcl.coresets.Random(2), seed=seed
+    )
 
 
 def spoilt(value):
@@ -71,7 +73,10 @@ def test_an_interrupt_or_a_divergence_changes_nothing():
         if torch.is_grad_enabled() and module.weight.requires_grad:
             raise KeyboardInterrupt
 
-    with learner.model.module.body.register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+    with (
+        learner.model.module.body.register_forward_pre_hook(interrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
         learner.update(X, Y, 1)
     with pytest.raises(ValueError, match="diverged"):
         learner.update(X * 1e30, Y, 1)
@@ -92,20 +97,29 @@ def test_interleaved_learners_equal_their_solo_runs_and_leave_the_users_paramete
                 torch.rand(3)
                 learner.update(*task)
                 learner.predict(task[0])
-        assert {name: float(value.detach()) for name, value in pyro.get_param_store().items()} == {"0.weight/loc": 7.0}
+        assert {name: float(value.detach()) for name, value in pyro.get_param_store().items()} == {
+            "0.weight/loc": 7.0
+        }
     assert all(same(a.posterior, b.posterior) for a, b in zip(solo, together, strict=True))
     assert not same(solo[0].posterior, solo[1].posterior)
 
 
 def test_tensors_arrays_frames_and_lists_are_alike():
     ((x, y),) = linear_tasks(1)
-    forms = [(x, y), (x.numpy(), y.numpy()), (pd.DataFrame(x.numpy()), pd.Series(y.numpy())), (x.tolist(), y.tolist())]
+    forms = [
+        (x, y),
+        (x.numpy(), y.numpy()),
+        (pd.DataFrame(x.numpy()), pd.Series(y.numpy())),
+        (x.tolist(), y.tolist()),
+    ]
     forms.append((np.asfortranarray(x.numpy()), y.numpy()[::-1][::-1]))
     first, *others = (learn(linear_module(), bcl.OWM(), [form]).posterior for form in forms)
     assert all(same(first, other) for other in others)
 
 
-@pytest.mark.parametrize("scheme", [bcl.VCL(epochs=3), bcl.Laplace(epochs=3), bcl.OWM(epochs=3), bcl.ADF()])
+@pytest.mark.parametrize(
+    "scheme", [bcl.VCL(epochs=3), bcl.Laplace(epochs=3), bcl.OWM(epochs=3), bcl.ADF()]
+)
 def test_updates_work_with_gradients_switched_off(scheme):
     with torch.no_grad():
         torch.manual_seed(0)
@@ -125,7 +139,9 @@ def test_an_own_scheme_is_one_small_class(tmp_path):
     learner.save(tmp_path / "own")
     with pytest.raises(ValueError, match="your own Stubborn; give it again with scheme="):
         bcl.Learner.load(tmp_path / "own", linear_module())
-    assert bcl.Learner.load(tmp_path / "own", linear_module(), Stubborn()).history == learner.history
+    assert (
+        bcl.Learner.load(tmp_path / "own", linear_module(), Stubborn()).history == learner.history
+    )
 
 
 @pytest.mark.parametrize(

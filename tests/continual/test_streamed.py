@@ -5,7 +5,14 @@ import pyro.distributions as dist
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    TensorDataset,
+)
 
 import bayes_cl as bcl
 from bayes_cl.randomness import seeded
@@ -63,7 +70,9 @@ def fitted(model, scheme, *data, coreset=None):
 SOURCES = {
     "dataset": lambda data: data,
     "loader": lambda data: DataLoader(data, 7),
-    "loader that shuffles and drops the last batch": lambda data: DataLoader(data, 7, shuffle=True, drop_last=True),
+    "loader that shuffles and drops the last batch": lambda data: DataLoader(
+        data, 7, shuffle=True, drop_last=True
+    ),
     "iterable": lambda data: Rows(list(data)),
     "loader of an iterable": lambda data: DataLoader(Rows(list(data)), 7),
     "ready batches": lambda data: DataLoader([data[:13], data[13:]], batch_size=None),
@@ -117,7 +126,10 @@ class Watched(Dataset):
         original = Task.__init__
 
         def watch(task, x, y, head=None):
-            self.alive[id(task)] = x.untyped_storage().data_ptr(), x.untyped_storage().nbytes() // 16
+            self.alive[id(task)] = (
+                x.untyped_storage().data_ptr(),
+                x.untyped_storage().nbytes() // 16,
+            )
             weakref.finalize(task, self.alive.pop, id(task), None)
             self.most = max(self.most, sum(dict(self.alive.values()).values()))
             original(task, x, y, head)
@@ -160,7 +172,10 @@ def spoilt():
         (lambda: TensorDataset(*rows(0)), "empty"),
         (lambda: TensorDataset(rows()[0]), "must be a pair"),
         (lambda: Rows(iter(TensorDataset(*rows()))), "only once"),
-        (lambda: DataLoader(data := TensorDataset(*rows()), sampler=RandomSampler(data, True)), "other rows"),
+        (
+            lambda: DataLoader(data := TensorDataset(*rows()), sampler=RandomSampler(data, True)),
+            "other rows",
+        ),
         (spoilt, "starts at row 1024: x has NaN in row 6"),
     ],
 )

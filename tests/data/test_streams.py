@@ -11,32 +11,49 @@ X, Y = torch.arange(240.0).view(60, 2, 2), torch.arange(60) % 6
 
 @pytest.mark.parametrize(
     "scenario, heads, labels, outputs",
-    [("task", [0, 1, 2], [0, 1], 2), ("domain", [None] * 3, [0, 1], 2), ("class", [None] * 3, [4, 5], 6)],
+    [
+        ("task", [0, 1, 2], [0, 1], 2),
+        ("domain", [None] * 3, [0, 1], 2),
+        ("class", [None] * 3, [4, 5], 6),
+    ],
 )
 def test_a_scenario_decides_heads_and_labels(scenario, heads, labels, outputs):
     stream = bcl.data.split((X, Y), (X[:12], Y[:12]), scenario=scenario)
     assert [task.head for task in stream] == heads and stream.scenario == scenario
-    assert stream[2].x.equal(X[Y >= 4]) and stream[2].test_y.tolist() == labels * 2 and stream[2].outputs == outputs
+    assert (
+        stream[2].x.equal(X[Y >= 4])
+        and stream[2].test_y.tolist() == labels * 2
+        and stream[2].outputs == outputs
+    )
 
 
 def test_permuted_tasks_share_one_copy_and_permute_test_rows_alike():
     stream = bcl.data.permuted((X, Y), (X, Y), tasks=4, scenario="class")
     assert {task.train.inputs.data_ptr() for task in stream} == {X.data_ptr()}
-    assert all(task.x.equal(task.test_x) and task.x.flatten(1).sort().values.equal(X.flatten(1)) for task in stream)
+    assert all(
+        task.x.equal(task.test_x) and task.x.flatten(1).sort().values.equal(X.flatten(1))
+        for task in stream
+    )
     assert not stream[0].x.equal(stream[1].x) and stream[3].y.equal(Y + 18)
 
 
 def test_validation_rows_come_from_training_rows_and_are_held_out_of_every_task():
     stream = bcl.data.permuted((X, Y), (-X, Y), tasks=2).validation(0.25)
     ids = [[set((x.sum((1, 2)) // 16).tolist()) for x in (task.x, task.test_x)] for task in stream]
-    assert ids[0] == ids[1] and len(ids[0][1]) == 15 and sorted(ids[0][0] | ids[0][1]) == list(range(60))
+    assert (
+        ids[0] == ids[1]
+        and len(ids[0][1]) == 15
+        and sorted(ids[0][0] | ids[0][1]) == list(range(60))
+    )
 
 
 def write_idx(folder, compress):
     folder.mkdir(parents=True, exist_ok=True)
     for part in ("train", "t10k"):
         for kind, values in (("images-idx3", X), ("labels-idx1", Y)):
-            header = bytes([0, 0, 8, values.dim()]) + b"".join(size.to_bytes(4) for size in values.shape)
+            header = bytes([0, 0, 8, values.dim()]) + b"".join(
+                size.to_bytes(4) for size in values.shape
+            )
             content = header + values.to(torch.uint8).numpy().tobytes()
             (folder / f"{part}-{kind}-ubyte{'.gz' * compress}").write_bytes(
                 gzip.compress(content) if compress else content
@@ -71,7 +88,8 @@ def test_a_download_is_used_and_a_failed_one_says_what_to_do(tmp_path, monkeypat
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr("torchvision.datasets.MNIST", offline)
     monkeypatch.setattr(
-        "torchvision.datasets.FashionMNIST", lambda root, download: write_idx(root / "FashionMNIST/raw", True)
+        "torchvision.datasets.FashionMNIST",
+        lambda root, download: write_idx(root / "FashionMNIST/raw", True),
     )
     with pytest.raises(ValueError, match="--data-dir"):
         bcl.data.split_mnist()

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bayes_cl.data import table_files
-from bayes_cl.data.table_columns import code_table
+from bayes_cl.data.tables import files as table_files
+from bayes_cl.data.tables.columns import code_table
 from bayes_cl.errors import InputError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -41,32 +41,51 @@ ROW = st.tuples(st.floats(-1e9, 1e9), st.none() | st.integers(-9999, 9999), st.s
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
     end=st.sampled_from(["\n", "\r\n", "\r"]),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
-    title=st.sampled_from([[], [["Trial 7, spring; final"]], [["Trial 7", "", "", ""], [], ["Unit:", "g"]]]),
+    title=st.sampled_from(
+        [[], [["Trial 7, spring; final"]], [["Trial 7", "", "", ""], [], ["Unit:", "g"]]]
+    ),
     blank=st.sampled_from([None, [], ["", "", "", ""], ["  "]]),
     gap=st.sampled_from(["", "NA", "n/a", "NaN", "?"]),
     pad=st.sampled_from(["", " "]),
     case=st.sampled_from([str, str.upper]),
 )
-def test_any_way_of_saving_gives_the_values(load, rows, dialect, encoding, end, quoting, title, blank, gap, pad, case):
+def test_any_way_of_saving_gives_the_values(
+    load, rows, dialect, encoding, end, quoting, title, blank, gap, pad, case
+):
     rows = [(0.5, 1, LABELS[0]), *rows]  # 0.5 settles the decimal mark
     separator, decimal = dialect
     text = io.StringIO()
     writer = csv.writer(text, delimiter=separator, lineterminator=end, quoting=quoting)
     writer.writerows([*title, [pad + case(name) + pad for name in ("dose", "count", "city", "y")]])
     for index, (dose, count, city) in enumerate(rows):
-        cells = [repr(dose).replace(".", decimal), gap if count is None else str(count), case(city), "ab"[index % 2]]
-        writer.writerows([[pad + cell + pad for cell in cells], *([] if blank is None else [blank])])
+        cells = [
+            repr(dose).replace(".", decimal),
+            gap if count is None else str(count),
+            case(city),
+            "ab"[index % 2],
+        ]
+        writer.writerows(
+            [[pad + cell + pad for cell in cells], *([] if blank is None else [blank])]
+        )
     coded = load(text.getvalue().encode(encoding), features=["dose", "count", "city"])
     np.testing.assert_array_equal(coded.x[:, :2], np.array([row[:2] for row in rows], float))
-    assert [coded.features[2].levels[place] for place in coded.x[:, 2:].argmax(1)] == [case(row[2]) for row in rows]
+    assert [coded.features[2].levels[place] for place in coded.x[:, 2:].argmax(1)] == [
+        case(row[2]) for row in rows
+    ]
     assert coded.y.tolist() == [index % 2 for index in range(len(rows))]
 
 
-CELL = st.sampled_from(["", "1", "2", "1.5", "1,5", "1.234", "-", "NA", "a", "A", "1e999", '"', "y", "\n", "5%", "(1)"])
+CELL = st.sampled_from(
+    ["", "1", "2", "1.5", "1,5", "1.234", "-", "NA", "a", "A", "1e999", '"', "y", "\n", "5%", "(1)"]
+)
 
 
 @settings(seeded, max_examples=100)
-@given(st.lists(st.lists(CELL, min_size=2, max_size=3).map(";".join), max_size=6), st.binary(max_size=2), st.booleans())
+@given(
+    st.lists(st.lists(CELL, min_size=2, max_size=3).map(";".join), max_size=6),
+    st.binary(max_size=2),
+    st.booleans(),
+)
 def test_any_file_is_read_or_refused_in_one_line(load, lines, tail, grouped):
     content = "\n".join(["x;t;y", "1;a;1", "2;a;2", *lines]).encode() + tail
     try:
@@ -96,7 +115,9 @@ def test_numbers_as_spreadsheets_write_them(load, cells, values):
 
 
 def test_an_ambiguous_number_is_settled_by_the_table_or_the_user(load):
-    with pytest.raises(InputError, match=r"row 3, column 'x': '1.234' may be a fraction or thousands.*--decimal"):
+    with pytest.raises(
+        InputError, match=r"row 3, column 'x': '1.234' may be a fraction or thousands.*--decimal"
+    ):
         load("x;y\n7;a\n1.234;b\n")
     assert load("x;y\n7;a\n1.234;b\n", decimal=",").x[1, 0] == 1234
     assert load("x;z;y\n7;0,5;a\n1.234;1;b\n").x[1, 0] == 1234
@@ -107,7 +128,10 @@ def test_an_ambiguous_number_is_settled_by_the_table_or_the_user(load):
 def test_what_surrounds_the_rows_is_not_data(load):
     coded = load("x,z,y,\n1,5,2.5,\nx,z,y,\n2,6,3.5,\nSource: a survey\nTotal,11,6.0,\n")
     assert coded.x.tolist() == [[1, 5], [2, 6]]
-    assert coded.notes[1:] == ("dropped 1 row of totals (row 6)", "dropped 1 row with no 'y' (row 5)")
+    assert coded.notes[1:] == (
+        "dropped 1 row of totals (row 6)",
+        "dropped 1 row with no 'y' (row 5)",
+    )
 
 
 def test_another_encoding_can_be_named(load):
@@ -120,8 +144,14 @@ def test_another_encoding_can_be_named(load):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("Title\n\nx,y\n1,a\n2,b\nabout 3,a\n", "row 6, column 'x': 'about 3' is not a finite number"),
-        ("x;y\n1.5;a\n2.5;b\n3,5;a\n", "row 4, column 'x': '3,5' does not have the column's decimal mark"),
+        (
+            "Title\n\nx,y\n1,a\n2,b\nabout 3,a\n",
+            "row 6, column 'x': 'about 3' is not a finite number",
+        ),
+        (
+            "x;y\n1.5;a\n2.5;b\n3,5;a\n",
+            "row 4, column 'x': '3,5' does not have the column's decimal mark",
+        ),
         ("x,y\n1,a\n2,b\n1e999,a\n", "row 4, column 'x': '1e999' is infinite"),
         ("x,z,y\n1,1,a\n2,1,b\n3,5,1,a\n", "row 4 has 4 cells, but the header in row 1 has 3"),
         ("x,z,y\n1,1,a\n2,1,b\n3,a\n", "row 4 has 2 cells"),
@@ -146,10 +176,21 @@ def test_a_file_that_is_not_what_it_says(load, name):
 
 def test_every_format_gives_the_same_table(load):
     frame = pd.DataFrame(
-        {"x0": [0.1, np.nan, 3.0], "x1": [4, 5, 7], "on": [True, False, True], "y": ["b", "a", "b"]},
+        {
+            "x0": [0.1, np.nan, 3.0],
+            "x1": [4, 5, 7],
+            "on": [True, False, True],
+            "y": ["b", "a", "b"],
+        },
     )
     frame.set_index("x0").to_parquet(load.folder / "table.parquet")
-    np.savez(load.folder / "table.npz", x=frame[["x0", "x1"]], on=frame["on"], y=np.array(list("bab")), version=1)
+    np.savez(
+        load.folder / "table.npz",
+        x=frame[["x0", "x1"]],
+        on=frame["on"],
+        y=np.array(list("bab")),
+        version=1,
+    )
     expected = load(frame.to_csv(index=False))
     for coded in (
         load(frame.to_csv(sep="\t", index=False), name="table.tsv"),
@@ -158,7 +199,11 @@ def test_every_format_gives_the_same_table(load):
         code_table(table_files.read(frame, "y"), "y", tasks=1),
     ):
         np.testing.assert_array_equal(coded.x, expected.x)
-        assert (coded.features, coded.classes, coded.y.tolist()) == (expected.features, ("a", "b"), [1, 0, 1])
+        assert (coded.features, coded.classes, coded.y.tolist()) == (
+            expected.features,
+            ("a", "b"),
+            [1, 0, 1],
+        )
 
 
 def test_npz_is_never_unpickled(load):

@@ -21,7 +21,9 @@ def clinic(rows=60):
             "sex": generator.choice(["male", "female"], rows),
         }
     )
-    return frame.assign(y=4000 + 20 * frame.dose + 300 * (frame.sex == "male") + generator.normal(0, 50, rows))
+    return frame.assign(
+        y=4000 + 20 * frame.dose + 300 * (frame.sex == "male") + generator.normal(0, 50, rows)
+    )
 
 
 def test_tasks_partition_the_rows():
@@ -52,11 +54,16 @@ def test_the_first_tasks_training_rows_set_the_scale_and_fill_the_gaps():
     stream, plain = table(frame, "y", "site"), table(frame, "y", "site", scale=False)
     first = frame.iloc[stream[0].train.rows.tolist()]
     dose, sexes = frame.dose.fillna(first.dose.mean()), [frame.sex == "female", frame.sex == "male"]
-    scaled = (dose - first.dose.mean()) / first.dose.std(ddof=0), (frame.y - first.y.mean()) / first.y.std(ddof=0)
+    scaled = (
+        (dose - first.dose.mean()) / first.dose.std(ddof=0),
+        (frame.y - first.y.mean()) / first.y.std(ddof=0),
+    )
     assert stream.columns == ("dose", "sex=female", "sex=male")
     for tasks, (x, y) in ((stream, scaled), (plain, (dose, frame.y))):
         for view in (view for task in tasks for view in (task.train, task.test)):
-            np.testing.assert_allclose(view.x, np.column_stack([x, *sexes])[view.rows.tolist()], rtol=1e-6)
+            np.testing.assert_allclose(
+                view.x, np.column_stack([x, *sexes])[view.rows.tolist()], rtol=1e-6
+            )
             np.testing.assert_allclose(view.y, y[view.rows.tolist()], rtol=1e-6)
     assert "of 3 rows (2 in 'dose', 1 in 'sex')" in stream.notes[1]
     dropped = table(frame, "y", "site", missing="drop")
@@ -93,7 +100,9 @@ def test_a_task_knows_nothing_of_held_out_rows_or_later_tasks(arrange, index, sc
     other = arrange(table(frame, "y", "site", scale=scale, features=["dose", "sex"]))
     for part in ("x", "y"):
         assert getattr(stream[index], part).equal(getattr(other[index], part))
-        assert getattr(stream[index], f"test_{part}")[0].equal(getattr(other[index], f"test_{part}")[0])
+        assert getattr(stream[index], f"test_{part}")[0].equal(
+            getattr(other[index], f"test_{part}")[0]
+        )
 
 
 def test_a_column_that_is_constant_at_first_is_scaled_once_it_varies():
@@ -118,7 +127,13 @@ def test_useless_columns_are_left_out_with_a_note():
     )
     stream = table(frame, "y", "site", missing="drop")
     assert stream.columns == ("dose", "sex=female", "sex=male", "grams")
-    assert [note.split("'")[1] for note in stream.notes[1:]] == ["row", "patientId", "name", "day", "lab"]
+    assert [note.split("'")[1] for note in stream.notes[1:]] == [
+        "row",
+        "patientId",
+        "name",
+        "day",
+        "lab",
+    ]
     assert "90% of it is empty" in stream.notes[-1]
     assert table(frame, "y", "site", features=["ROW", "dose"]).columns == ("row", "dose")
 
@@ -143,13 +158,19 @@ def test_the_kind_is_inferred_said_and_can_be_overridden(values, kind, classes):
 
 
 def test_categorical_columns_are_taken_as_written():
-    frame = clinic().assign(gene=["Aa", "AA", "aa", "NA"] * 15, ward=[10, 2, None] * 20).drop(columns="sex")
+    frame = (
+        clinic()
+        .assign(gene=["Aa", "AA", "aa", "NA"] * 15, ward=[10, 2, None] * 20)
+        .drop(columns="sex")
+    )
     merged = table(frame, "y", "site")
     assert merged.columns == ("dose", "gene=AA", "ward")
     assert "respelt the label in 30 rows of 'gene'" in merged.notes[1]
     stream = table(frame, "y", "site", categorical=["gene", "ward"])
     assert stream.columns[1:] == ("gene=AA", "gene=Aa", "gene=aa", "gene=NA", "ward=2", "ward=10")
-    assert stream.encode({"dose": [None], "gene": ["NA"], "ward": [10]}).tolist() == [[0, 0, 0, 0, 1, 0, 1]]
+    assert stream.encode({"dose": [None], "gene": ["NA"], "ward": [10]}).tolist() == [
+        [0, 0, 0, 0, 1, 0, 1]
+    ]
 
 
 def test_new_rows_are_encoded_as_the_tasks_were(tmp_path):
@@ -157,11 +178,17 @@ def test_new_rows_are_encoded_as_the_tasks_were(tmp_path):
     stream = table(frame, "y", "site")
     new = frame.iloc[stream[2].test.rows.tolist()][["sex", "dose"]]
     new.assign(sex=new.sex.str.upper()).to_csv(tmp_path / "new.csv", sep=";", decimal=",")
-    assert stream.encode(new).equal(stream[2].test_x) and stream.encode(tmp_path / "new.csv").equal(stream[2].test_x)
-    with pytest.raises(bcl.InputError, match="row 0, column 'sex': unknown label 'femal'; did you mean female"):
+    assert stream.encode(new).equal(stream[2].test_x) and stream.encode(tmp_path / "new.csv").equal(
+        stream[2].test_x
+    )
+    with pytest.raises(
+        bcl.InputError, match="row 0, column 'sex': unknown label 'femal'; did you mean female"
+    ):
         stream.encode({"dose": [1], "sex": ["femal"]})
     (tmp_path / "doses.csv").write_text("dose\n1,5\n2\n")
-    assert table(frame, "y", "site", features="dose", scale=False).encode(tmp_path / "doses.csv").tolist() == [
+    assert table(frame, "y", "site", features="dose", scale=False).encode(
+        tmp_path / "doses.csv"
+    ).tolist() == [
         [1.5],
         [2],
     ]
@@ -183,7 +210,9 @@ def test_predictions_are_in_the_users_units():
     design = np.column_stack([frame.dose, frame.sex == "male", np.ones(60)])
     rows = torch.cat([task.train.rows for task in stream]).tolist()
     variance = 50**2 * ((design @ np.linalg.inv(design[rows].T @ design[rows])) * design).sum(1)
-    np.testing.assert_allclose(predicted["mean"], design @ np.linalg.lstsq(design[rows], frame.y[rows])[0], rtol=1e-4)
+    np.testing.assert_allclose(
+        predicted["mean"], design @ np.linalg.lstsq(design[rows], frame.y[rows])[0], rtol=1e-4
+    )
     np.testing.assert_allclose(predicted["std"], np.sqrt(50**2 + variance), rtol=1e-3)
 
 

@@ -20,7 +20,9 @@ X = np.stack([np.ones(48), RANDOM.normal(3, 0.45, 48)], 1)
 Y = X @ [1.0, 0.5] + 0.5 * RANDOM.normal(size=48)
 TASKS = [(X[rows], Y[rows]) for rows in np.split(np.arange(48), 3)]
 PRECISION = X.T @ X / 0.25 + np.eye(2) / 25
-MODULE = bcl.from_module(torch.nn.Linear(2, 1, bias=False).double(), bcl.likelihoods.Gaussian(0.5), prior_scale=5.0)
+MODULE = bcl.from_module(
+    torch.nn.Linear(2, 1, bias=False).double(), bcl.likelihoods.Gaussian(0.5), prior_scale=5.0
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +37,9 @@ class DropsPrior:
 class Narrow:
     def update(self, model, prior, tasks, seed):
         exact, info = bcl.Laplace().update(model, prior, tasks, seed)
-        return Gaussian.from_flat(exact.layout, exact.layout.flatten(exact.loc), exact.blocks[0][1].scaled(25)), info
+        return Gaussian.from_flat(
+            exact.layout, exact.layout.flatten(exact.loc), exact.blocks[0][1].scaled(25)
+        ), info
 
 
 def pick(result, scheme, source, metric, task=None):
@@ -51,14 +55,24 @@ def value(*arguments):
 
 @pytest.fixture(scope="module")
 def conjugate():
-    schemes = {"laplace": bcl.Laplace(covariance="full"), "diagonal": bcl.Laplace(covariance="diagonal")}
-    schemes |= {"drops": DropsPrior(), "narrow": Narrow(), "point": bcl.FineTune(), "kept": "laplace+random:3"}
+    schemes = {
+        "laplace": bcl.Laplace(covariance="full"),
+        "diagonal": bcl.Laplace(covariance="diagonal"),
+    }
+    schemes |= {
+        "drops": DropsPrior(),
+        "narrow": Narrow(),
+        "point": bcl.FineTune(),
+        "kept": "laplace+random:3",
+    }
     return bcl.audit(MODULE, schemes, TASKS, orders=2)
 
 
 @pytest.mark.parametrize("scheme", ["laplace", "kept"])
 def test_full_laplace_on_a_conjugate_model_sits_at_the_noise_floor(conjugate, scheme):
-    rows = conjugate.frame.query("scheme == @scheme and metric not in ['pareto_k', 'log_evidence', 'forgetting']")
+    rows = conjugate.frame.query(
+        "scheme == @scheme and metric not in ['pareto_k', 'log_evidence', 'forgetting']"
+    )
     assert set(rows.source) == {"total", "step", "inherited", "family", "order", "reordered"}
     assert ((rows.value - rows.metric.str.endswith("ratio")).abs() <= rows.noise_floor).all()
     assert rows.noise_floor.max() < 1e-6
@@ -75,15 +89,23 @@ def test_mean_field_shows_the_analytic_sd_ratio_and_is_put_down_to_the_family(co
     correlation = -PRECISION[0, 1] / np.sqrt(PRECISION[0, 0] * PRECISION[1, 1])
     ratio = np.sqrt(1 - correlation**2)
     for source in ("total", "family"):
-        assert pick(conjugate, "diagonal", source, "sd_ratio", 2).value.tolist() == pytest.approx([ratio] * 2)
-    assert value(conjugate, "diagonal", "total", "correlation_error", 2) == pytest.approx(-correlation)
-    assert f"is {1 / ratio:.1f}× too small; most of it is the mean-field family" in conjugate.findings["diagonal"]
+        assert pick(conjugate, "diagonal", source, "sd_ratio", 2).value.tolist() == pytest.approx(
+            [ratio] * 2
+        )
+    assert value(conjugate, "diagonal", "total", "correlation_error", 2) == pytest.approx(
+        -correlation
+    )
+    assert (
+        f"is {1 / ratio:.1f}× too small; most of it is the mean-field family"
+        in conjugate.findings["diagonal"]
+    )
     assert "Task order matters" in conjugate.findings["diagonal"]
 
 
 def test_a_dropped_prior_is_step_error_and_then_inherited_error(conjugate):
     step, inherited, family = (
-        pick(conjugate, "drops", source, "distance").value.tolist() for source in ("step", "inherited", "family")
+        pick(conjugate, "drops", source, "distance").value.tolist()
+        for source in ("step", "inherited", "family")
     )
     assert step[1] > 0.3 and inherited[2] > 0.15
     assert max(step[0], step[2], inherited[0], inherited[1], *family) < 1e-6
@@ -123,8 +145,14 @@ def test_what_the_exact_posterior_forgets_is_put_down_to_the_model():
 def test_heads_appear_as_their_tasks_arrive():
     heads = bcl.MultiHead(torch.nn.Identity(), lambda: torch.nn.Linear(2, 1, bias=False).double())
     tasks = [(*task, head) for task, head in zip(TASKS, "aba", strict=True)]
-    result = bcl.audit(bcl.from_module(heads, bcl.likelihoods.Gaussian(0.5)), ["laplace"], tasks, orders=2)
-    assert pick(result, "laplace", "total", "mean_error").groupby("after_task").size().tolist() == [2, 4, 4]
+    result = bcl.audit(
+        bcl.from_module(heads, bcl.likelihoods.Gaussian(0.5)), ["laplace"], tasks, orders=2
+    )
+    assert pick(result, "laplace", "total", "mean_error").groupby("after_task").size().tolist() == [
+        2,
+        4,
+        4,
+    ]
     assert result.frame.query("metric == 'distance'").value.max() < 1e-6
 
 
@@ -148,20 +176,32 @@ def squares(x, y=None):
 
 
 SQUARES = bcl.from_numpyro(squares)
-SKEWED = [(np.array([[0.0, 0.4], [0.0, -0.3]]), np.array([0.5, 0.1])), (np.array([[0.0, 0.5]] * 2), np.ones(2))]
+SKEWED = [
+    (np.array([[0.0, 0.4], [0.0, -0.3]]), np.array([0.5, 0.1])),
+    (np.array([[0.0, 0.5]] * 2), np.ones(2)),
+]
 
 
 def test_nuts_and_its_evidence_match_quadrature_within_their_floors_and_clear_smc():
     result = bcl.audit(SQUARES, ["laplace", "smc"], SKEWED, orders=1)
     assert result.references.trusted.all()
-    assert result.references.method.tolist() == ["NUTS", "NUTS", "closed form"]  # the step starts from a Gaussian
+    assert result.references.method.tolist() == [
+        "NUTS",
+        "NUTS",
+        "closed form",
+    ]  # the step starts from a Gaussian
     grid, (x, y) = np.linspace(-6, 14, 8001), map(np.concatenate, zip(*SKEWED, strict=True))
     density = stats.gumbel_r.pdf(grid) * stats.norm(np.outer(grid, x[:, 1])).pdf(y).prod(1)
     mean = np.average(grid, weights=density)
     sd = np.sqrt(np.average((grid - mean) ** 2, weights=density))
     for scheme, source, metric, expected in [
         (EXACT, "model", "log_evidence", np.log(np.trapezoid(density, grid))),
-        ("laplace", "total", "mean_error", (result.sketches["laplace", 1].draws.w.mean() - mean) / sd),
+        (
+            "laplace",
+            "total",
+            "mean_error",
+            (result.sketches["laplace", 1].draws.w.mean() - mean) / sd,
+        ),
         ("laplace", "total", "sd_ratio", result.sketches["laplace", 1].draws.w.std() / sd),
     ]:
         row = pick(result, scheme, source, metric, 1).iloc[0]
@@ -171,11 +211,15 @@ def test_nuts_and_its_evidence_match_quadrature_within_their_floors_and_clear_sm
 
 
 def test_a_broken_reference_is_flagged_and_never_used(tmp_path):
-    apart = [(np.array([[9.0, 0.0]] * 2), np.array([4.0, 4.0]))]  # two modes, with a wall of 16 nats between
+    apart = [
+        (np.array([[9.0, 0.0]] * 2), np.array([4.0, 4.0]))
+    ]  # two modes, with a wall of 16 nats between
     with pytest.warns(bcl.InferenceWarning, match="failed its checks.*R-hat"):
         result = bcl.audit(SQUARES, ["laplace"], apart, out=tmp_path)
     assert not result.references.trusted.any()
-    assert set(result.frame.metric) == {"pareto_k", "log_evidence"} and EXACT not in set(result.frame.scheme)
+    assert set(result.frame.metric) == {"pareto_k", "log_evidence"} and EXACT not in set(
+        result.frame.scheme
+    )
     assert "no trusted reference" in result.findings["laplace"]
     assert "failed its checks" in (tmp_path / "report.html").read_text()
     with pytest.raises(bcl.InputError, match="trusted reference"):
@@ -186,7 +230,9 @@ def test_a_network_is_judged_by_predictions_so_mirrored_weights_do_no_harm():
     even = [(np.array([[9.0, 0.0]] * 2), np.array([4.0, 4.0]))]
     result = bcl.audit(SQUARES, ["laplace"], even, predictions_only=True)
     assert result.references.trusted.all()
-    assert not {"mean_error", "sd_ratio", "distance", "log_evidence_error"} & set(result.frame.metric)
+    assert not {"mean_error", "sd_ratio", "distance", "log_evidence_error"} & set(
+        result.frame.metric
+    )
     assert value(result, "laplace", "total", "prediction_distance") < 0.05
 
 
@@ -209,9 +255,14 @@ def test_one_failing_scheme_does_not_stop_the_others_and_generators_are_left_alo
         ({"schemes": ["smc:select=nothing"]}, "select matches nothing"),
         ({"chains": 1}, "2 or more chains"),
         ({"model": squares}, "from_numpyro"),
-        ({"model": bcl.from_module(torch.nn.Linear(2, 400), bcl.likelihoods.Categorical())}, "1,200 values"),
+        (
+            {"model": bcl.from_module(torch.nn.Linear(2, 400), bcl.likelihoods.Categorical())},
+            "1,200 values",
+        ),
     ],
 )
 def test_bad_input_is_refused(changes, message):
     with pytest.raises(bcl.InputError, match=message):
-        bcl.audit(**{"model": MODULE, "schemes": ["laplace"], "tasks": [(X, np.zeros(48))], **changes})
+        bcl.audit(
+            **{"model": MODULE, "schemes": ["laplace"], "tasks": [(X, np.zeros(48))], **changes}
+        )

@@ -17,7 +17,9 @@ from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
 
 with seeded(0):
-    X = torch.randn(40, 1, dtype=torch.float64) + 0.05 * torch.randn(40, 2, dtype=torch.float64)  # nearly collinear
+    X = torch.randn(40, 1, dtype=torch.float64) + 0.05 * torch.randn(
+        40, 2, dtype=torch.float64
+    )  # nearly collinear
     Y = X.sum(1) + 0.5 * torch.randn(40, dtype=torch.float64)
 COVARIANCE = torch.linalg.inv(torch.eye(2) + X.T @ X / 0.25)
 MEAN = COVARIANCE @ X.T @ Y / 0.25
@@ -51,13 +53,21 @@ def exported(exact):
 def test_groups_hold_the_conjugate_answers(exported):
     weights = exported["posterior"]["weight"]
     assert weights.dims == ("chain", "draw", "output", "input")
-    np.testing.assert_allclose(weights.values.mean(1).ravel(), MEAN, atol=4 * COVARIANCE.max().sqrt() / 4000**0.5)
+    np.testing.assert_allclose(
+        weights.values.mean(1).ravel(), MEAN, atol=4 * COVARIANCE.max().sqrt() / 4000**0.5
+    )
     np.testing.assert_allclose(np.cov(weights.values[0, :, 0].T), COVARIANCE, rtol=0.1)
     assert float(exported["prior"]["weight"].std()) == pytest.approx(1, abs=0.04)
     outputs = weights.values[0, :, 0] @ X.numpy().T
-    np.testing.assert_allclose(exported["log_likelihood"]["y"][0], stats.norm.logpdf(Y, outputs, 0.5))
-    assert (exported["posterior_predictive"]["y"].values[0] - outputs).std() == pytest.approx(0.5, rel=0.02)
-    np.testing.assert_allclose(exported["prior_predictive"]["y"].values[0].var(0), X.square().sum(1) + 0.25, rtol=0.12)
+    np.testing.assert_allclose(
+        exported["log_likelihood"]["y"][0], stats.norm.logpdf(Y, outputs, 0.5)
+    )
+    assert (exported["posterior_predictive"]["y"].values[0] - outputs).std() == pytest.approx(
+        0.5, rel=0.02
+    )
+    np.testing.assert_allclose(
+        exported["prior_predictive"]["y"].values[0].var(0), X.square().sum(1) + 0.25, rtol=0.12
+    )
     np.testing.assert_array_equal(exported["observed_data"]["y"], Y)
 
 
@@ -68,7 +78,9 @@ def test_loo_equals_exact_leave_one_out_and_compare_prefers_the_true_noise(expor
     wide = linear(bcl.Laplace(covariance="full"), noise=3.0).to_arviz(X, Y, log_likelihood=True)
     table = arviz().compare({"wide": wide, "true": exported})
     assert list(table.index) == ["true", "wide"]
-    assert table.filter(regex="^elpd(_loo)?$").iloc[0, 0] == pytest.approx(truth, abs=0.5)  # ArviZ 1.x rounds it
+    assert table.filter(regex="^elpd(_loo)?$").iloc[0, 0] == pytest.approx(
+        truth, abs=0.5
+    )  # ArviZ 1.x rounds it
 
 
 def test_a_history_works_in_arviz_and_survives_netcdf(tmp_path):
@@ -78,8 +90,14 @@ def test_a_history_works_in_arviz_and_survives_netcdf(tmp_path):
     data = bcl.to_arviz(history, [Task(*task) for task in tasks], draws=400, log_likelihood=True)
     weights = data["posterior"]["heads.1.weight"]
     assert weights.dims == ("chain", "draw", "task", "class", "unit_0")
-    assert weights.std("draw").mean(["chain", "class", "unit_0"]).values == pytest.approx([1, 0.01], rel=0.05)
-    right = (data["posterior_predictive"]["y"] == data["observed_data"]["y"]).values[0, :, :, 200:].mean((0, 2))
+    assert weights.std("draw").mean(["chain", "class", "unit_0"]).values == pytest.approx(
+        [1, 0.01], rel=0.05
+    )
+    right = (
+        (data["posterior_predictive"]["y"] == data["observed_data"]["y"])
+        .values[0, :, :, 200:]
+        .mean((0, 2))
+    )
     assert right == pytest.approx([0.5, 1], abs=0.1)  # head 1 is at its prior until its task
     assert len(arviz().summary(data, var_names=["heads.1.bias"], kind="stats")) == 4
     plt.switch_backend("agg")
@@ -88,7 +106,14 @@ def test_a_history_works_in_arviz_and_survives_netcdf(tmp_path):
     plt.close("all")
     data.to_netcdf(str(tmp_path / "run.nc"))
     back = arviz().from_netcdf(str(tmp_path / "run.nc"))
-    for group in ("posterior", "prior", "log_likelihood", "posterior_predictive", "observed_data", "constant_data"):
+    for group in (
+        "posterior",
+        "prior",
+        "log_likelihood",
+        "posterior_predictive",
+        "observed_data",
+        "constant_data",
+    ):
         assert all(back[group][name].equals(data[group][name]) for name in data[group].data_vars)
     assert list(back["posterior"].attrs["approximation"]) == ["planted"] * 2
 
@@ -124,7 +149,9 @@ def test_a_program_is_exported_in_its_own_space_under_the_names_given():
 def test_linearised_schemes_export_linearised_predictions():
     with seeded(0):
         net = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1)).double()
-    learner = bcl.Learner(bcl.from_module(net, bcl.likelihoods.Gaussian(0.5)), bcl.Laplace(epochs=50, lr=0.05))
+    learner = bcl.Learner(
+        bcl.from_module(net, bcl.likelihoods.Gaussian(0.5)), bcl.Laplace(epochs=50, lr=0.05)
+    )
     learner.update(X, Y)
     simulated = learner.to_arviz(X[:5], draws=400)["posterior_predictive"]["y"]
     np.testing.assert_allclose(simulated.std("draw")[0], learner.predict(X[:5]).std, rtol=0.15)
@@ -133,38 +160,57 @@ def test_linearised_schemes_export_linearised_predictions():
 def test_choosing_a_unit_chooses_its_incoming_and_outgoing_weights():
     learner = two_tasks()[0][-1]
     whole = learner.to_arviz(draws=5)["posterior"]
-    part = learner.to_arviz(draws=5, sites=["body.*.weight", "heads.1"], units={"unit_0": [4, 1]})["posterior"]
+    part = learner.to_arviz(draws=5, sites=["body.*.weight", "heads.1"], units={"unit_0": [4, 1]})[
+        "posterior"
+    ]
     assert list(part.data_vars) == ["body.body.weight", "heads.1.weight", "heads.1.bias"]
     for site in ("body.body.weight", "heads.1.weight"):
         assert part[site].equals(whole[site].sel(unit_0=[4, 1]))
 
 
 def test_particles_keep_their_weights_and_distinct_ones_are_counted():
-    values = torch.tensor([[[0.0, 1.0]], [[1.0, -2.0]], [[1.0, -2.0]], [[10.0, 5.0]]], dtype=torch.float64)
+    values = torch.tensor(
+        [[[0.0, 1.0]], [[1.0, -2.0]], [[1.0, -2.0]], [[10.0, 5.0]]], dtype=torch.float64
+    )
     particles = Particles({"weight": values}, torch.tensor([0.7, 0.1, 0.15, 0.05]).log())
     posterior = linear(Given(particles)).to_arviz(draws=1000)["posterior"]
-    np.testing.assert_allclose(posterior["weight"].mean("draw")[0], particles.mean["weight"], rtol=1e-6)
-    np.testing.assert_allclose(posterior["weight"].var("draw")[0], particles.variance["weight"], rtol=1e-6)
+    np.testing.assert_allclose(
+        posterior["weight"].mean("draw")[0], particles.mean["weight"], rtol=1e-6
+    )
+    np.testing.assert_allclose(
+        posterior["weight"].var("draw")[0], particles.variance["weight"], rtol=1e-6
+    )
     assert (posterior.attrs["particles"], posterior.attrs["distinct_particles"]) == (4, 3)
 
 
 def test_a_narrow_guide_gets_no_rhat_and_is_flagged_by_pareto_k(exported):
-    mean_field = Gaussian.from_diagonal({"weight": MEAN[None]}, {"weight": COVARIANCE.inverse().diag()[None]})
+    mean_field = Gaussian.from_diagonal(
+        {"weight": MEAN[None]}, {"weight": COVARIANCE.inverse().diag()[None]}
+    )
     with pytest.warns(bcl.InferenceWarning, match="Pareto"):
         narrow = linear(Given(mean_field)).to_arviz(X, Y, draws=4000, pareto_k=True)
     assert narrow["posterior"].attrs["pareto_k"] > 0.7 > exported["posterior"].attrs["pareto_k"]
-    assert narrow["posterior"].sizes["chain"] == 1  # cut into several, the draws would earn an R-hat of 1.00
+    assert (
+        narrow["posterior"].sizes["chain"] == 1
+    )  # cut into several, the draws would earn an R-hat of 1.00
     assert arviz().summary(narrow, round_to="none")["r_hat"].isna().all()
     evidence = stats.multivariate_normal.logpdf(Y, cov=X @ X.T + 0.25 * torch.eye(40))
     np.testing.assert_allclose(exported["sample_stats"]["log_ratio"], evidence, atol=1e-4)
 
 
 def test_pareto_k_of_a_history_uses_the_tasks_seen_so_far(exact):
-    learner, history, tasks = bcl.Learner(exact.model, exact.scheme), [], [Task(X[:20], Y[:20]), Task(X[20:], Y[20:])]
+    learner, history, tasks = (
+        bcl.Learner(exact.model, exact.scheme),
+        [],
+        [Task(X[:20], Y[:20]), Task(X[20:], Y[20:])],
+    )
     for task in tasks:
         learner.update(task.x, task.y)
         history.append(learner.snapshot())
-    assert bcl.to_arviz(history, tasks, draws=100, pareto_k=True)["posterior"].attrs["pareto_k"] == [-np.inf] * 2
+    assert (
+        bcl.to_arviz(history, tasks, draws=100, pareto_k=True)["posterior"].attrs["pareto_k"]
+        == [-np.inf] * 2
+    )
 
 
 def test_log_likelihood_is_opt_in_and_computed_in_chunks(exact, monkeypatch):
@@ -173,7 +219,9 @@ def test_log_likelihood_is_opt_in_and_computed_in_chunks(exact, monkeypatch):
     monkeypatch.setattr(draws, "_VALUES_AT_ONCE", 8)
     monkeypatch.setattr(exact.model, "chunk_size", lambda count: 16)
     monkeypatch.setattr(
-        exact.model, "log_likelihood", lambda *given: shapes.append(whole(*given).shape) or whole(*given)
+        exact.model,
+        "log_likelihood",
+        lambda *given: shapes.append(whole(*given).shape) or whole(*given),
     )
     data = exact.to_arviz(X, Y, draws=10, log_likelihood=True)
     assert max(shapes) == (4, 16)
@@ -183,7 +231,9 @@ def test_log_likelihood_is_opt_in_and_computed_in_chunks(exact, monkeypatch):
 
 
 def test_an_oversized_export_is_refused_with_its_size(exact):
-    with pytest.raises(bcl.InputError, match=r"124 GiB \(parameters 4, predictions 80, log-likelihood 40\)"):
+    with pytest.raises(
+        bcl.InputError, match=r"124 GiB \(parameters 4, predictions 80, log-likelihood 40\)"
+    ):
         exact.to_arviz(X, Y, draws=2**27, log_likelihood=True)
 
 

@@ -33,11 +33,15 @@ def test_accuracy_ece_and_rmse_equal_values_worked_on_paper():
     probs, y = [[0.9, 0.1], [0.1, 0.9], [0.62, 0.38], [0.0, 1.0]], [0, 0, 0, 1]
     assert metrics.accuracy(probs, y) == 0.75
     assert metrics.ece(probs, y) == pytest.approx((2 * 0.4 + 0.38 + 0) / 4)
-    assert metrics.rmse([[1.0], [5.0]], [4.0, 1.0]) == pytest.approx(math.sqrt(12.5))  # no broadcasting
+    assert metrics.rmse([[1.0], [5.0]], [4.0, 1.0]) == pytest.approx(
+        math.sqrt(12.5)
+    )  # no broadcasting
 
 
 def test_intervals_of_a_calibrated_normal_have_their_coverage():
     generator, rows = np.random.default_rng(0), 10_000
     std = generator.uniform(1, 3, rows)
-    count, expected, observed = metrics.interval_bins(np.ones(rows), std, generator.normal(1, std)).T
+    count, expected, observed = metrics.interval_bins(
+        np.ones(rows), std, generator.normal(1, std)
+    ).T
     assert observed / count == pytest.approx(expected / count, abs=4 * 0.5 / math.sqrt(rows))

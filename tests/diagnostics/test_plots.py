@@ -16,15 +16,23 @@ def result():
 def test_each_scheme_has_its_own_colour_under_any_label():
     assert len({style.colour(name) for name in BUILT_IN}) == len(BUILT_IN)
     for name, scheme in BUILT_IN.items():
-        assert style.colour(name) == style.colour(scheme.__name__) == style.colour(f"{name}:lr=0.1+random:40")
+        assert (
+            style.colour(name)
+            == style.colour(scheme.__name__)
+            == style.colour(f"{name}:lr=0.1+random:40")
+        )
     first, second = style.looks(["vcl", "vcl:lr=1"]).values()
     assert first["color"] == second["color"] and first["marker"] != second["marker"]
 
 
 def test_tiles_show_the_weights_of_active_units_first(result):
-    means, sds = (axis.images[0].get_array() for axis in bcl.plots.incoming(result, units=3).axes[:2])
+    means, sds = (
+        axis.images[0].get_array() for axis in bcl.plots.incoming(result, units=3).axes[:2]
+    )
     np.testing.assert_allclose(means.compressed().reshape(2, 6), [[10, 0, 0, 10, 0, 0], [0] * 6])
-    np.testing.assert_allclose(sds.compressed().reshape(2, 6), [[0.01] * 4 + [1] * 2] * 2, rtol=1e-5)
+    np.testing.assert_allclose(
+        sds.compressed().reshape(2, 6), [[0.01] * 4 + [1] * 2] * 2, rtol=1e-5
+    )
 
 
 def test_densities_peak_at_the_outgoing_means(result):

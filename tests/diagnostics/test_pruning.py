@@ -50,7 +50,11 @@ def test_planted_dead_units_are_found_exactly_and_the_smaller_network_is_the_sam
     assert result.layers == ["0", "2"]
     assert (result.active("0"), result.active(-1)) == ([1, 2, 4, 5, 6], [0, 3, 4, 5])
     small = result.module()
-    assert [(part.in_features, part.out_features) for part in small[::2]] == [(5, 5), (5, 4), (4, 3)]
+    assert [(part.in_features, part.out_features) for part in small[::2]] == [
+        (5, 5),
+        (5, 4),
+        (4, 3),
+    ]
     torch.testing.assert_close(small(x), mean_outputs(learner, x))
     assert net[0].weight.shape == learner.model.module[0].weight.shape == (8, 5)
 
@@ -62,7 +66,9 @@ def test_channels_are_followed_through_batchnorm_pooling_and_flattening():
     )
     net[1].running_mean.normal_()
     x, means = torch.randn(10, 1, 8, 8), killed(net, [(0, 3, [2]), (3, 7, [0])])
-    learner = plant(net, {site: mean for site, mean in means.items() if not site.startswith("1.")}, x)
+    learner = plant(
+        net, {site: mean for site, mean in means.items() if not site.startswith("1.")}, x
+    )
     result = bcl.pruning(learner, [(x, mean_outputs(learner, x).argmax(1))], draws=4)
     assert (result.active(0), result.active(1)) == ([0, 1, 3], [1, 2])
     small = result.module()
@@ -73,7 +79,10 @@ def test_channels_are_followed_through_batchnorm_pooling_and_flattening():
 
 def test_a_silenced_unit_is_pruned_although_its_incoming_weights_have_moved():
     net = nn.Sequential(nn.Linear(3, 2), nn.ReLU(), nn.Linear(2, 2))
-    means = {"0.weight": torch.tensor([[1.0] * 3, [-1.0] * 3]), "2.weight": torch.tensor([[1.0, NAN], [-1.0, NAN]])}
+    means = {
+        "0.weight": torch.tensor([[1.0] * 3, [-1.0] * 3]),
+        "2.weight": torch.tensor([[1.0, NAN], [-1.0, NAN]]),
+    }
     learner = plant(net, means, torch.rand(5, 3))
     assert bcl.pruning(learner).active() == [0]
     assert bcl.pruning(learner, snr=0).active() == [0, 1]
@@ -86,9 +95,13 @@ def test_statistics_equal_their_definitions(run):
     assert units.loc[1, "kl_previous"].tolist() == pytest.approx([0, 0, 0, 0, kl, 0])
     assert units.loc[(1, 4), "snr"] == pytest.approx(10 / (0.01 * math.sqrt(5)))
     assert units.loc[(1, 4), "outgoing_snr"] == pytest.approx(1000)
-    assert units["outgoing_mass"][[(0, 1), (1, 1), (1, 0)]].tolist() == pytest.approx([100.0002, 200.0004, 0.0004])
+    assert units["outgoing_mass"][[(0, 1), (1, 1), (1, 0)]].tolist() == pytest.approx(
+        [100.0002, 200.0004, 0.0004]
+    )
     spreads = run[1][1][0].std(0)[:2]  # units 1 and 4 pass on x₀ and x₁ with equal weights
-    assert units["contribution"][[(1, 1), (1, 4)]].tolist() == pytest.approx(spreads / spreads.max(), rel=1e-4)
+    assert units["contribution"][[(1, 1), (1, 4)]].tolist() == pytest.approx(
+        spreads / spreads.max(), rel=1e-4
+    )
     assert run[2].sensitivity([kl - 1, kl + 1]).to_numpy().tolist() == [[2], [0]]
 
 
@@ -111,7 +124,9 @@ def test_ablation_keeps_accuracy_longest_in_the_order_of_kl(run):
     assert accuracy["kl", 2] == pytest.approx(accuracy["kl", 6], abs=0.006)
     assert accuracy["kl", 2] > 0.98 and accuracy["random", 2] < 0.9 and accuracy["kl", 0] < 0.6
     x, y, head = tasks[1]
-    assert result.removal["nll"][1] == pytest.approx(-float(history[-1].predict(x, head).log_prob(y).mean()), rel=0.1)
+    assert result.removal["nll"][1] == pytest.approx(
+        -float(history[-1].predict(x, head).log_prob(y).mean()), rel=0.1
+    )
 
 
 def test_a_count_that_the_ablation_refutes_says_so(run):
@@ -135,7 +150,9 @@ def test_the_smaller_network_keeps_every_head(run):
 def test_regression_under_a_kronecker_posterior_is_scored_at_the_mode():
     x = torch.randn(60, 2)
     y = x.sum(1)
-    model = bcl.from_module(nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1)), bcl.likelihoods.Gaussian())
+    model = bcl.from_module(
+        nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1)), bcl.likelihoods.Gaussian()
+    )
     learner = bcl.Learner(model, bcl.Laplace(covariance="kronecker", epochs=30, lr=0.05))
     learner.update(x, y)
     rmse = (learner.predict(x).mean - y).square().mean().sqrt()

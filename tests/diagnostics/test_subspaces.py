@@ -11,7 +11,8 @@ from bayes_cl.diagnostics.subspaces import capacity, spectrum
 def run(alpha):
     tasks = linear_tasks(count=2, rows=2, width=7)
     learner = bcl.Learner(
-        bcl.from_module(nn.Linear(7, 1).double(), bcl.likelihoods.Gaussian(1.0)), bcl.OWM(alpha=alpha)
+        bcl.from_module(nn.Linear(7, 1).double(), bcl.likelihoods.Gaussian(1.0)),
+        bcl.OWM(alpha=alpha),
     )
     history = [learner.update(*task) and learner.snapshot() for task in tasks]
     return bcl.subspaces(history, tasks), history, tasks
@@ -21,7 +22,10 @@ def test_each_row_protects_one_direction_and_the_basis_is_that_of_qr():
     result, _, tasks = run(1e-8)
     assert list(result.frame["protected"]) == [2, 4]
     assert list(result.frame["free"]) == pytest.approx([6 / 8, 4 / 8], abs=1e-5)
-    ours, qr = result.bases["weight", 1], torch.linalg.qr(design(torch.cat([x for x, _ in tasks])).T).Q
+    ours, qr = (
+        result.bases["weight", 1],
+        torch.linalg.qr(design(torch.cat([x for x, _ in tasks])).T).Q,
+    )
     assert_close(ours @ ours.T, qr @ qr.T)
     assert result.frame["drift"][1] < 1e-6
 

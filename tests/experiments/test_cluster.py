@@ -9,7 +9,7 @@ from distributed import Client
 from toy_runs import blobs, line_table, own_file, skip_reports, updates
 
 import bayes_cl as bcl
-from bayes_cl.experiments import pools
+from bayes_cl.experiments.runs import pools
 from bayes_cl.randomness import derive_seed
 
 SWEEP = """
@@ -23,8 +23,25 @@ schemes."mine.py:Watched".lr = [0.01, 0.05]
 @pytest.fixture
 def cluster(tmp_path):
     dask, file = [sys.executable, "-m", "dask"], tmp_path / "scheduler.json"
-    shared = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0", "--scheduler-file", file]
-    worker = [*dask, "worker", "--no-nanny", "--nthreads", "2", "--local-directory", tmp_path / "dask", *shared]
+    shared = [
+        "--host",
+        "127.0.0.1",
+        "--no-dashboard",
+        "--dashboard-address",
+        "127.0.0.1:0",
+        "--scheduler-file",
+        file,
+    ]
+    worker = [
+        *dask,
+        "worker",
+        "--no-nanny",
+        "--nthreads",
+        "2",
+        "--local-directory",
+        tmp_path / "dask",
+        *shared,
+    ]
     commands = [[*dask, "scheduler", "--port", "0", *shared], worker, worker]
     processes = [subprocess.Popen(command, cwd=tmp_path) for command in commands]
     try:
@@ -38,7 +55,9 @@ def cluster(tmp_path):
             process.wait()
 
 
-def test_a_cluster_gives_the_local_figures_though_a_worker_is_killed(cluster, tmp_path, monkeypatch):
+def test_a_cluster_gives_the_local_figures_though_a_worker_is_killed(
+    cluster, tmp_path, monkeypatch
+):
     skip_reports(monkeypatch)
     address, workers = cluster
     line_table(tmp_path / "line.csv")
@@ -59,4 +78,9 @@ def test_a_scheduler_that_does_not_answer_is_named(monkeypatch):
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         with pytest.raises(bcl.InputError, match="no Dask scheduler answers"):
-            bcl.compare(blobs(), "finetune", scheduler=f"tcp://127.0.0.1:{silent.getsockname()[1]}", progress=False)
+            bcl.compare(
+                blobs(),
+                "finetune",
+                scheduler=f"tcp://127.0.0.1:{silent.getsockname()[1]}",
+                progress=False,
+            )

@@ -8,15 +8,17 @@ from sklearn.metrics import log_loss
 from toy_runs import blob_rows, blobs, line_table
 
 import bayes_cl as bcl
-from bayes_cl.experiments.arms import Arm
-from bayes_cl.experiments.networks import Network
+from bayes_cl.experiments.inputs.arms import Arm
+from bayes_cl.experiments.inputs.networks import Network
 from bayes_cl.schemes import BUILT_IN
 
 QUICK = bcl.EWC(epochs=4, batch_size=8, lr=0.05)
 
 
 def compare(data, schemes=QUICK, **settings):
-    return bcl.compare(data, schemes, **{"model": Network([6]), "seeds": 1, "progress": False} | settings)
+    return bcl.compare(
+        data, schemes, **{"model": Network([6]), "seeds": 1, "progress": False} | settings
+    )
 
 
 @dataclass
@@ -46,8 +48,12 @@ def test_figures_are_those_of_a_loop_written_by_hand():
         learner.update(new.x, new.y, new.head)
         for index, task in enumerate(stream[: after + 1]):
             probs = learner.predict(task.test_x, task.head).probs
-            assert values[after, index, "accuracy"] == pytest.approx((probs.argmax(1) == task.test_y).double().mean())
-            assert values[after, index, "nll"] == pytest.approx(log_loss(task.test_y, probs[:, 1]), rel=1e-4)
+            assert values[after, index, "accuracy"] == pytest.approx(
+                (probs.argmax(1) == task.test_y).double().mean()
+            )
+            assert values[after, index, "nll"] == pytest.approx(
+                log_loss(task.test_y, probs[:, 1]), rel=1e-4
+            )
 
 
 def test_class_incremental_prediction_never_receives_the_task(monkeypatch):
@@ -60,9 +66,14 @@ def test_class_incremental_prediction_never_receives_the_task(monkeypatch):
     monkeypatch.setattr(bcl.Learner, "predict", watched)
     results = compare(blobs("class"), {"finetune": bcl.FineTune(epochs=10, batch_size=8, lr=0.05)})
     assert set(asked) == {(None, 6)}
-    assert results.summary().loc["finetune", "accuracy"] < 0.5  # told the task, it could not fall below a half
+    assert (
+        results.summary().loc["finetune", "accuracy"] < 0.5
+    )  # told the task, it could not fall below a half
     assert "class-incremental" in repr(results)
-    assert results.summary().loc["finetune", ["scenario", "prediction"]].tolist() == ["class", "mean"]
+    assert results.summary().loc["finetune", ["scenario", "prediction"]].tolist() == [
+        "class",
+        "mean",
+    ]
 
 
 def test_scrambling_the_test_labels_changes_no_fitted_state():
@@ -87,15 +98,21 @@ def test_validation_trains_without_its_rows_and_never_reads_the_test_rows():
 
 def test_seeds_are_paired_across_schemes_and_decide_the_first_weights():
     results = compare(blobs(), {"a": QUICK, "b": QUICK}, seeds=2)
-    assert np.array_equal(results.matrices("a", "nll"), results.matrices("b", "nll"), equal_nan=True)
+    assert np.array_equal(
+        results.matrices("a", "nll"), results.matrices("b", "nll"), equal_nan=True
+    )
     assert results.summary().loc["a", "nll_se"] > 0
     assert results.summary(relative_to="a").loc["b", ["nll", "nll_se"]].tolist() == [0, 0]
     first, again, other = (Network().build(blobs(), seed).weights(1) for seed in (0, 0, 1))
-    assert all(first[name].equal(again[name]) and not first[name].equal(other[name]) for name in first)
+    assert all(
+        first[name].equal(again[name]) and not first[name].equal(other[name]) for name in first
+    )
 
 
 def test_scoring_only_at_the_end_gives_the_same_final_figures():
-    each, last = (compare(blobs(), "laplace:epochs=2+random:4", evaluate=when) for when in ("each", "last"))
+    each, last = (
+        compare(blobs(), "laplace:epochs=2+random:4", evaluate=when) for when in ("each", "last")
+    )
     assert last.frame.equals(each.frame.query("after_task == 2").reset_index(drop=True))
     assert "forgetting %" in each.table() and "forgetting %" not in last.table()
 
@@ -114,7 +131,9 @@ def test_regression_is_scored_in_the_users_units(tmp_path):
     results = compare(stream, "laplace", model=Network([]))
     summary, sampling = results.summary().loc["laplace"], 4 / math.sqrt(2 * 225)
     assert summary["rmse"] == pytest.approx(10, rel=sampling)
-    assert summary["nll"] == pytest.approx(math.log(10 * math.sqrt(2 * math.pi * math.e)), abs=sampling)
+    assert summary["nll"] == pytest.approx(
+        math.log(10 * math.sqrt(2 * math.pi * math.e)), abs=sampling
+    )
     bins = results.reliability()
     assert bins["observed"].tolist() == pytest.approx(bins["expected"].tolist(), abs=4 * 0.5 / 15)
     sds = results.contraction().query("site == '0.weight'")["median"].to_numpy()
@@ -124,7 +143,13 @@ def test_regression_is_scored_in_the_users_units(tmp_path):
 def test_notes_warnings_and_details_stay_with_the_results(tmp_path):
     class Doubtful:
         def update(self, model, prior, tasks, seed):
-            info = bcl.Info("a point", "mean", details={"trace": torch.ones(2)}, warnings=("doubt",), note="cheats")
+            info = bcl.Info(
+                "a point",
+                "mean",
+                details={"trace": torch.ones(2)},
+                warnings=("doubt",),
+                note="cheats",
+            )
             return QUICK.update(model, prior, tasks, seed)[0], info
 
     with pytest.warns(bcl.InferenceWarning, match="Doubtful .seed 0. warning: doubt"):

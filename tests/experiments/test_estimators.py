@@ -50,31 +50,47 @@ def test_partial_fits_give_the_conjugate_predictive():
 def test_predictions_follow_the_units_of_y(noise):
     x, y = line()
     mean, std = bcl.ContinualRegressor(noise=noise).fit(x, y).predict(x, return_std=True)
-    other = bcl.ContinualRegressor(noise=noise and 1000 * noise).fit(x, 1000 * y + 5e4).predict(x, return_std=True)
+    other = (
+        bcl.ContinualRegressor(noise=noise and 1000 * noise)
+        .fit(x, 1000 * y + 5e4)
+        .predict(x, return_std=True)
+    )
     np.testing.assert_allclose(other, [1000 * mean + 5e4, 1000 * std], rtol=1e-6)
     assert std.mean() == pytest.approx(0.3, rel=0.2)  # twice the sd of an estimate from 60 rows
 
 
 @pytest.mark.parametrize(
-    "scheme", [bcl.Laplace(), bcl.VCL(), bcl.ADF(), bcl.SMC(particles=200), bcl.OWM()], ids=lambda s: type(s).__name__
+    "scheme",
+    [bcl.Laplace(), bcl.VCL(), bcl.ADF(), bcl.SMC(particles=200), bcl.OWM()],
+    ids=lambda s: type(s).__name__,
 )
 def test_any_scheme_learns_and_pickles(scheme):
     x, y = blobs()
-    classifier = bcl.ContinualClassifier(scheme, random_state=0).fit(x[:45], y[:45]).partial_fit(x[45:], y[45:])
+    classifier = (
+        bcl.ContinualClassifier(scheme, random_state=0)
+        .fit(x[:45], y[:45])
+        .partial_fit(x[45:], y[45:])
+    )
     assert classifier.score(x, y) > 0.95
-    np.testing.assert_array_equal(pickle.loads(pickle.dumps(classifier)).predict_proba(x), classifier.predict_proba(x))
+    np.testing.assert_array_equal(
+        pickle.loads(pickle.dumps(classifier)).predict_proba(x), classifier.predict_proba(x)
+    )
 
 
 def test_hidden_layers_learn_what_a_line_cannot():
     x = np.random.default_rng(0).normal(size=(200, 2))
     y = x[:, 0] * x[:, 1] > 0
     network = bcl.ContinualClassifier(bcl.Laplace(lr=0.03), hidden=(16,), random_state=0)
-    assert bcl.ContinualClassifier().fit(x, y).score(x, y) < 0.7 < 0.9 < network.fit(x, y).score(x, y)
+    assert (
+        bcl.ContinualClassifier().fit(x, y).score(x, y) < 0.7 < 0.9 < network.fit(x, y).score(x, y)
+    )
 
 
 def test_uncertainty_falls_with_data():
     x, y = blobs()
-    classifier = bcl.ContinualClassifier(random_state=0).partial_fit(x[:6], y[:6], classes=["cat", "ant", "bee"])
+    classifier = bcl.ContinualClassifier(random_state=0).partial_fit(
+        x[:6], y[:6], classes=["cat", "ant", "bee"]
+    )
     before = classifier.predict_proba(x, return_std=True)[1]
     after = classifier.partial_fit(x[6:], y[6:]).predict_proba(x, return_std=True)[1]
     assert after.shape == (90, 3)
@@ -108,7 +124,9 @@ def logistic(x, y=None):
 def test_an_own_model_in_a_grid_search():
     x, y = blobs()
     x, y = pd.DataFrame(x[y != "cat"], columns=["a", "b"]), y[y != "cat"]
-    pipeline = make_pipeline(StandardScaler(), bcl.ContinualClassifier(model=bcl.from_pyro(logistic), random_state=0))
+    pipeline = make_pipeline(
+        StandardScaler(), bcl.ContinualClassifier(model=bcl.from_pyro(logistic), random_state=0)
+    )
     grid = {"continualclassifier__scheme": [bcl.Laplace(), bcl.Laplace(covariance="diagonal")]}
     search = GridSearchCV(pipeline, grid, cv=2, error_score="raise").fit(x, y)
     assert search.best_score_ == 1

@@ -12,7 +12,7 @@ from toy_runs import blobs, line_table, own_file, skip_reports, updates
 
 import bayes_cl as bcl
 from bayes_cl.cli import main
-from bayes_cl.experiments.networks import Network
+from bayes_cl.experiments.inputs.networks import Network
 from bayes_cl.randomness import derive_seed
 
 QUICK = "ewc:epochs=2"
@@ -24,7 +24,11 @@ def _quick(monkeypatch):
 
 
 def compare(schemes=QUICK, data=None, **settings):
-    return bcl.compare(data or blobs(), schemes, **{"model": Network([6]), "seeds": 1, "progress": False} | settings)
+    return bcl.compare(
+        data or blobs(),
+        schemes,
+        **{"model": Network([6]), "seeds": 1, "progress": False} | settings,
+    )
 
 
 def contents(folder):
@@ -32,17 +36,37 @@ def contents(folder):
 
 
 def test_after_kill_9_the_same_command_goes_on_to_the_same_figures(tmp_path):
-    words = ["compare", str(line_table(tmp_path / "line.csv")), "--target", "y", "--task-column", "site"]
-    words += ["--schemes", f"{own_file(tmp_path)}:Watched", "--coreset", "random:3", "--seeds", "2", "--workers", "1"]
+    words = [
+        "compare",
+        str(line_table(tmp_path / "line.csv")),
+        "--target",
+        "y",
+        "--task-column",
+        "site",
+    ]
+    words += [
+        "--schemes",
+        f"{own_file(tmp_path)}:Watched",
+        "--coreset",
+        "random:3",
+        "--seeds",
+        "2",
+        "--workers",
+        "1",
+    ]
     (tmp_path / "fuse").write_text(f"0.05 {derive_seed(1, 2)}")  # the last task of the second seed
     program = "import sys; from bayes_cl.cli import main; main(sys.argv[1:])"
-    killed = subprocess.run([sys.executable, "-c", program, *words, "--out", tmp_path / "resumed"], check=False)
+    killed = subprocess.run(
+        [sys.executable, "-c", program, *words, "--out", tmp_path / "resumed"], check=False
+    )
     assert killed.returncode == -signal.SIGKILL
     before = len(updates(tmp_path))
     assert main([*words, "--out", str(tmp_path / "resumed")]) == 0
     assert len(updates(tmp_path)) == before + 2  # that task, and its refinement
     assert main([*words, "--out", str(tmp_path / "whole")]) == 0
-    assert (tmp_path / "resumed/results.csv").read_bytes() == (tmp_path / "whole/results.csv").read_bytes()
+    assert (tmp_path / "resumed/results.csv").read_bytes() == (
+        tmp_path / "whole/results.csv"
+    ).read_bytes()
     assert {path.suffix for path in (tmp_path / "resumed/runs").iterdir()} == {".json"}
 
 
@@ -55,7 +79,10 @@ def test_processes_give_the_same_figures_though_one_is_killed(tmp_path):
 
 
 def test_a_failing_run_is_recorded_while_the_others_finish(tmp_path):
-    with pytest.warns(bcl.InferenceWarning, match=r"failed: ZeroDivisionError: division by zero \(mine.py, line \d+\)"):
+    with pytest.warns(
+        bcl.InferenceWarning,
+        match=r"failed: ZeroDivisionError: division by zero \(mine.py, line \d+\)",
+    ):
         compare({"broken": f"{own_file(tmp_path)}:Broken", "sound": QUICK}, out=tmp_path / "out")
     results = bcl.Results.load(tmp_path / "out")
     assert "return 1 / 0" in results.runs[0].traceback
@@ -147,7 +174,9 @@ def test_a_folder_that_holds_anything_else_is_left_as_it_is(tmp_path):
 def test_a_folder_from_before_a_setting_existed_goes_on_only_under_its_default(tmp_path):
     def run(seeds, **settings):
         stream = bcl.data.split_digits()[:1]
-        return bcl.compare(stream, {"owm": bcl.OWM(**settings)}, model=bcl.Network(()), seeds=seeds, out=tmp_path)
+        return bcl.compare(
+            stream, {"owm": bcl.OWM(**settings)}, model=bcl.Network(()), seeds=seeds, out=tmp_path
+        )
 
     run(1)
     header = json.loads((tmp_path / "experiment.json").read_text())

@@ -2,7 +2,7 @@ import pytest
 from toy_runs import blobs, line_table
 
 import bayes_cl as bcl
-from bayes_cl.experiments.own_models import build_model
+from bayes_cl.experiments.inputs.own_models import build_model
 
 MODELS = """
 import numpyro
@@ -68,21 +68,31 @@ def test_a_regression_model_is_refused_for_class_labels(file):
 
 
 def test_a_factory_is_sized_by_the_stream_and_seeded(file):
-    first, again, other = (build_model(f"{file}:network", blobs("class"), seed).weights(None) for seed in (0, 0, 1))
+    first, again, other = (
+        build_model(f"{file}:network", blobs("class"), seed).weights(None) for seed in (0, 0, 1)
+    )
     assert (first["0.weight"].shape, first["2.weight"].shape) == ((3, 2), (6, 3))
-    assert first["0.weight"].equal(again["0.weight"]) and not first["0.weight"].equal(other["0.weight"])
+    assert first["0.weight"].equal(again["0.weight"]) and not first["0.weight"].equal(
+        other["0.weight"]
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("netwrok", "did you mean network"), ("forgot_to_return", "not NoneType"), ("one_argument", "neither a program")],
+    [
+        ("netwrok", "did you mean network"),
+        ("forgot_to_return", "not NoneType"),
+        ("one_argument", "neither a program"),
+    ],
 )
 def test_what_is_not_a_model_is_refused_by_name(file, name, cause):
     with pytest.raises(bcl.InputError, match=cause):
         build_model(f"{file}:{name}", blobs())
 
 
-@pytest.mark.parametrize(("source", "cause"), [("\nimport absent", "absent.*bad.py, line 2"), ("def (", "line 1")])
+@pytest.mark.parametrize(
+    ("source", "cause"), [("\nimport absent", "absent.*bad.py, line 2"), ("def (", "line 1")]
+)
 def test_a_file_that_cannot_run_is_refused_with_its_line(source, cause, tmp_path):
     (tmp_path / "bad.py").write_text(source)
     with pytest.raises(bcl.InputError, match=cause):

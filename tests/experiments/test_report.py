@@ -35,9 +35,15 @@ class Failing:
 @pytest.fixture(scope="module")
 def results():
     stream = replace(bcl.data.split_digits()[:2], name=ODD)
-    schemes = {ODD: bcl.FineTune(epochs=1), "failing": Failing(), "laplace": bcl.Laplace(epochs=10, lr=0.02)}
+    schemes = {
+        ODD: bcl.FineTune(epochs=1),
+        "failing": Failing(),
+        "laplace": bcl.Laplace(epochs=10, lr=0.02),
+    }
     with pytest.warns(bcl.InferenceWarning, match="luck"):
-        return bcl.compare(stream, schemes, seeds=2, progress=False, command="bayes-cl compare '<i>.csv'")
+        return bcl.compare(
+            stream, schemes, seeds=2, progress=False, command="bayes-cl compare '<i>.csv'"
+        )
 
 
 def test_a_comparison_is_one_offline_page_in_which_names_stay_text(results, tmp_path):
@@ -45,7 +51,9 @@ def test_a_comparison_is_one_offline_page_in_which_names_stay_text(results, tmp_
     page = Reader((tmp_path / "report.html").read_text("utf-8"))
     assert page.tags.count("img") == 6 and not {"i", "script", "link"} & set(page.tags)
     assert all(link.startswith(("data:", "#")) for link in page.links)
-    assert all(text in page.text for text in (ODD, "no <i>luck</i>", results.command, "task-incremental"))
+    assert all(
+        text in page.text for text in (ODD, "no <i>luck</i>", results.command, "task-incremental")
+    )
     notebook = Reader(results._repr_html_())
     assert "i" not in notebook.tags and notebook.text.index("laplace") < notebook.text.rindex(ODD)
 
@@ -64,7 +72,10 @@ def test_curves_average_the_tasks_so_far(results):
 
 
 def test_a_comparison_in_which_everything_failed_says_why(results, tmp_path):
-    write_comparison(replace(results, runs=tuple(run for run in results.runs if run.error)), tmp_path / "report.html")
+    write_comparison(
+        replace(results, runs=tuple(run for run in results.runs if run.error)),
+        tmp_path / "report.html",
+    )
     assert "no <i>luck</i>" in Reader((tmp_path / "report.html").read_text("utf-8")).text
 
 

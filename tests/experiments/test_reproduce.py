@@ -14,18 +14,41 @@ def test_each_preset_is_a_valid_comparison_and_its_claims_have_rows(name, monkey
     images = torch.rand(40, 784), torch.arange(40) % 10
     monkeypatch.setattr("bayes_cl.data.images._load", lambda *place: (images, images))
     preset = PRESETS[name]
-    assert set(preset.published) <= set(Comparison(preset.stream(None), preset.arms, preset.model).arms)
+    assert set(preset.published) <= set(
+        Comparison(preset.stream(None), preset.arms, preset.model).arms
+    )
 
 
 def test_the_command_prints_ours_beside_the_published_and_resumes(tmp_path, monkeypatch, capsys):
     claims = {"owm": (Claim(91.5, "one paper"), Claim(92, "another", checked=True))}
     arms = {"owm": bcl.OWM(), "never run": bcl.SMC()}
-    preset = Preset("Digits.", lambda folder: bcl.data.split_digits("class"), bcl.Network(()), arms, claims)
+    preset = Preset(
+        "Digits.", lambda folder: bcl.data.split_digits("class"), bcl.Network(()), arms, claims
+    )
     monkeypatch.setitem(PRESETS, "digits", preset)
-    command = ["reproduce", "digits", "--only", "owm", "--seeds", "2", "--workers", "1", "--out", str(tmp_path)]
+    command = [
+        "reproduce",
+        "digits",
+        "--only",
+        "owm",
+        "--seeds",
+        "2",
+        "--workers",
+        "1",
+        "--out",
+        str(tmp_path),
+    ]
     assert main(command) == 0
-    printed, accuracy = capsys.readouterr().out, bcl.Results.load(tmp_path).summary().loc["owm", "accuracy"]
-    for part in (f"{100 * accuracy:.2f} ±", "91.5* (one paper); 92 (another)", "not checked", "torch "):
+    printed, accuracy = (
+        capsys.readouterr().out,
+        bcl.Results.load(tmp_path).summary().loc["owm", "accuracy"],
+    )
+    for part in (
+        f"{100 * accuracy:.2f} ±",
+        "91.5* (one paper); 92 (another)",
+        "not checked",
+        "torch ",
+    ):
         assert part in printed
 
     monkeypatch.setattr(bcl.Learner, "update", None)  # nothing is left to learn

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import bayes_cl as bcl
-from bayes_cl.experiments.spreadsheets import write_csv
+from bayes_cl.experiments.storage.spreadsheets import write_csv
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 
@@ -14,13 +14,17 @@ FORMAT_1 = Path(__file__).parent / "format_1"
 def test_results_of_format_1_still_load_and_summarise_as_their_csv_does():
     results, rows = bcl.Results.load(FORMAT_1), pd.read_csv(FORMAT_1 / "results.csv")
     pd.testing.assert_frame_equal(results.frame, rows)
-    accuracy = rows.query("metric == 'accuracy'").pivot(index="seed", columns=["after_task", "task"], values="value")
+    accuracy = rows.query("metric == 'accuracy'").pivot(
+        index="seed", columns=["after_task", "task"], values="value"
+    )
     final, summary = accuracy[1].mean(axis=1), results.summary().loc["finetune"]
     assert summary["accuracy"] == pytest.approx(final.mean())
     assert summary["accuracy_se"] == pytest.approx(abs(final[0] - final[1]) / 2)
     assert summary["forgetting"] == pytest.approx((accuracy[0, 0] - accuracy[1, 0]).mean())
     bins = results.reliability()
-    assert (bins["rows"] * bins["observed"]).sum() / bins["rows"].sum() == pytest.approx(final.mean())
+    assert (bins["rows"] * bins["observed"]).sum() / bins["rows"].sum() == pytest.approx(
+        final.mean()
+    )
 
 
 def test_folders_that_cannot_be_read_say_why(tmp_path):

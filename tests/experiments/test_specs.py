@@ -1,15 +1,18 @@
 import pytest
 
 import bayes_cl as bcl
-from bayes_cl.experiments.arms import Arm, name_arms
-from bayes_cl.experiments.specs import parse_coreset, parse_scheme
+from bayes_cl.experiments.inputs.arms import Arm, name_arms
+from bayes_cl.experiments.inputs.specs import parse_coreset, parse_scheme
 
 
 @pytest.mark.parametrize(
     ("spec", "scheme"),
     [
         ("VCL", bcl.VCL()),
-        ("laplace:covariance=kronecker,curvature_weight=6", bcl.Laplace(covariance="kronecker", curvature_weight=6)),
+        (
+            "laplace:covariance=kronecker,curvature_weight=6",
+            bcl.Laplace(covariance="kronecker", curvature_weight=6),
+        ),
         (" vcl: kl-weight = 1e-2, local=False, lr=none", bcl.VCL(kl_weight=0.01, local=False)),
         ("coreset-only:scheme=vcl", bcl.CoresetOnly(bcl.VCL())),
     ],
@@ -50,7 +53,12 @@ def test_arms_are_named_by_their_specs_and_share_what_they_do_not_set():
     arms = name_arms(given, "random:5", None)
     assert list(arms) == [*given[:2], "vcl:epochs=2", "si+random:3"]
     assert arms[given[0]].scheme == bcl.EWC(strength=1000)
-    coresets = [bcl.coresets.KCenter(budget=9, refine="head"), None, bcl.coresets.Random(5), bcl.coresets.Random(3)]
+    coresets = [
+        bcl.coresets.KCenter(budget=9, refine="head"),
+        None,
+        bcl.coresets.Random(5),
+        bcl.coresets.Random(3),
+    ]
     assert [arm.coreset for arm in arms.values()] == coresets
     with pytest.raises(bcl.InputError, match="vcl is given twice"):
         name_arms(["vcl", bcl.VCL()], None, None)

@@ -27,12 +27,23 @@ def write(folder, text):
 
 def test_the_best_of_each_group_is_tested_and_the_command_resumes(tmp_path, capsys, monkeypatch):
     skip_reports(monkeypatch)
-    words = ["sweep", str(write(tmp_path, HEAD + GRID)), "--out", str(out := tmp_path / "out"), "--workers", "1"]
+    words = [
+        "sweep",
+        str(write(tmp_path, HEAD + GRID)),
+        "--out",
+        str(out := tmp_path / "out"),
+        "--workers",
+        "1",
+    ]
     assert main(words) == 0
     assert "validation rows" in (printed := capsys.readouterr().out) and "test rows" in printed
     selection = pd.read_csv(out / "selection.csv")
     best = ["mine.py:Watched:lr=0.1", "mine.py:Watched:lr=0.1+random:3"]
-    assert selection.query("chosen")["scheme"].tolist() == bcl.Results.load(out / "test").schemes == best
+    assert (
+        selection.query("chosen")["scheme"].tolist()
+        == bcl.Results.load(out / "test").schemes
+        == best
+    )
     assert len(bcl.Results.load(out / "validation").finished()) == 2 * 2 * 2
     done = updates(tmp_path)
     assert main(words) == 0
@@ -40,11 +51,15 @@ def test_the_best_of_each_group_is_tested_and_the_command_resumes(tmp_path, caps
 
 
 def test_the_test_rows_have_no_say_in_the_choice(tmp_path):
-    path = write(tmp_path, HEAD.replace("seeds = 2", "seeds = 1").replace(', "random:3"', "") + GRID)
+    path = write(
+        tmp_path, HEAD.replace("seeds = 2", "seeds = 1").replace(', "random:3"', "") + GRID
+    )
     before = bcl.sweep(path, progress=False)
     table = pd.read_csv(tmp_path / "line.csv")
     for task in bcl.data.table(table, "y", "site"):
-        table.loc[task.test.rows.numpy(), "y"] = 1000 - table["y"]  # there, the fit that learns least is best
+        table.loc[task.test.rows.numpy(), "y"] = (
+            1000 - table["y"]
+        )  # there, the fit that learns least is best
     table.to_csv(tmp_path / "line.csv", index=False)
     after = bcl.sweep(path, progress=False)
     assert after.selection.equals(before.selection)
@@ -67,7 +82,10 @@ def test_the_test_rows_have_no_say_in_the_choice(tmp_path):
         (HEAD + "[schemes.vcl]\ncovariance = full", "not valid TOML.*line 11"),
         ('select = "accuracy"' + HEAD + GRID, "rmse, nll for regression"),
         ((HEAD + GRID).encode("utf-16"), "not UTF-8"),
-        (b"\xef\xbb\xbf" + HEAD.replace("\n", "\r\n").encode() + b"[schemes.vlc]", "did you mean vcl"),
+        (
+            b"\xef\xbb\xbf" + HEAD.replace("\n", "\r\n").encode() + b"[schemes.vlc]",
+            "did you mean vcl",
+        ),
     ],
 )
 def test_a_mistake_in_the_file_is_named_before_any_training(text, cause, tmp_path):

@@ -29,14 +29,21 @@ class Then(nn.Module):
         (Then(lambda outputs, x: outputs + 1e-6 * x[:, :1]), None, False),
         (Then(lambda outputs, x: outputs.add_(x[:, :1] > 1)), None, False),
         (Then(lambda outputs, x: outputs.flip(1)), None, False),
-        (Then(lambda outputs, x: outputs if outputs.max() < 2 else outputs.clamp_max(2)), None, False),
+        (
+            Then(lambda outputs, x: outputs if outputs.max() < 2 else outputs.clamp_max(2)),
+            None,
+            False,
+        ),
     ],
 )
 def test_a_readouts_draws_in_one_product_equal_those_made_one_by_one(net, select, fast):
     model = bcl.from_module(net.double(), bcl.likelihoods.Categorical(), select=select)
     task = prepared(model, 3 * torch.randn(9, 3), torch.zeros(9))
     theta = model.gaussian_prior([task]).sample(4)
-    expected = [model.forward({name: value[s] for name, value in theta.items()}, task.x, None) for s in range(4)]
+    expected = [
+        model.forward({name: value[s] for name, value in theta.items()}, task.x, None)
+        for s in range(4)
+    ]
     assert_close(model.outputs(theta, task), torch.stack(expected))
     assert (model._anatomy(task).readout is not None) == fast
 

@@ -8,9 +8,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import bayes_cl as bcl
-from bayes_cl.models import svi
-from bayes_cl.models.base import Plan
-from bayes_cl.models.chain import half_noise
+from bayes_cl.engines.svi import problems as svi
+from bayes_cl.engines.svi.plan import Plan
+from bayes_cl.models.networks.chain import half_noise
 from bayes_cl.posteriors import Gaussian
 
 CLASSES = bcl.likelihoods.Categorical()
@@ -65,14 +65,24 @@ def test_anything_more_than_dense_layers_in_a_row_is_no_chain(net):
     assert model.chain(prepared(model, torch.randn(5, 2, 2), torch.zeros(5))) is None
 
 
-@pytest.mark.parametrize("samples, used", [(1, 1), (3, 1), (2, 2)])  # used: how many of the heads have rows
+@pytest.mark.parametrize(
+    "samples, used", [(1, 1), (3, 1), (2, 2)]
+)  # used: how many of the heads have rows
 @pytest.mark.parametrize(
     "net, likelihood, heads",
     [
         (flat(mlp(4, 5, 3, 2)), CLASSES, [None]),
         (Net(lambda hidden, x: F.dropout(hidden.tanh(), training=False)), CLASSES, [None]),
-        (bcl.MultiHead(flat(nn.Linear(4, 5), nn.ReLU(inplace=True)), lambda: nn.Linear(5, 2)), CLASSES, [0, 1]),
-        (flat(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 1), nn.Tanh()), bcl.likelihoods.Gaussian(0.7), [None]),
+        (
+            bcl.MultiHead(flat(nn.Linear(4, 5), nn.ReLU(inplace=True)), lambda: nn.Linear(5, 2)),
+            CLASSES,
+            [0, 1],
+        ),
+        (
+            flat(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 1), nn.Tanh()),
+            bcl.likelihoods.Gaussian(0.7),
+            [None],
+        ),
         (flat(mlp(4, 3, 2)), Lopsided(), [None]),
         (flat(mlp(4, 3, 1)), bcl.likelihoods.Bernoulli(), [None]),
     ],
@@ -97,9 +107,15 @@ def test_the_gradient_by_hand_is_that_of_the_pyro_program_under_the_same_noise(
     for values in offsets:
         values.data.normal_(0, 0.3)
     widths = [model.weights(tasks[0].head)[link.bias].numel() for link in model.chain(tasks[0])]
-    noise = (part for _ in itertools.count() for part in half_noise(sum(widths), 7 * samples, offsets[0]).split(widths))
+    noise = (
+        part
+        for _ in itertools.count()
+        for part in half_noise(sum(widths), 7 * samples, offsets[0]).split(widths)
+    )
     # The layers get the chain's random numbers. The weights of a head without rows, which are drawn too, get none.
-    monkeypatch.setattr(torch, "randn_like", lambda like: 2 * next(noise).T if len(like) == 7 * samples else 0)
+    monkeypatch.setattr(
+        torch, "randn_like", lambda like: 2 * next(noise).T if len(like) == 7 * samples else 0
+    )
     with svi.isolated():
         for seed in range(2):  # the second time, its buffers have been used
             torch.manual_seed(seed)
@@ -107,4 +123,6 @@ def test_the_gradient_by_hand_is_that_of_the_pyro_program_under_the_same_noise(
             torch.manual_seed(seed)
             expected = problem.loss(problem.model, problem.guide, step)
             assert_close(loss, expected)
-            assert_close([offset.grad for offset in offsets], list(torch.autograd.grad(expected, offsets)))
+            assert_close(
+                [offset.grad for offset in offsets], list(torch.autograd.grad(expected, offsets))
+            )

@@ -5,15 +5,19 @@ from torch import nn
 from torch.testing import assert_close
 
 import bayes_cl as bcl
-from bayes_cl.models.curvature import gram, linearise
-from bayes_cl.models.likelihoods import Bernoulli, Categorical, Gaussian
+from bayes_cl.models.networks.curvature import gram, linearise
+from bayes_cl.models.networks.likelihoods import Bernoulli, Categorical, Gaussian
 from bayes_cl.task import Task
 
 
 class Tied(nn.Module):
     def __init__(self):
         super().__init__()
-        self.twice, self.norm, self.out = nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 3, bias=False)
+        self.twice, self.norm, self.out = (
+            nn.Linear(4, 4),
+            nn.LayerNorm(4),
+            nn.Linear(4, 3, bias=False),
+        )
 
     def forward(self, x):
         return self.out(self.norm(self.twice(self.twice(x).tanh())))
@@ -34,7 +38,10 @@ NETS = {
     "lone": (lambda: nn.Sequential(nn.Linear(4, 3), nn.Tanh()), (4,)),
     "lone without a bias": (lambda: nn.Linear(4, 3, bias=False), (4,)),
     "tied": (Tied, (4,)),
-    "sequence": (lambda: nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Flatten(), nn.Linear(6, 3)), (3, 2)),
+    "sequence": (
+        lambda: nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Flatten(), nn.Linear(6, 3)),
+        (3, 2),
+    ),
 }
 
 
@@ -61,13 +68,17 @@ def test_curvature_is_the_sum_of_each_rows_gauss_newton_matrix(kind, likelihood,
     for jacobian, output, y in zip(
         jacobians(model, task, point), model.forward(point, task.x, None), task.y, strict=True
     ):
-        hessian = torch.autograd.functional.hessian(lambda f, y=y: -likelihood.distribution(f, {}).log_prob(y), output)
+        hessian = torch.autograd.functional.hessian(
+            lambda f, y=y: -likelihood.distribution(f, {}).log_prob(y), output
+        )
         expected = expected + jacobian.T @ hessian @ jacobian
     twice = Task(torch.cat([task.x] * 2), torch.cat([task.y] * 2))
     for rows in (3, 100):
         monkeypatch.setattr(model, "chunk_size", lambda draws, rows=rows: rows)
         assert_close(model.curvature(point, [task], "full")[0].precision.matrix, expected)
-        diagonal = torch.cat([block.precision.values for block in model.curvature(point, [twice], "diagonal")])
+        diagonal = torch.cat(
+            [block.precision.values for block in model.curvature(point, [twice], "diagonal")]
+        )
         assert_close(diagonal, 2 * expected.diagonal())
 
 
@@ -81,26 +92,41 @@ def test_kronecker_curvature_is_exact_for_copies_of_one_row():
 
 def test_kronecker_curvature_is_exact_for_a_linear_convolution():
     model = bcl.from_module(nn.Conv2d(2, 3, 2, padding=1).double(), Gaussian(0.5))
-    task, point = prepared(model, torch.randn(4, 2, 3, 3), torch.randn(4, 3, 4, 4)), model.weights(None)
-    kronecker, full = (model.curvature(point, [task], kind)[0].precision.dense() for kind in ("kronecker", "full"))
+    task, point = (
+        prepared(model, torch.randn(4, 2, 3, 3), torch.randn(4, 3, 4, 4)),
+        model.weights(None),
+    )
+    kronecker, full = (
+        model.curvature(point, [task], kind)[0].precision.dense() for kind in ("kronecker", "full")
+    )
     assert_close(kronecker, full)
 
 
 @pytest.mark.parametrize("structure", ["diagonal", "kronecker", "full"])
 def test_curvature_does_not_vanish_at_a_perfect_fit(structure):
-    model, x = bcl.from_module(nn.Linear(3, 1).double(), Gaussian(0.5)), torch.randn(9, 3, dtype=torch.float64)
+    model, x = (
+        bcl.from_module(nn.Linear(3, 1).double(), Gaussian(0.5)),
+        torch.randn(9, 3, dtype=torch.float64),
+    )
     point = model.weights(None)
     blocks = model.curvature(point, [Task(x, model.forward(point, x, None))], structure)
-    assert_close(torch.cat([block.precision.diagonal() for block in blocks]), design(x).square().sum(0) / 0.25)
+    assert_close(
+        torch.cat([block.precision.diagonal() for block in blocks]),
+        design(x).square().sum(0) / 0.25,
+    )
 
 
 @pytest.mark.parametrize("structure", ["diagonal", "kronecker", "full"])
 @pytest.mark.parametrize("kind", NETS)
 def test_the_linearised_covariance_is_j_sigma_j(kind, structure):
     model, task, _ = problem(kind, Categorical())
-    posterior = learn(model, bcl.Laplace(covariance=structure, epochs=2), [(task.x, task.y)]).posterior
+    posterior = learn(
+        model, bcl.Laplace(covariance=structure, epochs=2), [(task.x, task.y)]
+    ).posterior
     jacobian = jacobians(model, task, posterior.loc)
-    assert_close(linearise(model, posterior, task)[1], jacobian @ posterior.covariance() @ jacobian.mT)
+    assert_close(
+        linearise(model, posterior, task)[1], jacobian @ posterior.covariance() @ jacobian.mT
+    )
 
 
 def test_the_symmetric_product():

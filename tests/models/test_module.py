@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import bayes_cl as bcl
-from bayes_cl.models.likelihoods import Categorical
+from bayes_cl.models.networks.likelihoods import Categorical
 
 
 def normalised():
@@ -19,7 +19,11 @@ def test_every_parameter_and_buffer_is_bayesian_or_frozen():
     net = normalised()
     inventory = bcl.from_module(net, Categorical(), select=["0", "3.bias"]).inventory()
     assert set(inventory) == set(net.state_dict())
-    assert [name for name, role in inventory.items() if role == "bayesian"] == ["0.weight", "0.bias", "3.bias"]
+    assert [name for name, role in inventory.items() if role == "bayesian"] == [
+        "0.weight",
+        "0.bias",
+        "3.bias",
+    ]
     assert inventory["1.running_mean"] == "frozen"
 
 
@@ -45,14 +49,19 @@ def test_the_users_module_and_the_frozen_statistics_stay_as_they_were():
     net = normalised()
     before, model = copy.deepcopy(net.state_dict()), bcl.from_module(net, Categorical())
     learn(model, bcl.Laplace(epochs=3), [(torch.randn(30, 3) + 5, torch.randint(2, (30,)))])
-    assert net.training and all(parameter.requires_grad and parameter.grad is None for parameter in net.parameters())
+    assert net.training and all(
+        parameter.requires_grad and parameter.grad is None for parameter in net.parameters()
+    )
     assert_close(net.state_dict(), before, rtol=0, atol=0)
     assert_close(model.module.state_dict(), before, rtol=0, atol=0)
 
 
 def test_batch_statistics_are_refused():
     with pytest.raises(ValueError, match="BatchNorm '1'"):
-        bcl.from_module(nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4, track_running_stats=False)), Categorical())
+        bcl.from_module(
+            nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4, track_running_stats=False)),
+            Categorical(),
+        )
 
 
 def test_the_model_is_a_pyro_program_with_the_same_density():
@@ -61,14 +70,19 @@ def test_the_model_is_a_pyro_program_with_the_same_density():
     trace = pyro.poutine.trace(model).get_trace(task.x, task.y)
     theta = {name: trace.nodes[name]["value"][None] for name in model.layout([task])}
     theta["noise_scale"] = log_noise = theta["noise_scale"].log()
-    ours = model.log_prior(theta, [task], theta) + model.log_likelihood(theta, task).sum() - log_noise
+    ours = (
+        model.log_prior(theta, [task], theta) + model.log_likelihood(theta, task).sum() - log_noise
+    )
     assert_close(ours[0], trace.log_prob_sum(), rtol=1e-4, atol=1e-4)
     assert pyro.infer.Predictive(model, num_samples=3)(task.x)["y"].shape == (3, 6, 1)
 
 
 def test_heads_may_differ_in_size_and_an_old_head_is_left_alone():
     net = bcl.MultiHead(nn.Linear(3, 4), lambda head: nn.Linear(4, {"a": 2, "b": 5}[head]))
-    learner, x = bcl.Learner(bcl.from_module(net, Categorical()), bcl.Laplace(epochs=2)), torch.randn(20, 3)
+    learner, x = (
+        bcl.Learner(bcl.from_module(net, Categorical()), bcl.Laplace(epochs=2)),
+        torch.randn(20, 3),
+    )
     learner.update(x, torch.randint(2, (20,)), head="a")
     first = learner.posterior.loc["heads.a.weight"]
     learner.update(x, torch.randint(5, (20,)), head="b")
@@ -91,7 +105,13 @@ def test_integer_inputs_are_indices_only_where_they_must_be():
 def test_work_follows_the_modules_dtype():
     ((x, y),) = linear_tasks(1)
     assert (
-        learn(linear_module(), bcl.Laplace(), [(x.float(), y.float())]).predict(x.float()).mean.dtype == torch.float64
+        learn(linear_module(), bcl.Laplace(), [(x.float(), y.float())])
+        .predict(x.float())
+        .mean.dtype
+        == torch.float64
     )
     single = bcl.from_module(nn.Linear(3, 1), bcl.likelihoods.Gaussian(1.0))
-    assert learn(single, bcl.Laplace(), [(x.numpy(), y.numpy())]).sample(2)["weight"].dtype == torch.float32
+    assert (
+        learn(single, bcl.Laplace(), [(x.numpy(), y.numpy())]).sample(2)["weight"].dtype
+        == torch.float32
+    )

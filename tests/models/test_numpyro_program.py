@@ -49,7 +49,10 @@ TWINS = (
     bcl.from_pyro(twin(pyro, torch_dist, lambda value: torch.tensor(value, dtype=torch.float64))),
     bcl.from_numpyro(twin(numpyro, dist, jnp.asarray)),
 )
-HEADS = [Task(torch.tensor(X[rows]), torch.tensor(Y[rows]), head) for head, rows in enumerate([slice(9), slice(9, 20)])]
+HEADS = [
+    Task(torch.tensor(X[rows]), torch.tensor(Y[rows]), head)
+    for head, rows in enumerate([slice(9), slice(9, 20)])
+]
 
 
 def learn(scheme, model=LINEAR, **options):
@@ -68,7 +71,9 @@ def test_twins_have_equal_densities_derivatives_and_predictions():
         assert model.hyperparameters(HEADS) == {"w0": ["tau"], "w1": ["tau"]}
         assert list(target.prior.loc) == ["tau"]
         derivatives = target.value_and_grad(flat), target.precision(flat[0])
-        found.append([derivatives, model.moments(theta, HEADS[1])[:2], model.constrain(theta, HEADS)])
+        found.append(
+            [derivatives, model.moments(theta, HEADS[1])[:2], model.constrain(theta, HEADS)]
+        )
     assert_close(*found, rtol=1e-9, atol=1e-9)
 
 
@@ -86,22 +91,33 @@ def test_twins_reach_the_same_variational_posterior():
 
 @pytest.mark.parametrize(
     ("scheme", "tolerance"),
-    [(bcl.Laplace(), 1e-8), (bcl.ADF(), 1e-8), (bcl.VCL(covariance="full"), 0.05), (bcl.SMC(), 0.15)],
+    [
+        (bcl.Laplace(), 1e-8),
+        (bcl.ADF(), 1e-8),
+        (bcl.VCL(covariance="full"), 0.05),
+        (bcl.SMC(), 0.15),
+    ],
     ids=["laplace", "adf", "vcl", "smc"],
 )
-def test_every_scheme_finds_the_conjugate_posterior_through_a_coreset_and_a_checkpoint(scheme, tolerance, tmp_path):
+def test_every_scheme_finds_the_conjugate_posterior_through_a_coreset_and_a_checkpoint(
+    scheme, tolerance, tmp_path
+):
     learn(scheme, coreset=bcl.coresets.Random(2)).save(tmp_path / "learner")
     posterior = bcl.Learner.load(tmp_path / "learner", LINEAR).posterior
     assert np.abs((posterior.mean["w"].numpy() - MEAN) / SD).max() < tolerance
     assert np.abs(posterior.variance["w"].sqrt().numpy() / SD - 1).max() < tolerance
 
 
-@pytest.mark.parametrize("settings", [{}, {"batch_size": 13, "epochs": 300}], ids=["whole", "ragged minibatches"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"batch_size": 13, "epochs": 300}], ids=["whole", "ragged minibatches"]
+)
 def test_mean_field_has_the_analytic_optimum_and_elbo(settings):
     learner = bcl.Learner(LINEAR, bcl.VCL(start="fresh", **settings))
     info = learner.update(X, Y)
     assert np.abs((learner.posterior.mean["w"].numpy() - MEAN) / SD).max() < 0.1
-    assert learner.posterior.variance["w"].numpy() == pytest.approx(1 / PRECISION.diagonal(), rel=0.1)
+    assert learner.posterior.variance["w"].numpy() == pytest.approx(
+        1 / PRECISION.diagonal(), rel=0.1
+    )
     gap = (np.log(PRECISION.diagonal()).sum() - np.linalg.slogdet(PRECISION)[1]) / 2
     # Four standard errors: 20 steps of 32 independent draws, each with an sd near 1.5.
     assert info.evidence == pytest.approx(LOG_EVIDENCE - gap, abs=2 if settings else 0.25)
@@ -149,7 +165,9 @@ def test_a_large_program_gets_the_fisher_diagonal():
         numpyro.sample("y", dist.Bernoulli(logits=x @ w), obs=y)
 
     model, x = bcl.from_numpyro(wide), torch.tensor(RANDOM.normal(size=(20, 1001)))
-    point = {"w": torch.full((1001,), 1e-9, dtype=torch.float64)}  # where either label has the same squared score
+    point = {
+        "w": torch.full((1001,), 1e-9, dtype=torch.float64)
+    }  # where either label has the same squared score
     (block,) = model.curvature(point, [Task(x, torch.zeros(20, dtype=torch.float64))], "diagonal")
     assert_close(block.precision.values, x.square().sum(0) / 4, rtol=1e-5, atol=0)
 
@@ -174,7 +192,9 @@ def _subsampled(x):
 )
 def test_programs_that_cannot_be_carried_on_are_refused(shift, message):
     def program(x, y=None):
-        numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal(0, 1)) + shift(x), 1), obs=y)
+        numpyro.sample(
+            "y", dist.Normal(numpyro.sample("a", dist.Normal(0, 1)) + shift(x), 1), obs=y
+        )
 
     with pytest.raises(bcl.InputError, match=message):
         bcl.Learner(bcl.from_numpyro(program), bcl.Laplace()).update(X, Y)
@@ -182,7 +202,11 @@ def test_programs_that_cannot_be_carried_on_are_refused(shift, message):
 
 def test_pyro_also_refuses_rows_that_depend_on_each_other():
     def centred(x, y=None):
-        pyro.sample("y", torch_dist.Normal(pyro.sample("a", torch_dist.Normal(0, 1)) * (x - x.mean()), 1), obs=y)
+        pyro.sample(
+            "y",
+            torch_dist.Normal(pyro.sample("a", torch_dist.Normal(0, 1)) * (x - x.mean()), 1),
+            obs=y,
+        )
 
     with pytest.raises(bcl.InputError, match="depends on the other rows"):
         bcl.Learner(bcl.from_pyro(centred), bcl.Laplace()).update(X[:, 0], Y)

@@ -7,7 +7,7 @@ from scipy import special
 
 import bayes_cl as bcl
 from bayes_cl.diagnostics import arviz_seam
-from bayes_cl.models import nuts
+from bayes_cl.engines import nuts
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
@@ -24,7 +24,9 @@ def test_pyro_chains_find_a_gamma_posterior():
 
     target = target_of(counts, [0.0, 2.0, 1.0])  # the posterior is Gamma(5, 4)
     with seeded(0):
-        draws, divergences = nuts.sample(target, nuts.plan_launch(target, 2, searches=2), nuts.Effort(150))
+        draws, divergences = nuts.sample(
+            target, nuts.plan_launch(target, 2, searches=2), nuts.Effort(150)
+        )
     sd = special.polygamma(1, 5) ** 0.5
     error = 4 * sd / np.sqrt(arviz_seam.ess(draws, "mean").item())
     assert (draws.shape, divergences) == ((2, 150, 1), 0)
@@ -60,4 +62,7 @@ def test_each_mode_gets_a_chain():
 
     with seeded(0):
         launch = nuts.plan_launch(target_of(squared, [4.0, 4.0]), 2, searches=2)
-    assert sorted((launch.centre + launch.starts @ launch.root.T).flatten().round().tolist()) == [-2, 2]
+    assert sorted((launch.centre + launch.starts @ launch.root.T).flatten().round().tolist()) == [
+        -2,
+        2,
+    ]

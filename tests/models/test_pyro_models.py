@@ -20,7 +20,9 @@ def constrained(x, y=None):
 
 
 def test_samples_lie_in_the_models_own_space():
-    draws = learn(bcl.from_pyro(constrained), bcl.Laplace(), [(X, X / 2 + 0.3 * torch.randn(12))]).sample(200)
+    draws = learn(
+        bcl.from_pyro(constrained), bcl.Laplace(), [(X, X / 2 + 0.3 * torch.randn(12))]
+    ).sample(200)
     assert ((draws["scale"] > 0) & (draws["scale"] < draws["top"])).all()
     assert draws["shares"].shape == (200, 3)
     assert_close(draws["shares"].sum(1), torch.ones(200, dtype=torch.float64))
@@ -33,7 +35,9 @@ def test_the_unconstrained_prior_integrates_to_one():
 
     model = bcl.from_pyro(program)
     top, scale = torch.cartesian_prod(*[torch.linspace(-14, 14, 141).double()] * 2).T
-    density = model.log_prior({"top": top, "scale": scale}, [prepared(model, X, X)], ["top", "scale"]).exp()
+    density = model.log_prior(
+        {"top": top, "scale": scale}, [prepared(model, X, X)], ["top", "scale"]
+    ).exp()
     assert float(density.sum()) * 0.2**2 == pytest.approx(1, abs=1e-4)
 
 
@@ -48,12 +52,18 @@ def per_datum(x, y=None):
 
 def with_param(x, y=None):
     pyro.sample(
-        "y", dist.Normal(pyro.sample("a", dist.Normal(0.0, 1.0)) + pyro.param("b", torch.zeros(())), 1.0), obs=y
+        "y",
+        dist.Normal(
+            pyro.sample("a", dist.Normal(0.0, 1.0)) + pyro.param("b", torch.zeros(())), 1.0
+        ),
+        obs=y,
     )
 
 
 def peeking(x, y=None):
-    pyro.sample("y", dist.Normal(pyro.sample("level", dist.Normal(y.mean(), 1.0)) + 0 * x, 1.0), obs=y)
+    pyro.sample(
+        "y", dist.Normal(pyro.sample("level", dist.Normal(y.mean(), 1.0)) + 0 * x, 1.0), obs=y
+    )
 
 
 def broadcasting(x, y=None):
@@ -87,7 +97,9 @@ def test_a_program_may_branch_on_a_latent():
         pyro.sample("y", dist.Normal(slope * x if slope > 0 else 0 * x, 1.0).to_event(1), obs=y)
 
     model = bcl.from_pyro(program)
-    found = model.log_likelihood({"slope": torch.tensor([2.0, -2.0]).double()}, prepared(model, X, X))
+    found = model.log_likelihood(
+        {"slope": torch.tensor([2.0, -2.0]).double()}, prepared(model, X, X)
+    )
     assert_close(found, dist.Normal(torch.stack([2 * X, 0 * X]), 1.0).log_prob(X))
 
 
@@ -111,5 +123,7 @@ def test_a_hierarchy_is_carried_jointly_and_new_heads_hang_from_it(scheme):
 
 
 def test_a_diagonal_covariance_says_that_it_cuts_the_hierarchy():
-    with pytest.warns(bcl.InferenceWarning, match="'effect 0' loose from its hyperparameter centre"):
+    with pytest.warns(
+        bcl.InferenceWarning, match="'effect 0' loose from its hyperparameter centre"
+    ):
         learn(bcl.from_pyro(groups), bcl.VCL(epochs=5), [(X, X, 0)])

@@ -13,8 +13,8 @@ from torch.distributions import MultivariateNormal, kl_divergence
 from torch.testing import assert_close
 
 import bayes_cl as bcl
-from bayes_cl.models import svi
-from bayes_cl.models.base import Plan
+from bayes_cl.engines.svi import problems as svi
+from bayes_cl.engines.svi.plan import Plan
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.task import minibatches
 
@@ -31,7 +31,9 @@ def problem(structure="diagonal", net=None, shape=(3,), local=False, samples=1, 
     prior = Gaussian(learner.posterior.loc, tuple(blocks))
     learner.update(task.x + 1, task.y)
     kind = svi.ChainProblem if by_hand else svi.LocalProblem if local else svi.Problem
-    made = kind(model, prior, [task], learner.posterior, Plan(1, 10, 0.1, 0.1, samples, prior, local=local))
+    made = kind(
+        model, prior, [task], learner.posterior, Plan(1, 10, 0.1, 0.1, samples, prior, local=local)
+    )
     for factor in made.factors:
         for offset in factor.offsets.values():
             offset.data.normal_(0, 0.2)
@@ -58,7 +60,9 @@ def test_the_kl_is_analytic(structure):
     made, prior, _ = problem(structure)
     with svi.isolated():
         for factor in made.factors:
-            values = [float(kl_divergence(factor.refresh(), factor.prior).detach()) for _ in range(2)]
+            values = [
+                float(kl_divergence(factor.refresh(), factor.prior).detach()) for _ in range(2)
+            ]
             expected = kl_divergence(dense(factor.gaussian()), dense(prior.split(factor.layout)[0]))
             assert values[0] == values[1] == pytest.approx(float(expected), rel=1e-8)
 
@@ -82,11 +86,17 @@ def test_the_tuned_gradient_is_that_of_a_stock_model_guide_and_elbo(by_hand):
 
     def model():
         with pyro.plate("draws", 20):
-            flat = pyro.sample("weights", dist.Normal(layout.flatten(prior.loc), variance.sqrt()).to_event(1))
+            flat = pyro.sample(
+                "weights", dist.Normal(layout.flatten(prior.loc), variance.sqrt()).to_event(1)
+            )
             w = layout.unflatten(flat)
             hidden = (task.x @ w["0.weight"].mT + w["0.bias"][:, None]).relu()
             pyro.sample(
-                "y", dist.Categorical(logits=hidden @ w["2.weight"].mT + w["2.bias"][:, None]).to_event(1), obs=task.y
+                "y",
+                dist.Categorical(logits=hidden @ w["2.weight"].mT + w["2.bias"][:, None]).to_event(
+                    1
+                ),
+                obs=task.y,
             )
 
     def guide():
@@ -102,14 +112,20 @@ def test_the_tuned_gradient_is_that_of_a_stock_model_guide_and_elbo(by_hand):
 
     with svi.isolated():
         tuned = [tuned_gradient() for _ in range(200)]
-        stock = [gradient(made, TraceMeanField_ELBO().differentiable_loss(model, guide) / 20) for _ in range(200)]
+        stock = [
+            gradient(made, TraceMeanField_ELBO().differentiable_loss(model, guide) / 20)
+            for _ in range(200)
+        ]
     assert_same_mean(torch.stack(tuned), torch.stack(stock))
-    assert torch.stack(tuned).mean(0).norm() > 30 * (torch.stack(tuned).var(0).sum() / 200).sqrt()  # so it could fail
+    assert (
+        torch.stack(tuned).mean(0).norm() > 30 * (torch.stack(tuned).var(0).sum() / 200).sqrt()
+    )  # so it could fail
 
 
 @pytest.mark.parametrize("structure", ["diagonal", "kronecker"])
 @pytest.mark.parametrize(
-    "net, shape", [(lambda: nn.Linear(3, 2), (3,)), (lambda: nn.Conv2d(2, 2, 2, padding=1), (2, 2, 2))]
+    "net, shape",
+    [(lambda: nn.Linear(3, 2), (3,)), (lambda: nn.Conv2d(2, 2, 2, padding=1), (2, 2, 2))],
 )
 def test_local_noise_has_the_moments_of_random_weights(structure, net, shape):
     made, _, task = problem(structure, net(), shape, local=True)
@@ -136,7 +152,11 @@ def test_the_expected_elbo_does_not_depend_on_the_batch_size(batch_size):
 def test_every_batch_is_weighted_up_to_the_whole_task_the_ragged_one_too():
     _, _, task = problem()
     steps = minibatches([task], 4)
-    assert [(len(batch), weight) for _ in range(3) for batch, weight in next(steps)] == [(4, 2.5), (4, 2.5), (2, 5.0)]
+    assert [(len(batch), weight) for _ in range(3) for batch, weight in next(steps)] == [
+        (4, 2.5),
+        (4, 2.5),
+        (2, 5.0),
+    ]
 
 
 @pytest.mark.parametrize("local", [True, False])

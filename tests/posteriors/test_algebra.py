@@ -38,7 +38,9 @@ def test_merging_is_exact_for_a_shared_factor_and_ignores_order():
     first, second = Kronecker(shared, positive(4), 0.1), Kronecker(3 * shared, positive(4))
     assert_close(first.merged(second).dense(), first.dense() + second.dense())
     third = Kronecker(positive(2), positive(4))
-    assert_close(first.merged(second).merged(third).dense(), third.merged(second).merged(first).dense())
+    assert_close(
+        first.merged(second).merged(third).dense(), third.merged(second).merged(first).dense()
+    )
 
 
 @pytest.mark.parametrize("kind", ["diagonal", "full", "kronecker"])
@@ -51,13 +53,19 @@ def test_density_and_forgetting_match_the_dense_formulas(kind):
 
     origin = Gaussian.from_flat(layout, torch.ones_like(loc), Diagonal(torch.full_like(loc, 2.0)))
     theta = layout.unflatten(points)
-    ratio = gaussian.forget(0.7, origin).log_prob(theta) - 0.7 * gaussian.log_prob(theta) - 0.3 * origin.log_prob(theta)
+    ratio = (
+        gaussian.forget(0.7, origin).log_prob(theta)
+        - 0.7 * gaussian.log_prob(theta)
+        - 0.3 * origin.log_prob(theta)
+    )
     assert_close(ratio, ratio[0].expand(4))
 
 
 def test_a_site_outside_every_block_is_refused():
     with pytest.raises(ValueError, match="exactly one block"):
-        Gaussian({"a": torch.zeros(1), "b": torch.zeros(1)}, (Block(("a",), Diagonal(torch.ones(1))),))
+        Gaussian(
+            {"a": torch.zeros(1), "b": torch.zeros(1)}, (Block(("a",), Diagonal(torch.ones(1))),)
+        )
 
 
 def test_systematic_resampling_is_within_one_of_each_expected_count():

@@ -2,20 +2,33 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from known import conjugate, grid_moments, learn, linear_module, linear_tasks, mlp, moments, prepared
+from known import (
+    conjugate,
+    grid_moments,
+    learn,
+    linear_module,
+    linear_tasks,
+    mlp,
+    moments,
+    prepared,
+)
 from torch import nn
 from torch.testing import assert_close
 
 import bayes_cl as bcl
+from bayes_cl.engines.propagation import relu_moments
 from bayes_cl.posteriors import Gaussian
-from bayes_cl.schemes.adf.propagation import relu_moments
 from bayes_cl.schemes.adf.tilted import tilted_moments
 
 X = torch.tensor([[1.5, -0.7]], dtype=torch.float64)
 OBSERVATIONS = {
     "logistic": (lambda w, x: dist.Bernoulli(logits=w @ x.T), 1.0, 1),
     "poisson": (lambda w, x: dist.Poisson((w @ x.T).exp()), 7.0, 1),
-    "unknown noise": (lambda w, x: dist.Normal(w[..., :1] * x[:, 0], (w[..., 1:] / 4).exp()), 2.0, 2),
+    "unknown noise": (
+        lambda w, x: dist.Normal(w[..., :1] * x[:, 0], (w[..., 1:] / 4).exp()),
+        2.0,
+        2,
+    ),
 }
 
 
@@ -33,7 +46,9 @@ def test_one_step_has_the_tilted_moments(kind, covariance):
 
     learner = learn(bcl.from_pyro(program), bcl.ADF(covariance=covariance), [(X, y)])
     evidence, mean, spread = grid_moments(
-        lambda w: prior.log_prob(w).sum(1) + observe(w, X).log_prob(y)[:, 0], (-15, 15, 601), (-9, 7, 321)
+        lambda w: prior.log_prob(w).sum(1) + observe(w, X).log_prob(y)[:, 0],
+        (-15, 15, 601),
+        (-9, 7, 321),
     )
     spread = spread if covariance == "full" else spread.diagonal().diag()
     assert_close(moments(learner.posterior), (mean, spread), rtol=1e-5, atol=1e-6)
@@ -43,24 +58,37 @@ def test_one_step_has_the_tilted_moments(kind, covariance):
 
 @pytest.mark.parametrize("covariance", ["full", "kronecker"])
 def test_one_step_of_a_logistic_module(covariance):
-    model = bcl.from_module(nn.Linear(2, 1, bias=False).double(), bcl.likelihoods.Bernoulli(), prior_scale=3.0)
+    model = bcl.from_module(
+        nn.Linear(2, 1, bias=False).double(), bcl.likelihoods.Bernoulli(), prior_scale=3.0
+    )
     posterior = learn(model, bcl.ADF(covariance=covariance), [(X, torch.zeros(1))]).posterior
-    expected = grid_moments(lambda w: -w.square().sum(1) / 18 + (-w @ X[0]).sigmoid().log(), *[(-24, 24, 401)] * 2)
+    expected = grid_moments(
+        lambda w: -w.square().sum(1) / 18 + (-w @ X[0]).sigmoid().log(), *[(-24, 24, 401)] * 2
+    )
     assert_close(moments(posterior), expected[1:], rtol=1e-6, atol=1e-6)
 
 
 def test_one_step_of_a_softmax_module():
     model = bcl.from_module(nn.Linear(1, 4, bias=False).double(), bcl.likelihoods.Categorical())
     posterior = learn(model, bcl.ADF(), [(X[:, :1], torch.tensor([2]))]).posterior
-    expected = grid_moments(lambda w: -w.square().sum(1) / 2 + (1.5 * w).log_softmax(1)[:, 2], *[(-6, 6, 25)] * 4)
-    assert_close(moments(posterior), expected[1:], rtol=0, atol=0.015)  # 1/√4096, which Sobol points beat
+    expected = grid_moments(
+        lambda w: -w.square().sum(1) / 2 + (1.5 * w).log_softmax(1)[:, 2], *[(-6, 6, 25)] * 4
+    )
+    assert_close(
+        moments(posterior), expected[1:], rtol=0, atol=0.015
+    )  # 1/√4096, which Sobol points beat
 
 
 @pytest.mark.parametrize("rank", [1, 2, 5])
 @pytest.mark.parametrize("centre, sd", [(0.5, 1e-5), (8.0, 0.5)])
 def test_a_narrow_or_distant_likelihood_is_found(rank, centre, sd):
-    tilted = tilted_moments(lambda z: dist.Normal(z[:, 0], sd).log_prob(torch.tensor(centre).double()), rank)
-    variance, tolerance = sd**2 / (1 + sd**2), 1e-5 if rank <= 2 else 4 * (2 / 1200) ** 0.5  # an ESS of 30%
+    tilted = tilted_moments(
+        lambda z: dist.Normal(z[:, 0], sd).log_prob(torch.tensor(centre).double()), rank
+    )
+    variance, tolerance = (
+        sd**2 / (1 + sd**2),
+        1e-5 if rank <= 2 else 4 * (2 / 1200) ** 0.5,
+    )  # an ESS of 30%
     assert float(tilted.mean[0]) == pytest.approx(centre / (1 + sd**2), abs=tolerance * sd)
     assert float(tilted.covariance[0, 0]) == pytest.approx(variance, rel=tolerance)
 
@@ -68,7 +96,11 @@ def test_a_narrow_or_distant_likelihood_is_found(rank, centre, sd):
 def test_a_vague_prior_with_unknown_noise_skips_nothing():
     def program(x, y=None):
         beta = pyro.sample("beta", dist.Normal(torch.zeros(2), 1000.0).to_event(1))
-        pyro.sample("y", dist.Normal(beta[0] + beta[1] * x, pyro.sample("sigma", dist.HalfCauchy(2.5))), obs=y)
+        pyro.sample(
+            "y",
+            dist.Normal(beta[0] + beta[1] * x, pyro.sample("sigma", dist.HalfCauchy(2.5))),
+            obs=y,
+        )
 
     x = 100 + 15 * torch.randn(60, dtype=torch.float64)
     learner = learn(bcl.from_pyro(program), bcl.ADF(), [(x, 26 + 0.6 * x + 18 * torch.randn(60))])
@@ -100,10 +132,13 @@ def test_propagation_is_close_to_importance_sampling_when_the_belief_is_narrow()
     theta = prior.sample(400_000)
     weights, flat = model.log_likelihood(theta, task)[:, 0].softmax(0), prior.layout.flatten(theta)
     shift, expected = (
-        value - prior.layout.flatten(loc) for value in (prior.layout.flatten(posterior.loc), weights @ flat)
+        value - prior.layout.flatten(loc)
+        for value in (prior.layout.flatten(posterior.loc), weights @ flat)
     )
     assert expected.abs().max() > 0.02
-    assert_close(shift, expected, rtol=0.1, atol=0.002)  # the rest is the Gaussian assumption's error
+    assert_close(
+        shift, expected, rtol=0.1, atol=0.002
+    )  # the rest is the Gaussian assumption's error
 
 
 def test_an_outlier_never_makes_a_variance_negative_and_the_guard_counts():
@@ -122,5 +157,7 @@ def test_a_large_network_that_is_no_relu_chain_is_refused():
 def test_propagation_respects_a_frozen_bias():
     net, x = mlp(2, 10, 1), torch.randn(200, 2)
     net[2].bias.requires_grad_(False).fill_(5)
-    learner = learn(bcl.from_module(net, bcl.likelihoods.Gaussian(0.1)), bcl.ADF(), [(x, x[:, 0] + 5)])
+    learner = learn(
+        bcl.from_module(net, bcl.likelihoods.Gaussian(0.1)), bcl.ADF(), [(x, x[:, 0] + 5)]
+    )
     assert (learner.predict(x).mean - x[:, 0] - 5).square().mean().sqrt() < 0.2

@@ -21,13 +21,19 @@ def make_model(kind, classifies, heads):
     if kind == "module":
         likelihood = bcl.likelihoods.Categorical() if classifies else bcl.likelihoods.Gaussian(0.3)
         body = nn.Sequential(nn.Linear(2, 8), nn.ReLU())
-        net = bcl.MultiHead(body, lambda: nn.Linear(8, 1 + classifies)) if heads else mlp(2, 8, 1 + classifies)
+        net = (
+            bcl.MultiHead(body, lambda: nn.Linear(8, 1 + classifies))
+            if heads
+            else mlp(2, 8, 1 + classifies)
+        )
         return bcl.from_module(net, likelihood)
 
     def program(x, y=None, head=None):
         slope = pyro.sample("slope", dist.Normal(0.0, 2.0).expand([2]).to_event(1))
         output = x @ slope + pyro.sample(f"offset {head}", dist.Normal(0.0, 1.0))
-        pyro.sample("y", dist.Bernoulli(logits=output) if classifies else dist.Normal(output, 0.3), obs=y)
+        pyro.sample(
+            "y", dist.Bernoulli(logits=output) if classifies else dist.Normal(output, 0.3), obs=y
+        )
 
     return bcl.from_pyro(program)
 
@@ -41,14 +47,18 @@ def make_tasks(classifies, heads, rows=30):
 
 # Four of the eight combinations of these three, in which each pair of choices occurs.
 @pytest.mark.parametrize(
-    "classifies, heads, coreset", [(True, True, True), (True, False, False), (False, True, False), (False, False, True)]
+    "classifies, heads, coreset",
+    [(True, True, True), (True, False, False), (False, True, False), (False, False, True)],
 )
 @pytest.mark.parametrize("kind", ["module", "program"])
 @pytest.mark.parametrize("name", SCHEMES)
 def test_learns_predicts_and_resumes(name, kind, classifies, heads, coreset, tmp_path):
     model, tasks = make_model(kind, classifies, heads), make_tasks(classifies, heads)
     scheme = SCHEMES[name]
-    if (name, kind) == ("smc-gaussian", "module"):  # no Gaussian fits the mirror-image modes of hidden units
+    if (name, kind) == (
+        "smc-gaussian",
+        "module",
+    ):  # no Gaussian fits the mirror-image modes of hidden units
         scheme = replace(scheme, select="last")
     learner = bcl.Learner(model, scheme, bcl.coresets.KCenter(budget=6) if coreset else None)
     if kind == "program" and name in ("owm", "vcl-kronecker"):
@@ -68,7 +78,9 @@ def test_learns_predicts_and_resumes(name, kind, classifies, heads, coreset, tmp
     prediction = learner.predict(x, head)
     assert prediction.log_prob(y).shape == (30,)
     if classifies:
-        assert (prediction.probs.argmax(1) == y).float().mean() >= 0.8  # chance reaches this once in 1,000
+        assert (
+            prediction.probs.argmax(1) == y
+        ).float().mean() >= 0.8  # chance reaches this once in 1,000
     else:
         assert (prediction.mean - y).square().mean() < y.var() / 2
         assert prediction.mean.shape == y.shape and (prediction.std >= 0.299).all()
@@ -98,7 +110,8 @@ def first_and_last_error(scheme):
     torch.manual_seed(0)
     position = torch.linspace(-1, 1, 100)[:, None]
     tasks = [
-        (torch.cat([position, torch.eye(2)[[side] * 100]], 1), (2 * side - 1) * torch.ones(100)) for side in (0, 1)
+        (torch.cat([position, torch.eye(2)[[side] * 100]], 1), (2 * side - 1) * torch.ones(100))
+        for side in (0, 1)
     ]
     tasks = [(x, y + x[:, 0] / 2) for x, y in tasks]
     learner = learn(bcl.from_module(mlp(3, 10, 1), bcl.likelihoods.Gaussian(0.1)), scheme, tasks)
@@ -107,14 +120,22 @@ def first_and_last_error(scheme):
 
 @pytest.mark.parametrize("name", PROTECTED)
 def test_forgets_less_than_fine_tuning(name):
-    forgotten, (kept, learnt) = first_and_last_error(bcl.FineTune(epochs=300))[0], first_and_last_error(PROTECTED[name])
+    forgotten, (kept, learnt) = (
+        first_and_last_error(bcl.FineTune(epochs=300))[0],
+        first_and_last_error(PROTECTED[name]),
+    )
     assert forgotten > 1
     assert max(kept, learnt) < 0.75 * forgotten
 
 
 @pytest.mark.parametrize(
     "scheme",
-    [bcl.VCL(covariance="full"), bcl.Laplace(covariance="full"), bcl.ADF(covariance="full"), bcl.SMC(particles=10**10)],
+    [
+        bcl.VCL(covariance="full"),
+        bcl.Laplace(covariance="full"),
+        bcl.ADF(covariance="full"),
+        bcl.SMC(particles=10**10),
+    ],
 )
 def test_what_cannot_fit_in_memory_is_refused_with_its_size(scheme):
     model = bcl.from_module(mlp(2, 1000, 1000, 2), bcl.likelihoods.Categorical())

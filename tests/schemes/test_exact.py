@@ -4,7 +4,16 @@ import itertools
 
 import pytest
 import torch
-from known import NOISE, conjugate, design, learn, linear_module, linear_program, linear_tasks, moments
+from known import (
+    NOISE,
+    conjugate,
+    design,
+    learn,
+    linear_module,
+    linear_program,
+    linear_tasks,
+    moments,
+)
 from torch.testing import assert_close
 
 import bayes_cl as bcl
@@ -12,7 +21,10 @@ import bayes_cl as bcl
 TASKS = linear_tasks()
 EXACT = {
     "laplace": (linear_module, bcl.Laplace),
-    "laplace, kronecker": (linear_module, lambda **options: bcl.Laplace(covariance="kronecker", **options)),
+    "laplace, kronecker": (
+        linear_module,
+        lambda **options: bcl.Laplace(covariance="kronecker", **options),
+    ),
     "laplace on a program": (lambda: bcl.from_pyro(linear_program), bcl.Laplace),
     "adf": (linear_module, bcl.ADF),
     "adf, kronecker": (linear_module, lambda **options: bcl.ADF(covariance="kronecker", **options)),
@@ -32,12 +44,16 @@ def test_the_batch_posterior_and_evidence_in_any_order(model, scheme):
     for order in itertools.islice(itertools.permutations(TASKS), 1, None, 2):
         learner = learn(model(), scheme(), order)
         assert_exact(learner.posterior, conjugate(TASKS))
-        assert sum(info.evidence for info in learner.history) == pytest.approx(conjugate(TASKS)[2], rel=1e-8)
+        assert sum(info.evidence for info in learner.history) == pytest.approx(
+            conjugate(TASKS)[2], rel=1e-8
+        )
 
 
 @exact
 def test_forgetting_discounts_each_task_geometrically_coreset_or_not(model, scheme):
-    assert_exact(learn(model(), scheme(forgetting=0.5), TASKS).posterior, conjugate(TASKS, [0.25, 0.5, 1.0]))
+    assert_exact(
+        learn(model(), scheme(forgetting=0.5), TASKS).posterior, conjugate(TASKS, [0.25, 0.5, 1.0])
+    )
     refined = learn(model(), scheme(forgetting=0.5), TASKS[:1], coreset=bcl.coresets.Random(5))
     assert_exact(refined.posterior, conjugate(TASKS[:1]))
 
@@ -72,7 +88,10 @@ def test_the_linearised_prediction_is_the_conjugate_one():
     assert_close(prediction.mean, inputs @ mean)
     assert_close(prediction.model_variance, variance)
     assert_close(prediction.noise_variance, torch.full_like(y, NOISE**2))
-    assert_close(prediction.log_prob(y), torch.distributions.Normal(inputs @ mean, prediction.std).log_prob(y))
+    assert_close(
+        prediction.log_prob(y),
+        torch.distributions.Normal(inputs @ mean, prediction.std).log_prob(y),
+    )
 
 
 def test_the_sampled_prediction_agrees_with_it_and_ignores_chunking(monkeypatch):

@@ -5,12 +5,14 @@ from torch import nn
 from torch.testing import assert_close
 
 import bayes_cl as bcl
-from bayes_cl.models.likelihoods import Bernoulli, Categorical, Gaussian
+from bayes_cl.models.networks.likelihoods import Bernoulli, Categorical, Gaussian
 from bayes_cl.schemes.owm.projection import Projector
 
 
 def matrix(posterior, prefix=""):
-    return torch.cat([posterior.loc[f"{prefix}weight"].flatten(1), posterior.loc[f"{prefix}bias"][:, None]], 1)
+    return torch.cat(
+        [posterior.loc[f"{prefix}weight"].flatten(1), posterior.loc[f"{prefix}bias"][:, None]], 1
+    )
 
 
 @pytest.mark.parametrize("recursion", ["blocks", "rows"])
@@ -18,19 +20,26 @@ def test_many_outputs_in_float32_give_ridge_regression(recursion):
     x, y = torch.randn(300, 6) + 100, torch.randn(300, 3)
     tasks = zip(x.chunk(5), y.chunk(5), strict=True)
     posterior = learn(
-        bcl.from_module(nn.Linear(6, 3), Gaussian(1.0)), bcl.OWM(alpha=0.1, recursion=recursion), tasks
+        bcl.from_module(nn.Linear(6, 3), Gaussian(1.0)),
+        bcl.OWM(alpha=0.1, recursion=recursion),
+        tasks,
     ).posterior
     phi = design(x.double()).T @ design(x.double()) + 0.1 * torch.eye(7)
     assert_close(posterior.blocks[0].precision.inputs, phi)
     assert_close(
-        matrix(posterior), torch.linalg.solve(phi, design(x.double()).T @ y.double()).T.float(), rtol=1e-3, atol=1e-4
+        matrix(posterior),
+        torch.linalg.solve(phi, design(x.double()).T @ y.double()).T.float(),
+        rtol=1e-3,
+        atol=1e-4,
     )
 
 
 def test_one_row_is_a_gradient_step_preconditioned_by_the_new_p():
     x, y = torch.randn(9, 3, dtype=torch.float64), torch.randn(9, 1, dtype=torch.float64)
     learner = learn(
-        bcl.from_module(nn.Linear(3, 1).double(), Gaussian(1.0)), bcl.OWM(recursion="rows"), [(x[:8], y[:8])]
+        bcl.from_module(nn.Linear(3, 1).double(), Gaussian(1.0)),
+        bcl.OWM(recursion="rows"),
+        [(x[:8], y[:8])],
     )
     w, p, a = matrix(learner.posterior)[0], learner.posterior.covariance(), design(x)[8]
     learner.update(x[8:], y[8:])
@@ -43,7 +52,8 @@ def test_as_alpha_vanishes_the_projector_is_the_complement_of_the_qr_basis():
     inputs = torch.randn(3, 7, dtype=torch.float64)
     basis = torch.linalg.qr(inputs.T).Q
     after, during = (
-        Projector(torch.zeros(1, 7).double(), m, 1e-7) for m in (inputs.T @ inputs, torch.zeros(7, 7).double())
+        Projector(torch.zeros(1, 7).double(), m, 1e-7)
+        for m in (inputs.T @ inputs, torch.zeros(7, 7).double())
     )
     for row in inputs:
         during.absorb(row[None], now=True)
@@ -56,7 +66,9 @@ def test_as_alpha_vanishes_the_projector_is_the_complement_of_the_qr_basis():
 def test_100000_degenerate_rows_leave_phi_positive_definite(recursion, scale):
     x = scale * torch.randn(100_000, 1).expand(-1, 3)
     model = bcl.from_module(nn.Linear(3, 1), Gaussian(1.0))
-    learner = learn(model, bcl.OWM(alpha=1e-6, recursion=recursion), [(part, part[:, 0]) for part in x.chunk(4)])
+    learner = learn(
+        model, bcl.OWM(alpha=1e-6, recursion=recursion), [(part, part[:, 0]) for part in x.chunk(4)]
+    )
     phi = learner.posterior.blocks[0].precision.inputs
     assert phi.isfinite().all() and torch.linalg.cholesky_ex(phi).info == 0
     assert_close(phi, phi.T, rtol=1e-14, atol=0)
@@ -65,7 +77,10 @@ def test_100000_degenerate_rows_leave_phi_positive_definite(recursion, scale):
 
 NETS = {
     "dense": (lambda: mlp(12, 20, 2), (12,)),
-    "convolutional": (lambda: nn.Sequential(nn.Conv2d(6, 4, 2), nn.ReLU(), nn.Flatten(), nn.Linear(16, 2)), (6, 3, 3)),
+    "convolutional": (
+        lambda: nn.Sequential(nn.Conv2d(6, 4, 2), nn.ReLU(), nn.Flatten(), nn.Linear(16, 2)),
+        (6, 3, 3),
+    ),
 }
 
 
@@ -82,12 +97,17 @@ NETS = {
 @pytest.mark.parametrize("kind", NETS)
 def test_old_outputs_stay_fixed_as_alpha_vanishes(kind, options):
     make, shape = NETS[kind]
-    model, x = bcl.from_module(make().double(), Categorical()), torch.randn(2, 3, *shape, dtype=torch.float64)
+    model, x = (
+        bcl.from_module(make().double(), Categorical()),
+        torch.randn(2, 3, *shape, dtype=torch.float64),
+    )
     y = torch.tensor([0, 1, 1])
 
     def outputs(posterior):
         """An exact readout's gain is one temperature for all outputs, and no movement of the fit."""
-        gain = next((value for name, value in posterior.state.items() if name.endswith("/gain")), 1.0)
+        gain = next(
+            (value for name, value in posterior.state.items() if name.endswith("/gain")), 1.0
+        )
         return model.forward(posterior.loc, x[0], None) / gain
 
     def drift(alpha):
@@ -100,10 +120,16 @@ def test_old_outputs_stay_fixed_as_alpha_vanishes(kind, options):
 
 
 @pytest.mark.parametrize("anneal, last", [(True, 0.95), (False, 0.9)])
-def test_weight_decay_shrinks_a_weight_that_meets_no_input_by_the_product_of_its_steps(anneal, last):
+def test_weight_decay_shrinks_a_weight_that_meets_no_input_by_the_product_of_its_steps(
+    anneal, last
+):
     net, x = mlp(2, 3, 2), torch.randn(8, 2) * torch.tensor([1.0, 0.0])
-    scheme = bcl.OWM(epochs=4, lr=0.5, momentum=0.0, weight_decay=0.2, anneal=anneal, exact_readout=False)
-    posterior = learn(bcl.from_module(net, Categorical()), scheme, [(x, torch.arange(8) % 2)]).posterior
+    scheme = bcl.OWM(
+        epochs=4, lr=0.5, momentum=0.0, weight_decay=0.2, anneal=anneal, exact_readout=False
+    )
+    posterior = learn(
+        bcl.from_module(net, Categorical()), scheme, [(x, torch.arange(8) % 2)]
+    ).posterior
     assert_close(posterior.loc["0.weight"][:, 1], net[0].weight[:, 1].detach() * 0.9**3 * last)
 
 
@@ -111,9 +137,15 @@ def test_weight_decay_shrinks_a_weight_that_meets_no_input_by_the_product_of_its
 def test_what_enters_phi(inputs):
     x = torch.randn(12, 3, dtype=torch.float64)
     scheme = bcl.OWM(alpha=(0.5, 2.0), inputs=inputs, batch_size=4, epochs=2)
-    posterior = learn(bcl.from_module(mlp(3, 4, 2).double(), Categorical()), scheme, [(x, x[:, 0] > 0)]).posterior
-    rows = design(x).view({"examples": 12, "batch-means": 3, "task-means": 1}[inputs], -1, 4).mean(1)
-    assert_close(posterior.layer_precision(["0.weight", "0.bias"]).inputs, rows.T @ rows + 0.5 * torch.eye(4))
+    posterior = learn(
+        bcl.from_module(mlp(3, 4, 2).double(), Categorical()), scheme, [(x, x[:, 0] > 0)]
+    ).posterior
+    rows = (
+        design(x).view({"examples": 12, "batch-means": 3, "task-means": 1}[inputs], -1, 4).mean(1)
+    )
+    assert_close(
+        posterior.layer_precision(["0.weight", "0.bias"]).inputs, rows.T @ rows + 0.5 * torch.eye(4)
+    )
 
 
 @pytest.mark.parametrize("likelihood, outputs", [(Categorical(), 2), (Bernoulli(), 1)])
@@ -122,7 +154,11 @@ def test_one_hot_regression_gives_sensible_probabilities(likelihood, outputs):
     truth = (x[:, 0] - x[:, 1] / 2).sigmoid()
     y = torch.bernoulli(truth)
     by_class = [(x[y == label], y[y == label]) for label in (0, 1)]
-    probs = learn(bcl.from_module(nn.Linear(2, outputs), likelihood), bcl.OWM(), by_class).predict(x).probs
+    probs = (
+        learn(bcl.from_module(nn.Linear(2, outputs), likelihood), bcl.OWM(), by_class)
+        .predict(x)
+        .probs
+    )
     assert (probs[:, 1] - truth).abs().mean() < 0.05
 
 
@@ -130,7 +166,9 @@ def test_the_noise_is_inferred_from_the_residuals_of_all_tasks():
     x = torch.randn(2000, 2)
     y = 50 * x[:, 0] + 7 * torch.randn(2000)
     learner = learn(
-        bcl.from_module(nn.Linear(2, 1), Gaussian(), 100.0), bcl.OWM(), zip(x.chunk(4), y.chunk(4), strict=True)
+        bcl.from_module(nn.Linear(2, 1), Gaussian(), 100.0),
+        bcl.OWM(),
+        zip(x.chunk(4), y.chunk(4), strict=True),
     )
     assert float(learner.sample(100)["noise_scale"].mean()) == pytest.approx(7, rel=4 / 4000**0.5)
 
@@ -144,7 +182,9 @@ def test_parameters_that_owm_cannot_protect_are_refused():
 def test_fourier_features_approximate_their_kernel():
     x = torch.randn(5, 3)
     features = bcl.features.RandomFourier(3, 20_000, length_scale=2.0)(x)
-    assert_close(features @ features.T, (-torch.cdist(x, x).square() / 8).exp(), rtol=0, atol=4 / 20_000**0.5)
+    assert_close(
+        features @ features.T, (-torch.cdist(x, x).square() / 8).exp(), rtol=0, atol=4 / 20_000**0.5
+    )
 
 
 def test_random_convolutions_learn_digits_class_by_class():
@@ -152,16 +192,23 @@ def test_random_convolutions_learn_digits_class_by_class():
         bcl.features.RandomConvolutions((1, 8, 8), filters=32, size=3, grid=3),
         bcl.data.split_digits("class"),
     )
-    model = bcl.from_module(nn.Sequential(features, nn.Linear(features.out_features, 10)), Categorical())
+    model = bcl.from_module(
+        nn.Sequential(features, nn.Linear(features.out_features, 10)), Categorical()
+    )
     learner = learn(model, bcl.OWM(), [(task.x, task.y) for task in stream])
-    assert all((learner.predict(task.test_x).probs.argmax(1) == task.test_y).float().mean() > 0.9 for task in stream)
+    assert all(
+        (learner.predict(task.test_x).probs.argmax(1) == task.test_y).float().mean() > 0.9
+        for task in stream
+    )
 
 
 def test_a_frozen_torchvision_backbone():
     from torchvision.models import squeezenet1_1
 
     backbone = nn.Sequential(squeezenet1_1().features, nn.Flatten())
-    model = bcl.from_module(nn.Sequential(backbone, nn.Linear(512, 2)), Categorical(), select="last")
+    model = bcl.from_module(
+        nn.Sequential(backbone, nn.Linear(512, 2)), Categorical(), select="last"
+    )
     x, y = torch.randn(12, 3, 32, 32), torch.arange(12) // 6
     learner = learn(model, bcl.OWM(alpha=1e-6), [(x[:6], y[:6]), (x[6:], y[6:])])
     assert learner.predict(x).probs.argmax(1).equal(y)

@@ -10,7 +10,9 @@ from torch import nn
 import bayes_cl as bcl
 
 COUNT = 2000
-ERROR = 4 / math.sqrt(COUNT / 4)  # four standard errors, in sds, with a quarter of the particles effective
+ERROR = 4 / math.sqrt(
+    COUNT / 4
+)  # four standard errors, in sds, with a quarter of the particles effective
 
 
 def evidence_error(learner):
@@ -23,14 +25,20 @@ def evidence_error(learner):
 def test_after_moves_the_particles_match_the_posterior_of_all_the_data(keep_data, forgetting):
     tasks = linear_tasks()
     mean, covariance, evidence = conjugate(tasks, [forgetting**2, forgetting, 1.0])
-    learner = learn(linear_module(), bcl.SMC(particles=COUNT, keep_data=keep_data, forgetting=forgetting), tasks)
+    learner = learn(
+        linear_module(), bcl.SMC(particles=COUNT, keep_data=keep_data, forgetting=forgetting), tasks
+    )
     found_mean, found_covariance = moments(learner.posterior)
     assert ((found_mean - mean) / covariance.diagonal().sqrt()).abs().max() < ERROR
-    assert (found_covariance.diagonal() / covariance.diagonal() - 1).abs().max() < math.sqrt(2) * ERROR
+    assert (found_covariance.diagonal() / covariance.diagonal() - 1).abs().max() < math.sqrt(
+        2
+    ) * ERROR
     assert learner.stored == 60 * keep_data
     assert ("all the data" in learner.history[-1].approximation) == keep_data
     if forgetting == 1:
-        assert sum(info.evidence for info in learner.history) == pytest.approx(evidence, abs=evidence_error(learner))
+        assert sum(info.evidence for info in learner.history) == pytest.approx(
+            evidence, abs=evidence_error(learner)
+        )
 
 
 def test_on_a_skewed_target_the_ess_is_as_asked_and_the_evidence_is_right():
@@ -40,24 +48,36 @@ def test_on_a_skewed_target_the_ess_is_as_asked_and_the_evidence_is_right():
     x, y = torch.ones(6, dtype=torch.float64), torch.tensor([0.0, 1, 0, 0, 0, 0])
     learner = learn(bcl.from_pyro(program), bcl.SMC(particles=COUNT, ess=0.7), [(x, y)])
     evidence, mean, variance = grid_moments(
-        lambda z: dist.Normal(3.0, 2.0).log_prob(z[:, 0]) + dist.Poisson(z.exp()).log_prob(y).sum(1), (-12, 6, 2000)
+        lambda z: (
+            dist.Normal(3.0, 2.0).log_prob(z[:, 0]) + dist.Poisson(z.exp()).log_prob(y).sum(1)
+        ),
+        (-12, 6, 2000),
     )
     *stages, last = learner.history[0].details["ess"]
-    assert len(stages) >= 3 and stages == pytest.approx([0.7 * COUNT] * len(stages), rel=1e-3) and last >= 0.699 * COUNT
+    assert (
+        len(stages) >= 3
+        and stages == pytest.approx([0.7 * COUNT] * len(stages), rel=1e-3)
+        and last >= 0.699 * COUNT
+    )
     assert learner.history[0].evidence == pytest.approx(evidence, abs=evidence_error(learner))
     assert abs(learner.posterior.mean["rate"] - mean) < ERROR * variance.sqrt()
 
 
 def test_both_modes_survive_with_their_weights():
     def program(x, y=None):
-        pyro.sample("y", dist.Normal(pyro.sample("root", dist.Normal(0.8, 2.0)).square() * x, 0.5), obs=y)
+        pyro.sample(
+            "y", dist.Normal(pyro.sample("root", dist.Normal(0.8, 2.0)).square() * x, 0.5), obs=y
+        )
 
     x, y = torch.ones(12, dtype=torch.float64), 4 + 0.5 * torch.randn(12, dtype=torch.float64)
-    learner = learn(bcl.from_pyro(program), bcl.SMC(particles=COUNT), zip(x.chunk(3), y.chunk(3), strict=True))
-    grid = torch.linspace(-4, 4, 8001, dtype=torch.float64)
-    weights = (dist.Normal(0.8, 2.0).log_prob(grid) + dist.Normal(grid[:, None] ** 2, 0.5).log_prob(y).sum(1)).softmax(
-        0
+    learner = learn(
+        bcl.from_pyro(program), bcl.SMC(particles=COUNT), zip(x.chunk(3), y.chunk(3), strict=True)
     )
+    grid = torch.linspace(-4, 4, 8001, dtype=torch.float64)
+    weights = (
+        dist.Normal(0.8, 2.0).log_prob(grid)
+        + dist.Normal(grid[:, None] ** 2, 0.5).log_prob(y).sum(1)
+    ).softmax(0)
     share = float((learner.sample(COUNT)["root"] < 0).float().mean())
     assert share == pytest.approx(float(weights[grid < 0].sum()), abs=ERROR / 2)
 
@@ -76,7 +96,11 @@ def test_collapse_is_reported():
         pyro.sample("y", dist.Normal(radius * x, 1e-4), obs=y)
 
     with pytest.warns(bcl.InferenceWarning, match="collapsed"):
-        learn(bcl.from_pyro(program), bcl.SMC(particles=40, moves=1), [(torch.ones(2).double(), torch.full((2,), 5.0))])
+        learn(
+            bcl.from_pyro(program),
+            bcl.SMC(particles=40, moves=1),
+            [(torch.ones(2).double(), torch.full((2,), 5.0))],
+        )
 
 
 def test_a_sampled_layer_that_heads_share_moves_under_every_heads_data():

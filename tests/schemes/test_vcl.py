@@ -5,7 +5,16 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from known import conjugate, grid_moments, learn, linear_module, linear_program, linear_tasks, mlp, moments
+from known import (
+    conjugate,
+    grid_moments,
+    learn,
+    linear_module,
+    linear_program,
+    linear_tasks,
+    mlp,
+    moments,
+)
 from pyro.infer.autoguide import AutoDelta, AutoMultivariateNormal
 from torch.testing import assert_close
 
@@ -55,18 +64,35 @@ def test_defaults_converge_on_unstandardised_data_with_wide_priors():
 
     def log_density(points):
         log_sigma, intercept, slope = points.T
-        sums = [(x**k).sum() for k in range(3)], [(y * x**k).sum() for k in range(2)], y.square().sum()
+        sums = (
+            [(x**k).sum() for k in range(3)],
+            [(y * x**k).sum() for k in range(2)],
+            y.square().sum(),
+        )
         squares = sums[2] - 2 * (intercept * sums[1][0] + slope * sums[1][1])
-        squares = squares + intercept**2 * sums[0][0] + 2 * intercept * slope * sums[0][1] + slope**2 * sums[0][2]
-        prior = dist.HalfCauchy(2.5).log_prob(log_sigma.exp()) + log_sigma - (intercept**2 + slope**2) / 2e6
+        squares = (
+            squares
+            + intercept**2 * sums[0][0]
+            + 2 * intercept * slope * sums[0][1]
+            + slope**2 * sums[0][2]
+        )
+        prior = (
+            dist.HalfCauchy(2.5).log_prob(log_sigma.exp())
+            + log_sigma
+            - (intercept**2 + slope**2) / 2e6
+        )
         return prior - len(x) * log_sigma - squares / (2 * (2 * log_sigma).exp())
 
     x = 100 + 15 * torch.randn(400, dtype=torch.float64)
     y = 26 + 0.6 * x + 18 * torch.randn(400, dtype=torch.float64)
-    _, mean, covariance = grid_moments(log_density, (2.6, 3.2, 31), (-20, 70, 141), (0.15, 1.05, 141))
+    _, mean, covariance = grid_moments(
+        log_density, (2.6, 3.2, 31), (-20, 70, 141), (0.15, 1.05, 141)
+    )
     tasks = zip(x.float().chunk(4), y.float().chunk(4), strict=True)
     posterior = learn(bcl.from_pyro(program), bcl.VCL(covariance="full"), tasks).posterior
-    assert_near(posterior, mean, covariance.diagonal().sqrt(), 0.3, 0.1)  # the projection itself is not exact here
+    assert_near(
+        posterior, mean, covariance.diagonal().sqrt(), 0.3, 0.1
+    )  # the projection itself is not exact here
 
 
 def test_a_funnel_with_no_mode_still_converges():
@@ -91,7 +117,9 @@ def test_a_funnel_with_no_mode_still_converges():
     assert abs(tau.log().mean() - centre) < spread.sqrt() / 2
 
 
-@pytest.mark.parametrize("model", [linear_module, lambda: bcl.from_module(mlp(3, 9, 1), bcl.likelihoods.Gaussian(0.5))])
+@pytest.mark.parametrize(
+    "model", [linear_module, lambda: bcl.from_module(mlp(3, 9, 1), bcl.likelihoods.Gaussian(0.5))]
+)
 def test_too_short_a_fit_warns(model):
     with pytest.warns(bcl.InferenceWarning, match="converge"):
         learn(model(), bcl.VCL(start="fresh", epochs=5), TASKS[:1])
@@ -99,14 +127,20 @@ def test_too_short_a_fit_warns(model):
 
 def test_an_autoguide_is_fitted_against_the_carried_prior():
     mean, covariance, _ = conjugate(TASKS[:2])
-    scheme = bcl.VCL(guide=AutoMultivariateNormal, covariance="full", epochs=600, lr=0.05, samples=2)
+    scheme = bcl.VCL(
+        guide=AutoMultivariateNormal, covariance="full", epochs=600, lr=0.05, samples=2
+    )
     posterior = learn(bcl.from_pyro(linear_program), scheme, TASKS[:2]).posterior
     assert_near(posterior, mean, covariance.diagonal().sqrt(), 0.5, 0.25)
 
 
 def test_a_handwritten_guide_on_a_constrained_site():
     def program(x, y=None):
-        pyro.sample("y", dist.Normal(pyro.sample("scale", dist.LogNormal(0.0, 1.0)).log() + 0 * x, 1.0), obs=y)
+        pyro.sample(
+            "y",
+            dist.Normal(pyro.sample("scale", dist.LogNormal(0.0, 1.0)).log() + 0 * x, 1.0),
+            obs=y,
+        )
 
     def guide(x, y=None):
         sd = pyro.param("sd", torch.tensor(0.5), constraint=dist.constraints.positive)
@@ -114,9 +148,13 @@ def test_a_handwritten_guide_on_a_constrained_site():
 
     y = torch.tensor([2.0, 3.0, 1.0])
     posterior = learn(
-        bcl.from_pyro(program), bcl.VCL(guide=guide, epochs=300, samples=4, lr=0.05), [(y, y), (y, y)]
+        bcl.from_pyro(program),
+        bcl.VCL(guide=guide, epochs=300, samples=4, lr=0.05),
+        [(y, y), (y, y)],
     ).posterior
-    assert_close(posterior.loc["scale"], torch.tensor(12 / 7), atol=0.07, rtol=0)  # a dropped Jacobian shifts it by 1/7
+    assert_close(
+        posterior.loc["scale"], torch.tensor(12 / 7), atol=0.07, rtol=0
+    )  # a dropped Jacobian shifts it by 1/7
     assert_close(posterior.variance["scale"], torch.tensor(1 / 7), atol=0, rtol=0.25)
 
 

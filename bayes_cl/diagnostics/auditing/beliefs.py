@@ -41,11 +41,15 @@ class Belief:
 
     @functools.cached_property
     def summary(self) -> Summary:
-        return Summary(self.theta, self.values, Forecasts(*(part.mean(0) for part in self.forecasts)))
+        return Summary(
+            self.theta, self.values, Forecasts(*(part.mean(0) for part in self.forecasts))
+        )
 
     def resampled(self, picks: Sequence[Array]) -> Iterator[Summary]:
         """A summary of the draws at each array of indices."""
-        weights = np.array([np.bincount(own, minlength=len(self.theta)) / len(own) for own in picks])
+        weights = np.array(
+            [np.bincount(own, minlength=len(self.theta)) / len(own) for own in picks]
+        )
         for own, *averages in zip(picks, *(weights @ part for part in self.forecasts), strict=True):
             yield Summary(self.theta[own], self.values[own], Forecasts(*averages))
 
@@ -63,7 +67,8 @@ class Viewpoint:
         self.model, self.seen, self.probes, self.layout = model, seen, probes, model.layout(seen)
         self.like = model.initial(Gaussian(), seen)[next(iter(self.layout))]
         self.shapes = {
-            name: value.shape[1:] for name, value in self._constrained(self.like.new_zeros(1, self.layout.size)).items()
+            name: value.shape[1:]
+            for name, value in self._constrained(self.like.new_zeros(1, self.layout.size)).items()
         }
         self.names = [
             f"{name}[{', '.join(map(str, index))}]" if index else name
@@ -76,18 +81,27 @@ class Viewpoint:
         """`method` says how the posterior predicts, as in `Learner.predict`."""
         flat = self._draws(posterior)
         theta = self.layout.unflatten(flat.to(self.like))
-        values = torch.cat([value.reshape(len(flat), -1) for value in self._constrained(flat).values()], 1)
+        values = torch.cat(
+            [value.reshape(len(flat), -1) for value in self._constrained(flat).values()], 1
+        )
         parts = []
         for probe in self.probes:
             if method == "sampled":
-                moments, log_density = self.model.moments(theta, probe), self.model.log_likelihood(theta, probe)
+                moments, log_density = (
+                    self.model.moments(theta, probe),
+                    self.model.log_likelihood(theta, probe),
+                )
             else:
                 one = predict(self.model, posterior, probe, method, DRAWS)
                 probs = None if one.probs is None else one.probs[None]
-                moments = Moments(one.mean[None], one.noise_variance[None], probs, one.model_variance[None])
+                moments = Moments(
+                    one.mean[None], one.noise_variance[None], probs, one.model_variance[None]
+                )
                 log_density = one.log_prob(probe.y)[None]
             parts.append((moments, log_density))
-        return Belief(_array(flat), _array(values), _forecasts(parts), isinstance(posterior, Gaussian))
+        return Belief(
+            _array(flat), _array(values), _forecasts(parts), isinstance(posterior, Gaussian)
+        )
 
     def particles(self, draws: Tensor) -> Particles:
         """Draws (…, size) as a posterior."""
@@ -100,8 +114,13 @@ class Viewpoint:
     def _draws(self, posterior: Posterior) -> Tensor:
         if isinstance(posterior, Gaussian) and set(posterior.loc) == set(self.layout):
             root = Full(posterior.dense_precision(self.layout)).root
-            return self.layout.flatten(posterior.loc) + _even_noise(self.layout.size).to(root) @ root.T
-        if isinstance(posterior, Particles) and (posterior.log_weights == posterior.log_weights[0]).all():
+            return (
+                self.layout.flatten(posterior.loc) + _even_noise(self.layout.size).to(root) @ root.T
+            )
+        if (
+            isinstance(posterior, Particles)
+            and (posterior.log_weights == posterior.log_weights[0]).all()
+        ):
             count, theta = len(posterior), posterior.take(torch.arange(len(posterior)))
         else:
             count, theta = DRAWS, posterior.sample(DRAWS)
@@ -114,7 +133,9 @@ def _even_noise(size: int) -> Tensor:
 
     A Gaussian is then judged with next to no noise of its own, and two equal Gaussians give equal draws.
     """
-    uniform = torch.quasirandom.SobolEngine(size, scramble=True, seed=0).draw(DRAWS // 2, dtype=torch.float64)
+    uniform = torch.quasirandom.SobolEngine(size, scramble=True, seed=0).draw(
+        DRAWS // 2, dtype=torch.float64
+    )
     half = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9))
     half = half @ Full(half.T @ half / len(half)).root
     return torch.cat([half, -half])
@@ -130,8 +151,17 @@ def _forecasts(parts: Sequence[tuple[Moments, Tensor]]) -> Forecasts:
 
     every = [moments for moments, _ in parts]
     mean = joined([moments.mean for moments in every])
-    spread = joined([torch.as_tensor(moments.spread).expand(moments.mean.shape) for moments in every])
+    spread = joined(
+        [torch.as_tensor(moments.spread).expand(moments.mean.shape) for moments in every]
+    )
     probs = [moments.probs for moments in every if moments.probs is not None]
-    shares = joined(probs) / sum(part[0, ..., 0].numel() for part in probs) if len(probs) == len(every) else mean[:, :0]
-    noise, log_density = joined([moments.noise for moments in every]), joined([density for _, density in parts])
+    shares = (
+        joined(probs) / sum(part[0, ..., 0].numel() for part in probs)
+        if len(probs) == len(every)
+        else mean[:, :0]
+    )
+    noise, log_density = (
+        joined([moments.noise for moments in every]),
+        joined([density for _, density in parts]),
+    )
     return Forecasts(mean, mean**2 + spread, noise, shares, np.exp(log_density))

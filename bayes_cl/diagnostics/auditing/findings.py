@@ -22,7 +22,9 @@ MATTERS = {
     "log_evidence_error": 0.5,
     "forgetting": 0.1,
 }
-_CLEAR = 1.5  # times the floor: some of many figures pass a 99th percentile by chance, but hardly this
+_CLEAR = (
+    1.5  # times the floor: some of many figures pass a 99th percentile by chance, but hardly this
+)
 MOST_K = 0.7
 
 
@@ -55,12 +57,18 @@ def truth_finding(rows: pd.DataFrame, references: pd.DataFrame, held_out: bool) 
             f"Even the exact posterior forgets: by task {fall.after_task.iloc[0]} the log density of earlier tasks "
             f"has fallen by {fall.value.iloc[0]:.2f} nats a row. That is the model, not the inference."
         )
-        sentences += ["Those are training rows, so part of the fall is a loss of overfitting."] * (not held_out)
+        sentences += ["Those are training rows, so part of the fall is a loss of overfitting."] * (
+            not held_out
+        )
     return " ".join(sentences)
 
 
 def scheme_finding(
-    rows: pd.DataFrame, exact: pd.DataFrame, traits: Traits, task: int | None, predictions_only: bool
+    rows: pd.DataFrame,
+    exact: pd.DataFrame,
+    traits: Traits,
+    task: int | None,
+    predictions_only: bool,
 ) -> str:
     if traits.form == "failed":
         return f"It could not run: {traits.remarks[0]}"
@@ -71,30 +79,54 @@ def scheme_finding(
         now, limits = rows[rows.after_task == task], exact[exact.after_task == task]
         errors = _errors(now, limits, traits, predictions_only)
         sentences += [f"After task {task}, {errors[0][0].lower()}{errors[0][1:]}", *errors[1:]]
-        sentences += _worse_before(rows, task, "prediction_distance" if predictions_only else "distance")
-        for _, row in _notable(now[(now.source == "total") & (now.metric == "log_evidence_error")]).iterrows():
-            sentences.append(f"Its log evidence ({row.subject}) is {abs(row.value):.1f} too {_high_or_low(row.value)}.")
+        sentences += _worse_before(
+            rows, task, "prediction_distance" if predictions_only else "distance"
+        )
+        for _, row in _notable(
+            now[(now.source == "total") & (now.metric == "log_evidence_error")]
+        ).iterrows():
+            sentences.append(
+                f"Its log evidence ({row.subject}) is {abs(row.value):.1f} too {_high_or_low(row.value)}."
+            )
     if len(moved := _notable(rows[rows.source == "order"])):
         row = moved.sort_values(["metric", "value"], ascending=[True, False]).iloc[0]
-        what = "posterior by {:.2f} reference sd" if row.metric == "distance" else "predictions by {:.2f} (Hellinger)"
-        sentences.append(f"Task order matters: the order {row.subject} moves the final {what.format(row.value)}.")
+        what = (
+            "posterior by {:.2f} reference sd"
+            if row.metric == "distance"
+            else "predictions by {:.2f} (Hellinger)"
+        )
+        sentences.append(
+            f"Task order matters: the order {row.subject} moves the final {what.format(row.value)}."
+        )
     steps = rows[(rows.metric == "pareto_k") & (rows.source == "step") & (rows.value > MOST_K)]
     if len(steps) and not predictions_only:  # no Gaussian covers the symmetric modes of a network
         sentences.append(
             f"Pareto k̂ against the {steps.subject.iloc[0]} is above {MOST_K} at {_tasks(steps)} "
             f"(up to {steps.value.max():.2f}): that target has mass where this Gaussian has too little."
         )
-        measured = rows[(rows.metric == "distance") & (rows.source == "step") & rows.after_task.isin(steps.after_task)]
+        measured = rows[
+            (rows.metric == "distance")
+            & (rows.source == "step")
+            & rows.after_task.isin(steps.after_task)
+        ]
         if len(measured) == len(steps) and _notable(measured).empty:
-            sentences.append("The step's measured error is small there, so this concerns only the far tails.")
+            sentences.append(
+                "The step's measured error is small there, so this concerns only the far tails."
+            )
     remarks = [*[f"note: {traits.note}"] * bool(traits.note), *traits.remarks]
     return " ".join([*sentences, *(f"{remark[0].upper()}{remark[1:]}." for remark in remarks)])
 
 
-def _errors(rows: pd.DataFrame, limits: pd.DataFrame, traits: Traits, predictions_only: bool) -> list[str]:
+def _errors(
+    rows: pd.DataFrame, limits: pd.DataFrame, traits: Traits, predictions_only: bool
+) -> list[str]:
     """The worst error of the means and of the sds, each with its cause; then what else is wrong."""
     total = rows[rows.source == "total"]
-    main = ["prediction_error", "prediction_sd_ratio"] if predictions_only else ["mean_error", "sd_ratio"]
+    main = (
+        ["prediction_error", "prediction_sd_ratio"]
+        if predictions_only
+        else ["mean_error", "sd_ratio"]
+    )
     others = ["prediction_distance"] if predictions_only else ["correlation_error", "distance"]
     ranked = _notable(total[total.metric.isin(main + others)])
     worst = {row.metric: row for row in ranked.drop_duplicates("metric").itertuples()}
@@ -146,7 +178,10 @@ def _amount(row: Any, unit: bool = True) -> str:
 
 def _cause(row: Any, rows: pd.DataFrame, limits: pd.DataFrame, traits: Traits) -> str:
     """The rest of the sentence. The sources do not add up, so each is only set beside the total."""
-    same = rows[(rows.metric == row.metric) & ((rows.subject == row.subject) | (row.metric == "correlation_error"))]
+    same = rows[
+        (rows.metric == row.metric)
+        & ((rows.subject == row.subject) | (row.metric == "correlation_error"))
+    ]
     parts = {part.source: part for part in same.itertuples()}
     if "family" not in parts or math.isinf(_signed(row)):
         return "."
@@ -173,8 +208,14 @@ def _is_mean_field(row: Any, limits: pd.DataFrame, traits: Traits) -> bool:
     """Whether a diagonal Gaussian's narrowness is what the truth's correlations predict."""
     if traits.form != "diagonal":
         return False
-    predicted = limits[(limits.metric == "mean_field_sd_ratio") & (limits.subject == row.subject)].value
-    narrow = row.metric == "sd_ratio" and row.value < 1 and bool((predicted < math.sqrt(row.value)).any())
+    predicted = limits[
+        (limits.metric == "mean_field_sd_ratio") & (limits.subject == row.subject)
+    ].value
+    narrow = (
+        row.metric == "sd_ratio"
+        and row.value < 1
+        and bool((predicted < math.sqrt(row.value)).any())
+    )
     return narrow or row.metric == "correlation_error"
 
 
@@ -190,7 +231,9 @@ def _worse_before(rows: pd.DataFrame, task: int, metric: str) -> list[str]:
 def _signed(row: Any) -> float:
     if row.metric in RATIOS:
         return math.log(row.value) if row.value else -math.inf
-    return abs(row.value) if row.metric == "correlation_error" else row.value  # each source has its own worst pair
+    return (
+        abs(row.value) if row.metric == "correlation_error" else row.value
+    )  # each source has its own worst pair
 
 
 def _sizes(rows: pd.DataFrame) -> Any:
@@ -200,7 +243,9 @@ def _sizes(rows: pd.DataFrame) -> Any:
 def _notable(rows: pd.DataFrame) -> pd.DataFrame:
     """The rows that deserve a sentence, the worst first."""
     sizes, least = _sizes(rows), rows.metric.map(MATTERS).to_numpy(float)
-    ranked = rows.assign(severity=sizes / least)[(sizes > least) & (sizes > _CLEAR * rows.noise_floor.to_numpy(float))]
+    ranked = rows.assign(severity=sizes / least)[
+        (sizes > least) & (sizes > _CLEAR * rows.noise_floor.to_numpy(float))
+    ]
     return ranked.sort_values("severity", ascending=False, kind="stable")
 
 

@@ -55,7 +55,9 @@ def distance(one: Array, other: Array, units: Array) -> Array:
     It sees shifts, widths, correlations and shapes, and one bad direction is not diluted by many good ones.
     """
     variances, vectors = np.linalg.eigh(correlation(units))
-    axes = np.concatenate([np.eye(len(vectors)), vectors.T / np.sqrt(variances.clip(1e-14))[:, None]]) / units.std(0)
+    axes = np.concatenate(
+        [np.eye(len(vectors)), vectors.T / np.sqrt(variances.clip(1e-14))[:, None]]
+    ) / units.std(0)
 
     def quantiles(draws: Array) -> Array:
         return np.sort(axes @ draws.T)[:, (_LEVELS * len(draws)).astype(int)]
@@ -69,7 +71,9 @@ def hellinger(one: Forecasts, other: Forecasts) -> Array:
         return np.sqrt(np.square(np.sqrt(one.probs) - np.sqrt(other.probs)).sum() / 2)
     first, second = (_model_variance(forecast) + forecast.noise for forecast in (one, other))
     total = first + second
-    log_overlap = np.log1p(-(((first - second) / total) ** 2)) / 4 - (one.mean - other.mean) ** 2 / (4 * total)
+    log_overlap = np.log1p(-(((first - second) / total) ** 2)) / 4 - (
+        one.mean - other.mean
+    ) ** 2 / (4 * total)
     return np.sqrt(-np.expm1(log_overlap).mean())
 
 
@@ -79,7 +83,9 @@ def _model_variance(forecast: Forecasts) -> Array:
 
 def _prediction_gaps(found: Forecasts, expected: Forecasts) -> Gaps:
     variance = _model_variance(expected)
-    unsure = variance > 1e-13 * expected.square  # rows that no parameter affects have no sd to measure in
+    unsure = (
+        variance > 1e-13 * expected.square
+    )  # rows that no parameter affects have no sd to measure in
     total = variance[unsure].sum()
     return {
         "prediction_distance": hellinger(found, expected),
@@ -92,7 +98,9 @@ def floor(replicates: Iterable[Gaps]) -> Gaps:
     """The mean size of each metric under noise alone, plus 3 sds: about its 99th percentile."""
     replicates = list(replicates)
     sizes = {name: np.abs([replicate[name] for replicate in replicates]) for name in replicates[0]}
-    if "correlation_error" in sizes:  # only the worst pair is reported, so its floor is that of the worst
+    if (
+        "correlation_error" in sizes
+    ):  # only the worst pair is reported, so its floor is that of the worst
         sizes["correlation_error"] = sizes["correlation_error"].max((1, 2))
     return {name: size.mean(0) + 3 * size.std(0) for name, size in sizes.items()}
 
@@ -115,7 +123,9 @@ def rows(found: Gaps, floors: Sequence[Gaps], least: float, names: Sequence[str]
         values = np.exp(values) if metric in RATIOS else values
         result += [
             Row(metric, subject, float(value), float(bound))
-            for subject, value, bound in zip(subjects, *np.broadcast_arrays(np.atleast_1d(values), noise), strict=True)
+            for subject, value, bound in zip(
+                subjects, *np.broadcast_arrays(np.atleast_1d(values), noise), strict=True
+            )
             if not np.isnan(value)
         ]
     return result

@@ -32,11 +32,19 @@ def audit_errors(audit: Audit) -> Figure:
     for axis, (source, title) in zip(axes, _SOURCES.items(), strict=True):
         own = rows[rows.source == source]
         floors = own.groupby("after_task").noise_floor.min()
-        axis.fill_between(floors.index.to_numpy(float), 0, floors.to_numpy(float), color=style.FAINT, linewidth=0)
+        axis.fill_between(
+            floors.index.to_numpy(float), 0, floors.to_numpy(float), color=style.FAINT, linewidth=0
+        )
         _lines(axis, audit, own, title)
-    axes[0].set_ylabel("Hellinger distance of predictions" if audit.predictions_only else "distance, in reference sds")
+    axes[0].set_ylabel(
+        "Hellinger distance of predictions"
+        if audit.predictions_only
+        else "distance, in reference sds"
+    )
     axes[0].set_ylim(bottom=0)
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(
+        *axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
+    )
     return figure
 
 
@@ -49,11 +57,15 @@ def audit_pareto(audit: Audit) -> Figure:
         axis.axhline(MOST_K, color=style.MUTED, linewidth=1)
         _lines(axis, audit, own, f"Against {subject}")
     axes[0].set_ylabel("Pareto $\\hat{k}$")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(
+        *axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
+    )
     return figure
 
 
-def audit_contours(audit: Audit, parameters: Sequence[str] | None = None, tasks: Sequence[int] | None = None) -> Figure:
+def audit_contours(
+    audit: Audit, parameters: Sequence[str] | None = None, tasks: Sequence[int] | None = None
+) -> Figure:
     """Each scheme's 50% and 95% regions over the truth's, in grey.
 
     Args:
@@ -62,7 +74,9 @@ def audit_contours(audit: Audit, parameters: Sequence[str] | None = None, tasks:
         tasks: a row of panels after each of these. By default the first, the last, and the one with the worst error.
     """
     if audit.predictions_only:
-        raise InputError("this model is judged by its predictions alone, so its parameters are not compared")
+        raise InputError(
+            "this model is judged by its predictions alone, so its parameters are not compared"
+        )
     tasks = _tasks(audit, tasks)
     pair = list(parameters or _telling_pair(audit, tasks[0]))
     if len(pair) != 2:
@@ -82,9 +96,16 @@ def audit_contours(audit: Audit, parameters: Sequence[str] | None = None, tasks:
                 axis.contour(*_density(draws), colors=style.colour(name), linewidths=1.3)
             axis.set_xlabel(style.plain(pair[0]))
         clouds = [audit.sketches[name, task].draws[pair] for name in (EXACT, *audit.schemes)]
-        low, high = np.min([c.quantile(0.01) for c in clouds], 0), np.max([c.quantile(0.99) for c in clouds], 0)
+        low, high = (
+            np.min([c.quantile(0.01) for c in clouds], 0),
+            np.max([c.quantile(0.99) for c in clouds], 0),
+        )
         low, high = low - (high - low) / 8, high + (high - low) / 8
-        row[0].set(xlim=(low[0], high[0]), ylim=(low[1], high[1]), ylabel=f"after task {task}\n{style.plain(pair[1])}")
+        row[0].set(
+            xlim=(low[0], high[0]),
+            ylim=(low[1], high[1]),
+            ylabel=f"after task {task}\n{style.plain(pair[1])}",
+        )
     return figure
 
 
@@ -102,7 +123,12 @@ def audit_curves(audit: Audit, tasks: Sequence[int] | None = None) -> Figure:
             axis.fill_between(x, mean - 2 * sd, mean + 2 * sd, color=style.FAINT, linewidth=0)
             axis.plot(x, mean, color=style.MUTED, linewidth=1)
             for sign in (-2, 0, 2):
-                axis.plot(x, own_mean + sign * own_sd, color=style.colour(name), linewidth=0.7 if sign else 1.5)
+                axis.plot(
+                    x,
+                    own_mean + sign * own_sd,
+                    color=style.colour(name),
+                    linewidth=0.7 if sign else 1.5,
+                )
         row[0].set_ylabel(f"after task {task}")
     return figure
 
@@ -128,9 +154,13 @@ def _tasks(audit: Audit, tasks: Sequence[int] | None) -> list[int]:
 
 def _grid(audit: Audit, tasks: Sequence[int], **options: Any) -> tuple[Figure, Any]:
     count = len(audit.schemes)
-    figure, axes = style.figure(len(tasks), count, size=(0.8 + 1.9 * count, 0.3 + 2.1 * len(tasks)), **options)
+    figure, axes = style.figure(
+        len(tasks), count, size=(0.8 + 1.9 * count, 0.3 + 2.1 * len(tasks)), **options
+    )
     for name, axis in zip(audit.schemes, axes, strict=False):
-        axis.set_title(style.plain(name).replace(":", ":\n", 1), fontsize=10, color=style.colour(name))
+        axis.set_title(
+            style.plain(name).replace(":", ":\n", 1), fontsize=10, color=style.colour(name)
+        )
     return figure, axes.reshape(len(tasks), count)
 
 
@@ -151,10 +181,16 @@ def _density(draws: Array) -> tuple[Array, Array, Array, Array]:
     centre, (variances, vectors) = draws.mean(0), np.linalg.eigh(np.corrcoef(draws.T))
     root = draws.std(0)[:, None] * vectors * np.sqrt(variances.clip(1e-12))
     edges, width = np.linspace(-5, 5, 101), 0.8 * len(draws) ** (-1 / 6)
-    white = np.linalg.solve(root, (draws - centre).T) * np.sqrt(1 - width**2)  # so that smoothing adds no variance
-    density = gaussian_filter(np.histogram2d(white[0], white[1], edges)[0], width / (edges[1] - edges[0])) / len(draws)
+    white = np.linalg.solve(root, (draws - centre).T) * np.sqrt(
+        1 - width**2
+    )  # so that smoothing adds no variance
+    density = gaussian_filter(
+        np.histogram2d(white[0], white[1], edges)[0], width / (edges[1] - edges[0])
+    ) / len(draws)
     ranked = np.sort(density.ravel())[::-1]
     levels = ranked[np.searchsorted(ranked.cumsum(), np.multiply(_MASSES, ranked.sum()))]
     middles = (edges[1:] + edges[:-1]) / 2
-    x, y = np.tensordot(root, np.meshgrid(middles, middles, indexing="ij"), 1) + centre[:, None, None]
+    x, y = (
+        np.tensordot(root, np.meshgrid(middles, middles, indexing="ij"), 1) + centre[:, None, None]
+    )
     return x, y, density, levels

@@ -66,7 +66,9 @@ class Auditor:
                 self.progress(f"checking against the truth after task {index}")
                 seen = merge_by_head(self.tasks[: index + 1])
                 heads = {task.head for task in seen}
-                view = Viewpoint(self.model, seen, [probe for probe in self.probes if probe.head in heads])
+                view = Viewpoint(
+                    self.model, seen, [probe for probe in self.probes if probe.head in heads]
+                )
                 truth = self._reference(EXACT, index, Target(self.model, Gaussian(), seen), view)
                 self._describe_truth(index, truth, view)
                 for name, learners in runs.items():
@@ -77,10 +79,15 @@ class Auditor:
                 with seeded(derive_seed(self.seed, "orders")):
                     self._reorder(name, learners[-1], truth, view)
         traits = {name: _traits(runs.get(name), self._remarks.get(name, [])) for name in schemes}
-        frame, references = pd.DataFrame(self._rows, columns=COLUMNS), pd.DataFrame(self._references)
+        frame, references = (
+            pd.DataFrame(self._rows, columns=COLUMNS),
+            pd.DataFrame(self._references),
+        )
         return Audit(frame, references, not self.parameters, self.held_out, traits, self._sketches)
 
-    def _learn_all(self, schemes: Mapping[str, tuple[Scheme, Coreset | None]]) -> dict[str, list[Learner]]:
+    def _learn_all(
+        self, schemes: Mapping[str, tuple[Scheme, Coreset | None]]
+    ) -> dict[str, list[Learner]]:
         """Each scheme's learner after each task. One that fails is left out, unless all do."""
         runs, errors = {}, []
         for name, (scheme, coreset) in schemes.items():
@@ -92,13 +99,17 @@ class Auditor:
                 self._remarks[name] = [str(error)]
         if not runs:
             raise errors[0]
-        like = next(iter(runs.values()))[-1].prepare  # every task in the dtype and shapes of the first
+        like = next(iter(runs.values()))[
+            -1
+        ].prepare  # every task in the dtype and shapes of the first
         self.tasks, self.probes = list(map(like, self.tasks)), list(map(like, self.probes))
         return runs
 
     def _reference(self, name: str, index: int, target: Target, view: Viewpoint) -> Reference:
         with seeded(derive_seed(self.seed, "reference", index, name == EXACT)):
-            found = reference(target, view, self.parameters, self.chains, self.draws, whole=name == EXACT)
+            found = reference(
+                target, view, self.parameters, self.chains, self.draws, whole=name == EXACT
+            )
         self._references.append(
             {
                 "scheme": name,
@@ -117,27 +128,52 @@ class Auditor:
             return
         self._sketch(EXACT, index, view, truth.posterior, "sampled", truth.belief)
         copies = [copy.forecast.density for copy in truth.copies()]
-        rows = self._forgetting(EXACT, index, view, [truth.belief.summary.forecast.density, *copies])
+        rows = self._forgetting(
+            EXACT, index, view, [truth.belief.summary.forecast.density, *copies]
+        )
         if math.isfinite(truth.log_evidence):
             rows.append(Row("log_evidence", "", truth.log_evidence, truth.evidence_floor))
         if self.parameters:  # the best mean-field fit to a Gaussian has its conditional sds
-            ratios = np.linalg.pinv(gaps.correlation(truth.belief.values), hermitian=True).diagonal() ** -0.5
-            rows += [Row("mean_field_sd_ratio", *pair, math.nan) for pair in zip(view.names, ratios, strict=True)]
+            ratios = (
+                np.linalg.pinv(gaps.correlation(truth.belief.values), hermitian=True).diagonal()
+                ** -0.5
+            )
+            rows += [
+                Row("mean_field_sd_ratio", *pair, math.nan)
+                for pair in zip(view.names, ratios, strict=True)
+            ]
         self._record(EXACT, index, "model", rows)
 
-    def _judge(self, name: str, learners: list[Learner], index: int, truth: Reference, view: Viewpoint) -> None:
+    def _judge(
+        self, name: str, learners: list[Learner], index: int, truth: Reference, view: Viewpoint
+    ) -> None:
         learner, before = learners[index], learners[index - 1] if index else None
         posterior, method = _believed(learner)
         belief = view.belief(posterior, method)
         self._sketch(name, index, view, posterior, method, belief)
-        self._record(name, index, "total", self._forgetting(name, index, view, [belief.summary.forecast.density]))
+        self._record(
+            name,
+            index,
+            "total",
+            self._forgetting(name, index, view, [belief.summary.forecast.density]),
+        )
         total = self._against(truth, belief, view)
-        self._record(name, index, "total", total + _evidence([] if learner.coreset else learner.history, truth, view))
+        self._record(
+            name,
+            index,
+            "total",
+            total + _evidence([] if learner.coreset else learner.history, truth, view),
+        )
 
         prior = before.carried if before else Gaussian()
-        if isinstance(posterior, Gaussian) and isinstance(prior, Gaussian):  # particles have no density
+        if isinstance(posterior, Gaussian) and isinstance(
+            prior, Gaussian
+        ):  # particles have no density
             fresh = merge_by_head([*(before.memory if before else ()), self.tasks[index]])
-            step, whole = Target(self.model, prior, fresh), Target(self.model, Gaussian(), view.seen)
+            step, whole = (
+                Target(self.model, prior, fresh),
+                Target(self.model, Gaussian(), view.seen),
+            )
             theta = posterior.sample(DRAWS)
             self._record(name, index, "step", _pareto(posterior, theta, step, _STEP))
             self._record(name, index, "total", _pareto(posterior, theta, whole, _WHOLE))
@@ -145,21 +181,34 @@ class Auditor:
                 ideal = self._reference(name, index, step, view) if index else truth
                 self._record(name, index, "step", self._against(ideal, belief, view))
                 if not ideal.checks.problem:
-                    self._record(name, index, "inherited", self._against(truth, ideal.belief, view, ideal.floors))
+                    self._record(
+                        name,
+                        index,
+                        "inherited",
+                        self._against(truth, ideal.belief, view, ideal.floors),
+                    )
 
         if not index and not learner.coreset:
             self._record(name, index, "family", total + _evidence(learner.history, truth, view))
         elif not truth.checks.problem:
             try:
-                batch, info = advance(self.model, learner.scheme, Gaussian(), view.seen, derive_seed(self.seed, index))
+                batch, info = advance(
+                    self.model, learner.scheme, Gaussian(), view.seen, derive_seed(self.seed, index)
+                )
             except InputError as error:
-                self._remarks.setdefault(name, []).append(f"fitted to all the data at once, it failed: {error}")
+                self._remarks.setdefault(name, []).append(
+                    f"fitted to all the data at once, it failed: {error}"
+                )
             else:
                 rows = self._against(truth, view.belief(batch, info.prediction), view)
                 self._record(name, index, "family", rows + _evidence([info], truth, view))
 
     def _against(
-        self, expected: Reference, belief: Belief, view: Viewpoint, own: list[gaps.Gaps] | None = None
+        self,
+        expected: Reference,
+        belief: Belief,
+        view: Viewpoint,
+        own: list[gaps.Gaps] | None = None,
     ) -> list[Row]:
         """Nothing if the reference is flagged. `own` is the noise of the belief, if it is a reference too."""
         if expected.checks.problem:
@@ -175,8 +224,12 @@ class Auditor:
         last, given = len(self.tasks) - 1, view.belief(*_believed(learner)).summary
 
         def rerun(order: Iterable[int]) -> tuple[Belief, gaps.Gaps]:
-            again = Learner(self.model, learner.scheme, learner.coreset, derive_seed(self.seed, "again"))
-            belief = view.belief(*_believed(_learn(again, [self.tasks[index] for index in order])[-1]))
+            again = Learner(
+                self.model, learner.scheme, learner.coreset, derive_seed(self.seed, "again")
+            )
+            belief = view.belief(
+                *_believed(_learn(again, [self.tasks[index] for index in order])[-1])
+            )
             moved = {"prediction_distance": gaps.hellinger(belief.summary.forecast, given.forecast)}
             if self.parameters and not truth.checks.problem:
                 moved["distance"] = gaps.distance(belief.theta, given.theta, truth.belief.theta)
@@ -187,26 +240,47 @@ class Auditor:
             for order in _other_orders(last + 1, self.orders - 1, self.seed):
                 (belief, moved), label = rerun(order), " ".join(map(str, order))
                 errors = [row for row in self._against(truth, belief, view) if row.metric in moved]
-                for source, rows in ("order", gaps.rows(moved, [noise], _rounding(view), [])), ("reordered", errors):
+                for source, rows in (
+                    ("order", gaps.rows(moved, [noise], _rounding(view), [])),
+                    ("reordered", errors),
+                ):
                     self._record(name, last, source, [row._replace(subject=label) for row in rows])
         except InputError as error:
-            self._remarks.setdefault(name, []).append(f"with another seed or task order it failed: {error}")
+            self._remarks.setdefault(name, []).append(
+                f"with another seed or task order it failed: {error}"
+            )
 
-    def _forgetting(self, name: str, index: int, view: Viewpoint, densities: list[Array]) -> list[Row]:
+    def _forgetting(
+        self, name: str, index: int, view: Viewpoint, densities: list[Array]
+    ) -> list[Row]:
         """The mean fall in earlier tasks' log density since each was learnt. `densities[1:]` give its noise."""
         heads = {probe.head for probe in view.probes}
-        owners = np.concatenate([[t] * len(probe) for t, probe in enumerate(self.probes) if probe.head in heads])
+        owners = np.concatenate(
+            [[t] * len(probe) for t, probe in enumerate(self.probes) if probe.head in heads]
+        )
         logs = np.log(np.clip(densities, 1e-300, None))
         scores = [logs[:, owners == task].mean(1) for task in range(index + 1)]
         self._first_scores[name, index] = scores[index]
-        falls = [self._first_scores[name, t] - scores[t] for t in range(index) if (name, t) in self._first_scores]
+        falls = [
+            self._first_scores[name, t] - scores[t]
+            for t in range(index)
+            if (name, t) in self._first_scores
+        ]
         if not falls:
             return []
         fall = np.mean(np.broadcast_arrays(*falls), 0)
-        noise = 2.6 * fall[1:].std() if len(fall) > 1 else _rounding(view) if name == EXACT else math.nan
+        noise = (
+            2.6 * fall[1:].std()
+            if len(fall) > 1
+            else _rounding(view)
+            if name == EXACT
+            else math.nan
+        )
         return [Row("forgetting", "", float(fall[0]), noise)]
 
-    def _sketch(self, name: str, index: int, view: Viewpoint, posterior: Posterior, method: str, own: Belief) -> None:
+    def _sketch(
+        self, name: str, index: int, view: Viewpoint, posterior: Posterior, method: str, own: Belief
+    ) -> None:
         """Keep what the plots need: some draws, and with a single input, the curve that is predicted."""
         curve, probe = None, view.probes[0]
         if probe.x[0].numel() == 1 and probe.x.is_floating_point() and probe.head is None:
@@ -218,7 +292,9 @@ class Auditor:
             parts = (x, prediction.mean, prediction.model_variance.sqrt())
             curve = np.stack([part.reshape(len(x), -1)[:, -1].numpy(force=True) for part in parts])
         kept = own.values[: 2**18 // len(view.names) if self.parameters else 0]
-        self._sketches[name, index] = Sketch(pd.DataFrame(kept, columns=view.names, copy=True), curve)
+        self._sketches[name, index] = Sketch(
+            pd.DataFrame(kept, columns=view.names, copy=True), curve
+        )
 
     def _record(self, name: str, index: int, source: str, rows: Iterable[Row]) -> None:
         self._rows += [(name, index, source, *row) for row in rows]
@@ -237,7 +313,9 @@ def _believed(learner: Learner) -> tuple[Posterior, str]:
     """The posterior that predictions use, and how they use it."""
     if learner.coreset is None:
         return learner.posterior, learner.history[-1].prediction
-    template = learner.template(learner.heads[-1])  # the coreset may be refined on by a scheme of its own
+    template = learner.template(
+        learner.heads[-1]
+    )  # the coreset may be refined on by a scheme of its own
     return learner.posterior, learner.predict(template.x, template.head).method
 
 
@@ -260,7 +338,9 @@ def _pareto(posterior: Gaussian, theta: Sites, target: Target, label: str) -> li
     """The floor is 2.6 asymptotic standard errors of k̂, which is fitted to the largest 3√S ratios."""
     if set(posterior.loc) != set(target.layout):
         return []
-    k = arviz_seam.pareto_k((target.log_prob(target.layout.flatten(theta)) - posterior.log_prob(theta)).cpu())
+    k = arviz_seam.pareto_k(
+        (target.log_prob(target.layout.flatten(theta)) - posterior.log_prob(theta)).cpu()
+    )
     return [Row("pareto_k", label, k, 2.6 * (1 + max(k, 0)) / math.sqrt(3 * math.sqrt(DRAWS)))]
 
 
@@ -277,6 +357,18 @@ def _traits(learners: list[Learner] | None, remarks: list[str]) -> Traits:
     if learners is None:
         return Traits("failed", remarks=tuple(remarks))
     last = learners[-1]
-    posterior, own = last.posterior, [f"it warned: {text}" for info in last.history for text in info.warnings]
-    form = ("particles" if len(posterior) > 1 else "point") if isinstance(posterior, Particles) else posterior.structure
-    return Traits(form, isinstance(last.scheme, ADF), last.history[-1].note, tuple(dict.fromkeys(own + remarks)))
+    posterior, own = (
+        last.posterior,
+        [f"it warned: {text}" for info in last.history for text in info.warnings],
+    )
+    form = (
+        ("particles" if len(posterior) > 1 else "point")
+        if isinstance(posterior, Particles)
+        else posterior.structure
+    )
+    return Traits(
+        form,
+        isinstance(last.scheme, ADF),
+        last.history[-1].note,
+        tuple(dict.fromkeys(own + remarks)),
+    )

@@ -15,7 +15,8 @@ from torch import Tensor
 from bayes_cl.diagnostics import arviz_seam
 from bayes_cl.diagnostics.auditing import gaps
 from bayes_cl.diagnostics.auditing.beliefs import Belief, Summary, Viewpoint
-from bayes_cl.models import Target, nuts
+from bayes_cl.engines import nuts
+from bayes_cl.models import Target
 from bayes_cl.posteriors import Full, Gaussian, Posterior
 
 MOST_R_HAT, LEAST_ESS = 1.01, 400  # Vehtari et al. (2021)
@@ -57,8 +58,12 @@ class Reference:
         """Block-bootstrap copies of the chains, which keep their autocorrelation. A closed form has none."""
         if self.chains:
             blocks = np.array_split(np.arange(len(self.belief.theta)), self.chains * _BLOCKS)
-            choices = np.random.default_rng(0).integers(len(blocks), size=(_REPLICATES, len(blocks)))
-            yield from self.belief.resampled([np.concatenate([blocks[index] for index in own]) for own in choices])
+            choices = np.random.default_rng(0).integers(
+                len(blocks), size=(_REPLICATES, len(blocks))
+            )
+            yield from self.belief.resampled(
+                [np.concatenate([blocks[index] for index in own]) for own in choices]
+            )
 
     @cached_property
     def floors(self) -> list[gaps.Gaps]:
@@ -69,8 +74,13 @@ class Reference:
     def particle_floor(self, count: int) -> gaps.Gaps:
         """What `count` independent, exact draws would show."""
         if count not in self._particle_floors:
-            picks = np.random.default_rng(1).integers(len(self.belief.theta), size=(_REPLICATES, count))
-            found = (gaps.gaps(own, self.belief.summary, self.parameters) for own in self.belief.resampled(list(picks)))
+            picks = np.random.default_rng(1).integers(
+                len(self.belief.theta), size=(_REPLICATES, count)
+            )
+            found = (
+                gaps.gaps(own, self.belief.summary, self.parameters)
+                for own in self.belief.resampled(list(picks))
+            )
             self._particle_floors[count] = gaps.floor(found)
         return self._particle_floors[count]
 
@@ -100,15 +110,23 @@ def reference(
         checks = _check(belief, chains, divergences, parameters)
         if not checks.problem or checks.r_hat > _HOPELESS_R_HAT:
             break
-        effort = nuts.Effort(effort.draws, 8 if compiled else 2, 0.99 if divergences else effort.acceptance)
-    found = _bridge(target, flat) if whole and parameters and not checks.problem else (math.nan, 0.0)
+        effort = nuts.Effort(
+            effort.draws, 8 if compiled else 2, 0.99 if divergences else effort.acceptance
+        )
+    found = (
+        _bridge(target, flat) if whole and parameters and not checks.problem else (math.nan, 0.0)
+    )
     return Reference(posterior, belief, parameters, checks, chains, *found)
 
 
 def _check(belief: Belief, chains: int, divergences: int, parameters: bool) -> Checks:
     """A network's chains need only agree on predictions: its weights have many equivalent modes."""
     means = belief.forecasts.mean[:, np.isfinite(gaps.spread(belief.forecasts.mean))]
-    draws = belief.theta if parameters or not means.size else means[:, :: math.ceil(means.shape[1] / 32)]
+    draws = (
+        belief.theta
+        if parameters or not means.size
+        else means[:, :: math.ceil(means.shape[1] / 32)]
+    )
     draws = draws.reshape(chains, -1, draws.shape[1])
     with np.errstate(all="ignore"):  # a chain that never moved gives NaN, which must fail
         r_hat = np.nan_to_num(arviz_seam.rhat(draws), nan=np.inf, posinf=np.inf).max()
@@ -125,15 +143,29 @@ def _bridge(target: Target, chains: Tensor) -> tuple[float, float]:
     """
     from scipy.optimize import brentq
 
-    layout, (first, second) = target.layout, (half.flatten(0, 1) for half in chains.tensor_split(2, 1))
+    layout, (first, second) = (
+        target.layout,
+        (half.flatten(0, 1) for half in chains.tensor_split(2, 1)),
+    )
     covariance = Full(torch.atleast_2d(first.double().T.cov())).repaired()[0].matrix
     proposal = Gaussian.from_flat(layout, first.mean(0), Full.from_covariance(covariance))
     proposed, sampled = (
-        (target.log_prob(flat).double() - proposal.log_prob(layout.unflatten(flat))).nan_to_num(-1e30).numpy(force=True)
+        (target.log_prob(flat).double() - proposal.log_prob(layout.unflatten(flat)))
+        .nan_to_num(-1e30)
+        .numpy(force=True)
         for flat in (layout.flatten(proposal.sample(len(second))), second)
     )
-    middle, reach = np.median(sampled), 50 + 2 * np.ptp(sampled) + abs(proposed.max() - np.median(sampled))
-    log_z = brentq(lambda z: expit(proposed - z).mean() - expit(z - sampled).mean(), middle - reach, middle + reach)
+    middle, reach = (
+        np.median(sampled),
+        50 + 2 * np.ptp(sampled) + abs(proposed.max() - np.median(sampled)),
+    )
+    log_z = brentq(
+        lambda z: expit(proposed - z).mean() - expit(z - sampled).mean(),
+        middle - reach,
+        middle + reach,
+    )
     left, right = expit(proposed - log_z), expit(log_z - sampled)
     effective = float(arviz_seam.ess(right.reshape(len(chains), -1), "mean"))
-    return float(log_z), 2.6 * math.sqrt(left.var() / len(left) + right.var() / effective) / right.mean()
+    return float(log_z), 2.6 * math.sqrt(
+        left.var() / len(left) + right.var() / effective
+    ) / right.mean()

@@ -20,7 +20,9 @@ class Sketch(NamedTuple):
     """What the plots show of one posterior."""
 
     draws: pd.DataFrame  # a column for each parameter, in the model's own space
-    curve: Array | None  # for a model of one input: a grid, and the mean and model sd that are predicted on it
+    curve: (
+        Array | None
+    )  # for a model of one input: a grid, and the mean and model sd that are predicted on it
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,14 +66,20 @@ class Audit:
     @property
     def caption(self) -> str:
         """What `table` shows."""
-        what = "The Hellinger distance of predictions" if self.predictions_only else "The distance in reference sds"
+        what = (
+            "The Hellinger distance of predictions"
+            if self.predictions_only
+            else "The distance in reference sds"
+        )
         return f"{what}, after task {self.judged_task}. The columns are separate comparisons, and do not add up."
 
     @property
     def flags(self) -> list[str]:
         """A warning for each scheme that failed, and for each whose references did."""
         messages = [
-            f"{name} could not run: {own.remarks[0]}" for name, own in self.traits.items() if own.form == "failed"
+            f"{name} could not run: {own.remarks[0]}"
+            for name, own in self.traits.items()
+            if own.form == "failed"
         ]
         for name, rows in self.references[~self.references.trusted].groupby("scheme", sort=False):
             whose = "the truth" if name == EXACT else f"the step of {name}"
@@ -89,20 +97,32 @@ class Audit:
     def findings(self) -> dict[str, str]:
         """A few sentences for each scheme, computed from `frame`; and under "exact posterior", for the truth itself."""
         exact = self.frame[self.frame.scheme == EXACT]
-        found = {EXACT: truth_finding(exact, self.references[self.references.scheme == EXACT], self.held_out)}
+        found = {
+            EXACT: truth_finding(
+                exact, self.references[self.references.scheme == EXACT], self.held_out
+            )
+        }
         for name, traits in self.traits.items():
             own = self.frame[self.frame.scheme == name]
-            found[name] = scheme_finding(own, exact, traits, self.judged_task, self.predictions_only)
+            found[name] = scheme_finding(
+                own, exact, traits, self.judged_task, self.predictions_only
+            )
         return found
 
     def table(self) -> pd.DataFrame:
         """A row for each scheme: the distance from the truth after `judged_task`, and from each other source."""
-        rows = self.frame[(self.frame.after_task == self.judged_task) & (self.frame.metric == self.metric)]
+        rows = self.frame[
+            (self.frame.after_task == self.judged_task) & (self.frame.metric == self.metric)
+        ]
         worst = rows.groupby(["scheme", "source"]).value.max()
         table = pd.DataFrame({"scheme": self.schemes})
         for source in ("total", "step", "inherited", "family", "order"):
             table[source] = [worst.get((name, source), float("nan")) for name in self.schemes]
-        table.insert(2, "noise floor", table.scheme.map(rows[rows.source == "total"].set_index("scheme").noise_floor))
+        table.insert(
+            2,
+            "noise floor",
+            table.scheme.map(rows[rows.source == "total"].set_index("scheme").noise_floor),
+        )
         steps = self.frame[(self.frame.metric == "pareto_k") & (self.frame.source == "step")]
         table["worst step k̂"] = table.scheme.map(steps.groupby("scheme").value.max())
         return table

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from bayes_cl.diagnostics.wiring import hidden_layers
 from bayes_cl.errors import InputError, unknown
-from bayes_cl.models import Model, ModuleModel, likelihoods
+from bayes_cl.models import Model
+from bayes_cl.models.networks import likelihoods
+from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.posteriors import Layout, Sites
 from bayes_cl.task import Task
 
@@ -30,7 +32,9 @@ class Selection:
 
     @property
     def layout(self) -> Layout:
-        return Layout({site: [len(self.indices[dim]) for dim in dims] for site, dims in self.dims.items()})
+        return Layout(
+            {site: [len(self.indices[dim]) for dim in dims] for site, dims in self.dims.items()}
+        )
 
     def pick(self, draws: Sites) -> Sites:
         return {site: self._pick(draws[site], dims) for site, dims in self.dims.items()}
@@ -38,7 +42,9 @@ class Selection:
     def _pick(self, values: Tensor, dims: list[str]) -> Tensor:
         for axis, dim in enumerate(dims, 1):
             if not np.array_equal(self.indices[dim], np.arange(values.shape[axis])):
-                values = values.index_select(axis, torch.as_tensor(self.indices[dim], device=values.device))
+                values = values.index_select(
+                    axis, torch.as_tensor(self.indices[dim], device=values.device)
+                )
         return values
 
 
@@ -52,8 +58,12 @@ def select(
     coords: Mapping[str, Any],
 ) -> Selection:
     """Check the options of `to_arviz` against the sites' constrained `shapes`."""
-    names = {site: [f"{site}_dim_{axis}" for axis in range(len(shape))] for site, shape in shapes.items()}
-    for site, leading in (_network_dims(model, templates) if isinstance(model, ModuleModel) else {}).items():
+    names = {
+        site: [f"{site}_dim_{axis}" for axis in range(len(shape))] for site, shape in shapes.items()
+    }
+    for site, leading in (
+        _network_dims(model, templates) if isinstance(model, ModuleModel) else {}
+    ).items():
         if site in names:
             names[site][: len(leading)] = leading
     for site, own in dims.items():
@@ -70,7 +80,9 @@ def select(
             if sizes.setdefault(dim, size) != size:
                 raise InputError(f"dimension {dim!r} has size {sizes[dim]}, but {size} in {site}")
     if clash := [dim for dim in sizes if dim in RESERVED or dim in shapes]:
-        raise InputError(f"{clash[0]!r} cannot name a dimension, since it names something else; rename it with dims=")
+        raise InputError(
+            f"{clash[0]!r} cannot name a dimension, since it names something else; rename it with dims="
+        )
     for dim in (*units, *coords):
         if dim not in sizes:
             raise unknown("dimension", dim, sizes)
@@ -78,14 +90,22 @@ def select(
     labels = {dim: np.asarray(coords.get(dim, range(size))) for dim, size in sizes.items()}
     for dim, size in sizes.items():
         if labels[dim].shape != (size,):
-            raise InputError(f"dimension {dim!r} has size {size}, but coords gives it {labels[dim].size} labels")
+            raise InputError(
+                f"dimension {dim!r} has size {size}, but coords gives it {labels[dim].size} labels"
+            )
     chosen = {site: names[site] for site in _matching(sites, list(shapes))}
-    return Selection(chosen, indices, {dim: labels[dim][indices[dim]] for own in chosen.values() for dim in own})
+    return Selection(
+        chosen, indices, {dim: labels[dim][indices[dim]] for own in chosen.values() for dim in own}
+    )
 
 
 def _network_dims(model: ModuleModel, templates: Sequence[Task]) -> dict[str, list[str]]:
     """A hidden layer's rows and its readers' columns share a name, so choosing a unit chooses both."""
-    weights = {site: value for template in templates for site, value in model.weights(template.head).items()}
+    weights = {
+        site: value
+        for template in templates
+        for site, value in model.weights(template.head).items()
+    }
     layers = model.layers(templates)
     rows = {layer: f"{layer.weight.removesuffix('.weight')}_unit" for layer in layers}
     columns = {layer: f"{layer.weight.removesuffix('.weight')}_input" for layer in layers}
@@ -96,7 +116,9 @@ def _network_dims(model: ModuleModel, templates: Sequence[Task]) -> dict[str, li
             table |= {chain[end]: name for chain in chains}
     for depth, hidden in enumerate(hidden_layers(model, templates)):
         rows[hidden.layer] = f"{'channel' if hidden.layer.convolution else 'unit'}_{depth}"
-        whole = [reader for reader in hidden.readers if weights[reader.weight].shape[1] == hidden.size]
+        whole = [
+            reader for reader in hidden.readers if weights[reader.weight].shape[1] == hidden.size
+        ]
         columns |= dict.fromkeys(whole, rows[hidden.layer])
     dims = {layer.weight: [rows[layer], columns[layer]] for layer in layers}
     return dims | {layer.bias: [rows[layer]] for layer in layers if layer.bias}
@@ -104,7 +126,9 @@ def _network_dims(model: ModuleModel, templates: Sequence[Task]) -> dict[str, li
 
 def _indices(dim: str, size: int, chosen: Any) -> np.ndarray:
     try:
-        indices = np.atleast_1d(np.arange(size)[chosen if isinstance(chosen, slice) else np.asarray(chosen)])
+        indices = np.atleast_1d(
+            np.arange(size)[chosen if isinstance(chosen, slice) else np.asarray(chosen)]
+        )
     except IndexError:
         indices = np.empty(0, int)
     if indices.ndim != 1 or not 0 < len(indices) == len(set(indices)):
@@ -115,7 +139,11 @@ def _indices(dim: str, size: int, chosen: Any) -> np.ndarray:
 def _matching(patterns: str | Sequence[str] | None, sites: list[str]) -> list[str]:
     matched: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns or ["*"]:
-        found = {site for site in sites if fnmatchcase(site, pattern) or f"{site}.".startswith(f"{pattern}.")}
+        found = {
+            site
+            for site in sites
+            if fnmatchcase(site, pattern) or f"{site}.".startswith(f"{pattern}.")
+        }
         if not found:
             raise unknown("site", pattern, sites)
         matched |= found

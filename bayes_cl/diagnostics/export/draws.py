@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from bayes_cl.models import Model, ModuleModel
+from bayes_cl.models import Model
 from bayes_cl.models.base import count_draws
+from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.posteriors.particles import systematic_resample
 from bayes_cl.randomness import derive_seed, seeded
@@ -23,18 +24,26 @@ def chunks(
     """`count` equally weighted draws, in parts. Sites that the posterior has not met yet come from their prior."""
     step = max(1, _VALUES_AT_ONCE // model.layout(templates).size)
     if isinstance(posterior, Particles):
-        with seeded(seed):  # one systematic pass, so that each particle's share is its weight to within 1/count
+        with seeded(
+            seed
+        ):  # one systematic pass, so that each particle's share is its weight to within 1/count
             indices = systematic_resample(posterior.weights, count)[torch.randperm(count)]
     for start in range(0, count, step):
         part = slice(start, min(start + step, count))
         with seeded(derive_seed(seed, start)):
             size = part.stop - start
-            given = posterior.take(indices[part]) if isinstance(posterior, Particles) else posterior.sample(size)
+            given = (
+                posterior.take(indices[part])
+                if isinstance(posterior, Particles)
+                else posterior.sample(size)
+            )
             theta = model.sample_prior(given, templates, size)
         yield part, theta
 
 
-def simulate(model: Model, theta: Sites, tasks: Sequence[Task], method: str, centre: Sites) -> Tensor:
+def simulate(
+    model: Model, theta: Sites, tasks: Sequence[Task], method: str, centre: Sites
+) -> Tensor:
     """(S, N, …): a new observation for each draw and row, by the method of `Learner.predict`."""
     if method == "mean":
         theta = theta | {name: value.expand_as(theta[name]) for name, value in centre.items()}
@@ -48,11 +57,15 @@ def simulate(model: Model, theta: Sites, tasks: Sequence[Task], method: str, cen
         outputs = []
         for draw in range(count_draws(theta)):
             step = {name: theta[name][draw] - mode[name] for name in mode}
-            value, change = torch.func.jvp(lambda point: model.forward(point, batch.x, batch.head), (mode,), (step,))[
-                :2
-            ]
+            value, change = torch.func.jvp(
+                lambda point: model.forward(point, batch.x, batch.head), (mode,), (step,)
+            )[:2]
             outputs.append(value + change)
-        return model.likelihood.distribution(torch.stack(outputs), theta).sample().reshape(-1, *batch.y.shape)
+        return (
+            model.likelihood.distribution(torch.stack(outputs), theta)
+            .sample()
+            .reshape(-1, *batch.y.shape)
+        )
 
     return _over_rows(model, linearised, theta, tasks)
 
@@ -65,11 +78,17 @@ def log_likelihood(model: Model, theta: Sites, tasks: Sequence[Task]) -> Tensor:
 def log_ratio(model: Model, posterior: Gaussian, theta: Sites, tasks: Sequence[Task]) -> Tensor:
     """(S,): log p(θ, D) − log q(θ). Sites that q lacks were drawn from their prior, which cancels."""
     rows = model.chunk_size(count_draws(theta))
-    fit = sum(model.log_likelihood(theta, batch).double().sum(1) for task in tasks for batch in task.batches(rows))
+    fit = sum(
+        model.log_likelihood(theta, batch).double().sum(1)
+        for task in tasks
+        for batch in task.batches(rows)
+    )
     prior = model.log_prior(theta, [task.template() for task in tasks], list(posterior.layout))
     return fit + prior - posterior.log_prob(theta)
 
 
-def _over_rows(model: Model, read: Callable[[Sites, Task], Tensor], theta: Sites, tasks: Sequence[Task]) -> Tensor:
+def _over_rows(
+    model: Model, read: Callable[[Sites, Task], Tensor], theta: Sites, tasks: Sequence[Task]
+) -> Tensor:
     rows = model.chunk_size(count_draws(theta))
     return torch.cat([read(theta, batch) for task in tasks for batch in task.batches(rows)], 1)

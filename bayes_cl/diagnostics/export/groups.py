@@ -72,19 +72,26 @@ def to_arviz(
     if (log_likelihood or pareto_k) and not labelled:
         raise InputError("log_likelihood and pareto_k need rows: give x and y, or a list of tasks")
     if pareto_k and history and len(tasks) != len(last.history):
-        raise InputError(f"pareto_k of a history needs its {len(last.history)} tasks as a list, in their order")
+        raise InputError(
+            f"pareto_k of a history needs its {len(last.history)} tasks as a list, in their order"
+        )
     if pareto_k and draws < 100:
         raise InputError(f"pareto_k needs 100 draws or more, not {draws}")
     head = last.heads[-1] if head is None else last.template(head).head
     posteriors = {
-        task: one.posterior_for(head) if head in one.heads else one.posterior for task, one in snapshots.items()
+        task: one.posterior_for(head) if head in one.heads else one.posterior
+        for task, one in snapshots.items()
     }
     if pareto_k and not all(isinstance(posterior, Gaussian) for posterior in posteriors.values()):
         raise InputError("pareto_k needs the density of a Gaussian posterior; particles have none")
 
-    example = model.constrain(next(chunks(model, posteriors[max(snapshots)], templates, 1, 0))[1], templates)
+    example = model.constrain(
+        next(chunks(model, posteriors[max(snapshots)], templates, 1, 0))[1], templates
+    )
     shapes = Layout({site: example[site].shape[1:] for site in model.layout(templates)})
-    selection = dimensions.select(model, templates, shapes, sites, units or {}, dims or {}, coords or {})
+    selection = dimensions.select(
+        model, templates, shapes, sites, units or {}, dims or {}, coords or {}
+    )
     plan = _Plan(model, templates, selection, tasks, draws, len(snapshots))
     plan.require_size(next(iter(example.values())).element_size(), log_likelihood, max_gib)
 
@@ -94,13 +101,18 @@ def to_arviz(
         seed = derive_seed(one.seed, "arviz", task)
         plan.fill(arrays, slot, posteriors[task], method, seed, log_likelihood)
         if pareto_k:
-            plan.judge(arrays, slot, posteriors[task], tasks[: task + 1] if history else tasks, seed)
+            plan.judge(
+                arrays, slot, posteriors[task], tasks[: task + 1] if history else tasks, seed
+            )
         arrays.describe(posteriors[task], one.history[-1].approximation, method)
     prior = _Arrays(draws, 1)
     plan.fill(prior, 0, Gaussian(), "sampled", derive_seed(last.seed, "arviz", "prior"), False)
 
     groups = plan.datasets(arrays, list(snapshots) if history else None)
-    groups |= {name.replace("posterior", "prior"): group for name, group in plan.datasets(prior, None).items()}
+    groups |= {
+        name.replace("posterior", "prior"): group
+        for name, group in plan.datasets(prior, None).items()
+    }
     groups["posterior"].attrs |= {"scheme": type(last.scheme).__name__, "note": _NOT_CHAINS}
     return arviz_seam.assemble(groups | _data_groups(tasks, labelled))
 
@@ -126,7 +138,11 @@ class _Arrays:
     def describe(self, posterior: Posterior, approximation: str, method: str) -> None:
         self.note(approximation=approximation, prediction=method)
         if isinstance(posterior, Particles):
-            self.note(particles=len(posterior), distinct_particles=posterior.distinct, particle_ess=posterior.ess)
+            self.note(
+                particles=len(posterior),
+                distinct_particles=posterior.distinct,
+                particle_ess=posterior.ess,
+            )
 
 
 @dataclass(frozen=True)
@@ -153,21 +169,43 @@ class _Plan:
                 "choose sites= or units=, take fewer draws or rows, or raise max_gib"
             )
 
-    def fill(self, arrays: _Arrays, slot: int, posterior: Posterior, method: str, seed: int, pointwise: bool) -> None:
+    def fill(
+        self,
+        arrays: _Arrays,
+        slot: int,
+        posterior: Posterior,
+        method: str,
+        seed: int,
+        pointwise: bool,
+    ) -> None:
         model, tasks = self.model, self.tasks
         for part, theta in chunks(model, posterior, self.templates, self.draws, seed):
             with seeded(derive_seed(seed, "observations", part.start)):
-                for site, values in self.selection.pick(model.constrain(theta, self.templates)).items():
+                for site, values in self.selection.pick(
+                    model.constrain(theta, self.templates)
+                ).items():
                     arrays.put("posterior", site, part, slot, values)
                 if tasks:
-                    simulated = simulate(model, theta, tasks, method, posterior.mean).to(tasks[0].y.dtype)
+                    simulated = simulate(model, theta, tasks, method, posterior.mean).to(
+                        tasks[0].y.dtype
+                    )
                     arrays.put("posterior_predictive", "y", part, slot, simulated)
                 if pointwise:
-                    arrays.put("log_likelihood", "y", part, slot, log_likelihood(model, theta, tasks))
+                    arrays.put(
+                        "log_likelihood", "y", part, slot, log_likelihood(model, theta, tasks)
+                    )
 
-    def judge(self, arrays: _Arrays, slot: int, posterior: Any, seen: list[Task], seed: int) -> None:
+    def judge(
+        self, arrays: _Arrays, slot: int, posterior: Any, seen: list[Task], seed: int
+    ) -> None:
         for part, theta in chunks(self.model, posterior, self.templates, self.draws, seed):
-            arrays.put("sample_stats", "log_ratio", part, slot, log_ratio(self.model, posterior, theta, seen))
+            arrays.put(
+                "sample_stats",
+                "log_ratio",
+                part,
+                slot,
+                log_ratio(self.model, posterior, theta, seen),
+            )
         k = arviz_seam.pareto_k(arrays.groups["sample_stats"]["log_ratio"][0, :, slot])
         arrays.note(pareto_k=k)
         if k > _RELIABLE_K:
@@ -183,7 +221,9 @@ class _Plan:
             }
             dataset = _dataset(named, self.selection.coords | {"task": after or [0]})
             groups[group] = dataset if after else dataset.squeeze("task", drop=True)
-        groups["posterior"].attrs |= {name: values if after else values[0] for name, values in arrays.facts.items()}
+        groups["posterior"].attrs |= {
+            name: values if after else values[0] for name, values in arrays.facts.items()
+        }
         return groups
 
     def _dims(self, group: str, name: str, count: int) -> list[str]:
@@ -196,28 +236,47 @@ def _read(learner: Learner, x: Any, y: Any, head: Head) -> tuple[list[Task], boo
         if y is not None:
             raise InputError("y needs its inputs x")
         return [], False
-    if isinstance(x, Sequence) and len(x) and all(hasattr(task, "head") and hasattr(task, "y") for task in x):
+    if (
+        isinstance(x, Sequence)
+        and len(x)
+        and all(hasattr(task, "head") and hasattr(task, "y") for task in x)
+    ):
         if y is not None or head is not None:
-            raise InputError("a list of tasks has its own targets and heads, so leave y and head out")
+            raise InputError(
+                "a list of tasks has its own targets and heads, so leave y and head out"
+            )
         tasks = [as_task(task.x, task.y, learner.template(task.head).head) for task in x]
     elif y is None:
         template, x = learner.template(head), as_rows(x, "x")
-        return [learner.prepare(Task(x, template.y[:1].expand(len(x), *template.y.shape[1:]), template.head))], False
+        return [
+            learner.prepare(
+                Task(x, template.y[:1].expand(len(x), *template.y.shape[1:]), template.head)
+            )
+        ], False
     else:
         tasks = [as_task(x, y, learner.template(head).head)]
     tasks = [learner.prepare(task) for task in tasks]
     if len({(task.x.shape[1:], task.y.shape[1:]) for task in tasks}) > 1:
-        raise InputError("the tasks' rows differ in shape, so they cannot share one export; give one head at a time")
+        raise InputError(
+            "the tasks' rows differ in shape, so they cannot share one export; give one head at a time"
+        )
     return tasks, True
 
 
 def _data_groups(tasks: list[Task], labelled: bool) -> dict[str, Any]:
     if not tasks:
         return {}
-    x, y = (torch.cat(parts).cpu().numpy() for parts in ([task.x for task in tasks], [task.y for task in tasks]))
+    x, y = (
+        torch.cat(parts).cpu().numpy()
+        for parts in ([task.x for task in tasks], [task.y for task in tasks])
+    )
     origin = np.repeat(np.arange(len(tasks)), [len(task) for task in tasks])
-    constant = {"x": (_row_dims("x", x.ndim), x)} | ({"from_task": (["row"], origin)} if len(tasks) > 1 else {})
-    observed = {"observed_data": _dataset({"y": (_row_dims("y", y.ndim), y)}, {})} if labelled else {}
+    constant = {"x": (_row_dims("x", x.ndim), x)} | (
+        {"from_task": (["row"], origin)} if len(tasks) > 1 else {}
+    )
+    observed = (
+        {"observed_data": _dataset({"y": (_row_dims("y", y.ndim), y)}, {})} if labelled else {}
+    )
     return observed | {"constant_data": _dataset(constant, {})}
 
 
@@ -230,4 +289,6 @@ def _dataset(variables: Mapping[str, Any], coords: Mapping[str, Any]) -> Any:
 
     attrs = {"inference_library": "bayes_cl", "inference_library_version": version("bayes-cl")}
     dataset = xarray.Dataset(variables, attrs=attrs)
-    return dataset.assign_coords({dim: coords.get(str(dim), np.arange(size)) for dim, size in dataset.sizes.items()})
+    return dataset.assign_coords(
+        {dim: coords.get(str(dim), np.arange(size)) for dim, size in dataset.sizes.items()}
+    )

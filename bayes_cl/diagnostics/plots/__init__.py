@@ -1,8 +1,27 @@
 """Every plot of the reports, as a function that returns a matplotlib figure. pyplot's state is left alone."""
 
-from bayes_cl.diagnostics.auditing.plots import audit_contours, audit_curves, audit_errors, audit_pareto
-from bayes_cl.diagnostics.plots.comparisons import calibration, contraction, cost, curves, matrices, ranking
-from bayes_cl.diagnostics.plots.units import ablation, incoming, outgoing, sensitivity, transfer, unit_map
+from bayes_cl.diagnostics.auditing.plots import (
+    audit_contours,
+    audit_curves,
+    audit_errors,
+    audit_pareto,
+)
+from bayes_cl.diagnostics.plots.comparisons import (
+    calibration,
+    contraction,
+    cost,
+    curves,
+    matrices,
+    ranking,
+)
+from bayes_cl.diagnostics.plots.units import (
+    ablation,
+    incoming,
+    outgoing,
+    sensitivity,
+    transfer,
+    unit_map,
+)
 from bayes_cl.diagnostics.subspaces import capacity, spectrum
 
 __all__ = [

@@ -20,7 +20,9 @@ def whole_ticks(*sides: Any) -> None:
     from matplotlib.ticker import MaxNLocator
 
     for side in sides:
-        side.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+        side.set_major_locator(
+            MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
+        )
 
 
 def plain_log_ticks(side: Any) -> None:
@@ -28,7 +30,9 @@ def plain_log_ticks(side: Any) -> None:
     from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
     low, high = sorted(side.get_view_interval())
-    side.set_major_locator(LogLocator(subs=(1,) if high > 30 * low else (1, 2, 5) if high > 4 * low else "all"))
+    side.set_major_locator(
+        LogLocator(subs=(1,) if high > 30 * low else (1, 2, 5) if high > 4 * low else "all")
+    )
     side.set_major_formatter(FormatStrFormatter("%g"))
     side.set_minor_formatter(NullFormatter())
 
@@ -45,7 +49,13 @@ def heatmap(axis: Any, values: np.ndarray, form: str, **options: Any) -> Any:
                 dark = np.dot(image.cmap(image.norm(value))[:3], (0.3, 0.59, 0.11)) < 0.5
                 colour = "white" if dark else style.INK
                 text = axis.text(
-                    column, row, f"{value:z{form}}".replace("-", "−"), ha="center", va="center", size=8, color=colour
+                    column,
+                    row,
+                    f"{value:z{form}}".replace("-", "−"),
+                    ha="center",
+                    va="center",
+                    size=8,
+                    color=colour,
                 )
                 text.set_in_layout(False)
     return image

@@ -23,7 +23,9 @@ def ranked(results: Any, metric: str | None = None, schemes: Schemes = None) -> 
     """The schemes that have a finished run, the best first."""
     metric = _metric(results, metric)
     scores = {name: results.matrices(name, metric)[:, -1] for name in _finished(results, schemes)}
-    return sorted(scores, key=lambda name: scores[name].mean() * (-1 if metric == "accuracy" else 1))
+    return sorted(
+        scores, key=lambda name: scores[name].mean() * (-1 if metric == "accuracy" else 1)
+    )
 
 
 def ranking(results: Any, metric: str | None = None, *, schemes: Schemes = None) -> Figure:
@@ -31,7 +33,10 @@ def ranking(results: Any, metric: str | None = None, *, schemes: Schemes = None)
     metric, names = _metric(results, metric), ranked(results, metric, schemes)
     figure, (axis,) = style.figure(size=(7.5, 0.9 + 0.36 * len(names)))
     for row, name in enumerate(names):
-        runs, look = factor(metric) * results.matrices(name, metric)[:, -1].mean(1), _look(results, name)
+        runs, look = (
+            factor(metric) * results.matrices(name, metric)[:, -1].mean(1),
+            _look(results, name),
+        )
         axis.plot(runs, np.full(len(runs), row), ".", color=look["color"], alpha=0.35, markersize=5)
         axis.errorbar(runs.mean(), row, xerr=_error(runs), capsize=3, **look | {"linestyle": ""})
     _name_rows(axis, results, names)
@@ -46,10 +51,14 @@ def curves(results: Any, metric: str | None = None, *, schemes: Schemes = None) 
     for name in names:
         scores, look = factor(metric) * results.matrices(name, metric), _look(results, name)
         after = np.flatnonzero(~np.isnan(scores[0, :, 0]))
-        for axis, runs in zip(axes, (np.nanmean(scores[:, after], 2), scores[:, after, 0]), strict=True):
+        for axis, runs in zip(
+            axes, (np.nanmean(scores[:, after], 2), scores[:, after, 0]), strict=True
+        ):
             mean, error = runs.mean(0), _error(runs)
             axis.plot(after, mean, markersize=4, markevery=math.ceil(len(after) / 15), **look)
-            axis.fill_between(after, mean - error, mean + error, color=look["color"], alpha=0.15, linewidth=0)
+            axis.fill_between(
+                after, mean - error, mean + error, color=look["color"], alpha=0.15, linewidth=0
+            )
     for axis, title in zip(axes, ("all tasks so far", "the first task"), strict=True):
         axis.set_title(title, size=10)
         axis.set_xlabel("after task")
@@ -71,7 +80,12 @@ def matrices(results: Any, metric: str | None = None, *, schemes: Schemes = None
     form = "" if means.shape[1] > 6 else ".0f" if metric == "accuracy" else ".2g"
     for axis, name, values in zip(axes, names, means, strict=False):
         image = heatmap(
-            axis, values, form, cmap="cividis" if metric == "accuracy" else "cividis_r", aspect="auto", **limits
+            axis,
+            values,
+            form,
+            cmap="cividis" if metric == "accuracy" else "cividis_r",
+            aspect="auto",
+            **limits,
         )
         axis.set_title(_label(results, name, 28), size=9)
     for axis in axes[len(names) :]:
@@ -80,7 +94,9 @@ def matrices(results: Any, metric: str | None = None, *, schemes: Schemes = None
         axis.set_ylabel("after task")
     for axis in axes[len(names) - columns :]:
         axis.set_xlabel("task")
-    figure.colorbar(image, ax=list(axes), label=TITLES[metric], shrink=0.8 / rows**0.5).outline.set_visible(False)
+    figure.colorbar(
+        image, ax=list(axes), label=TITLES[metric], shrink=0.8 / rows**0.5
+    ).outline.set_visible(False)
     return figure
 
 
@@ -90,7 +106,9 @@ def calibration(results: Any, *, schemes: Schemes = None) -> Figure:
     figure, (axis,) = style.figure(size=(7.5, 3.9))
     for name in names:
         own = table[(table["scheme"] == name) & (table["rows"] >= 10)]
-        axis.plot(own["expected"], own["observed"], markersize=4, linewidth=1.2, **_look(results, name))
+        axis.plot(
+            own["expected"], own["observed"], markersize=4, linewidth=1.2, **_look(results, name)
+        )
     limits = (min(axis.get_xlim()[0], axis.get_ylim()[0]), 1.02)
     axis.set(xlim=limits, ylim=limits)
     axis.axline((1, 1), slope=1, color=style.MUTED, linewidth=1, linestyle=":", zorder=0)
@@ -113,7 +131,12 @@ def contraction(results: Any, site: str = "all", *, schemes: Schemes = None) -> 
     for axis, column, title in zip(axes, ("median", "low"), ("median", "5% quantile"), strict=True):
         for name in names:
             sds = table[table["scheme"] == name].groupby("after_task")[column].mean()
-            axis.plot(sds[sds > 0], markersize=4, markevery=math.ceil(len(sds) / 15), **_look(results, name))
+            axis.plot(
+                sds[sds > 0],
+                markersize=4,
+                markevery=math.ceil(len(sds) / 15),
+                **_look(results, name),
+            )
         axis.set_title(title, size=10)
         axis.set_xlabel("after task")
         axis.grid(axis="y", color=style.FAINT)
@@ -129,9 +152,14 @@ def cost(results: Any, *, schemes: Schemes = None) -> Figure:
     names = ranked(results, None, schemes)
     summary = results.summary().loc[names]
     figure, axes = style.figure(1, 2, size=(9, 0.9 + 0.32 * len(names)), sharey=True)
-    panels = (("seconds", "seconds of training", "{:.1f}"), ("stored", "rows of data kept", "{:,.0f}"))
+    panels = (
+        ("seconds", "seconds of training", "{:.1f}"),
+        ("stored", "rows of data kept", "{:,.0f}"),
+    )
     for axis, (column, title, form) in zip(axes, panels, strict=True):
-        bars = axis.barh(range(len(names)), summary[column], 0.6, color=[style.colour(name) for name in names])
+        bars = axis.barh(
+            range(len(names)), summary[column], 0.6, color=[style.colour(name) for name in names]
+        )
         axis.bar_label(bars, fmt=form, padding=3, size=8)
         axis.set(xlabel=title, xlim=(0, 1.15 * summary[column].max() or 1))
     whole_ticks(axes[1].xaxis)
@@ -148,7 +176,9 @@ def _metric(results: Any, metric: str | None) -> str:
 
 def _finished(results: Any, schemes: Schemes) -> list[str]:
     if not hasattr(results, "matrices"):
-        raise InputError(f"this plot needs the Results of compare or sweep, not {type(results).__name__}")
+        raise InputError(
+            f"this plot needs the Results of compare or sweep, not {type(results).__name__}"
+        )
     asked = [schemes] if isinstance(schemes, str) else schemes or results.schemes
     if not (names := [name for name in asked if results.finished(name)]):
         raise InputError("there is no finished run to plot")
@@ -157,7 +187,11 @@ def _finished(results: Any, schemes: Schemes) -> list[str]:
 
 def _error(runs: np.ndarray) -> Any:
     with np.errstate(invalid="ignore"):
-        return runs.std(0, ddof=1) / math.sqrt(len(runs)) if len(runs) > 1 else np.zeros(runs.shape[1:])
+        return (
+            runs.std(0, ddof=1) / math.sqrt(len(runs))
+            if len(runs) > 1
+            else np.zeros(runs.shape[1:])
+        )
 
 
 def _look(results: Any, name: str) -> dict[str, Any]:
@@ -179,4 +213,6 @@ def _legend(figure: Figure, results: Any, names: list[str]) -> None:
 
     handles = [Line2D([], [], markersize=4, **_look(results, name)) for name in names]
     labels = [_label(results, name, 34) for name in names]
-    figure.legend(handles, labels, loc="outside right center", frameon=False, fontsize=9, handlelength=2.8)
+    figure.legend(
+        handles, labels, loc="outside right center", frameon=False, fontsize=9, handlelength=2.8
+    )

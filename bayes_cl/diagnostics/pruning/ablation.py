@@ -14,9 +14,9 @@ from torch import Tensor
 from bayes_cl.continual import Learner
 from bayes_cl.diagnostics.pruning.units import Marginals, gaussian_of
 from bayes_cl.diagnostics.wiring import Hidden
-from bayes_cl.models import ModuleModel
 from bayes_cl.models.base import one_draw
-from bayes_cl.models.layers import Operation
+from bayes_cl.models.networks.layers import Operation
+from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.posteriors import Sites
 from bayes_cl.randomness import derive_seed, seeded
 from bayes_cl.task import Task
@@ -48,14 +48,24 @@ def ablate(
             ("magnitude", marginals.incoming(hidden)[0].norm(dim=1).numpy().argsort()),
             *(("random", generator.permutation(hidden.size)) for _ in range(_RANDOM_ORDERS)),
         ]
-        sizes = {0, int(own["active"].sum()), *np.geomspace(1, hidden.size, _POINTS).round().astype(int).tolist()}
+        sizes = {
+            0,
+            int(own["active"].sum()),
+            *np.geomspace(1, hidden.size, _POINTS).round().astype(int).tolist(),
+        }
         curves += [
-            ({"layer": hidden.name, "order": name, "kept": kept}, {hidden: order[: hidden.size - kept]})
+            (
+                {"layer": hidden.name, "order": name, "kept": kept},
+                {hidden: order[: hidden.size - kept]},
+            )
             for name, order in orders
             for kept in sorted(sizes)
         ]
         groups += [
-            ({"layer": hidden.name, "recruited_by": task, "units": len(rows)}, {hidden: rows["unit"].to_numpy()})
+            (
+                {"layer": hidden.name, "recruited_by": task, "units": len(rows)},
+                {hidden: rows["unit"].to_numpy()},
+            )
             for task, rows in own.groupby("recruited_by")
         ]
     cuts = [{}, pruned, *(cut for _, cut in curves + groups)]
@@ -65,7 +75,8 @@ def ablate(
     whole, along, without = scores[0], scores[2 : 2 + len(curves)], scores[2 + len(curves) :]
 
     removal = pd.DataFrame(
-        np.concatenate([whole, scores[1]], 1), columns=[metric, "nll", f"{metric}_pruned", "nll_pruned"]
+        np.concatenate([whole, scores[1]], 1),
+        columns=[metric, "nll", f"{metric}_pruned", "nll_pruned"],
     )
     ablation = pd.DataFrame([label for label, _ in curves]).assign(
         **dict(zip([metric, "nll"], along.mean(1).T, strict=True))
@@ -108,7 +119,14 @@ def _scores(
         parts, theta = [], one_draw(point)
         for batch in task.batches(model.chunk_size(1)):
             hooks = {first: partial(_once, [])}
-            parts.append(torch.stack([model.forward(without_units(point, c), batch.x, task.head, hooks) for c in cuts]))
+            parts.append(
+                torch.stack(
+                    [
+                        model.forward(without_units(point, c), batch.x, task.head, hooks)
+                        for c in cuts
+                    ]
+                )
+            )
         outputs = torch.cat(parts, 1)
         sums = sums + model.likelihood.moments(outputs, theta, task.y).mean
         densities = densities.logaddexp(model.likelihood.log_prob(outputs, theta, task.y))
@@ -116,12 +134,16 @@ def _scores(
     if example.probs is None:
         name, score = "rmse", (mean - task.y).double().square().flatten(1).mean(1).sqrt()
     else:
-        guess = mean.argmax(-1) if mean.dim() > task.y.dim() + 1 else mean > 0.5  # categorical, or Bernoulli
+        guess = (
+            mean.argmax(-1) if mean.dim() > task.y.dim() + 1 else mean > 0.5
+        )  # categorical, or Bernoulli
         name, score = "accuracy", (guess == task.y).double().flatten(1).mean(1)
     return name, torch.stack([score, nll], 1).cpu().numpy()
 
 
-def _once(kept: list[Tensor], operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _once(
+    kept: list[Tensor], operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
     """No cut reaches the first layer, which is usually most of the work."""
     if not kept:
         kept.append(operation(x, weight, bias))

@@ -19,7 +19,7 @@ from bayes_cl.diagnostics.pruning.units import gaussian_of, unit_table
 from bayes_cl.diagnostics.snapshots import as_snapshots
 from bayes_cl.diagnostics.wiring import Hidden, hidden_layers
 from bayes_cl.errors import InputError, require_count, require_positive, unknown
-from bayes_cl.models import ModuleModel
+from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.task import Task, as_task
 
 
@@ -71,15 +71,20 @@ class Pruning:
     @property
     def rule(self) -> str:
         """What counts as active, in words."""
-        signal = f", and some outgoing weight has |mean| / sd of {self.snr:g} or more" if self.snr else ""
-        return (
-            f"A unit is active if its incoming weights' mean KL from the prior is over {self.threshold:g} nats{signal}."
+        signal = (
+            f", and some outgoing weight has |mean| / sd of {self.snr:g} or more"
+            if self.snr
+            else ""
         )
+        return f"A unit is active if its incoming weights' mean KL from the prior is over {self.threshold:g} nats{signal}."
 
     @property
     def summary(self) -> str:
         """The finding in a sentence or two."""
-        widths = ", ".join(f"{len(self.active(one.name))} of {one.size} in layer {one.name}" for one in self._hidden)
+        widths = ", ".join(
+            f"{len(self.active(one.name))} of {one.size} in layer {one.name}"
+            for one in self._hidden
+        )
         text = f"Active units: {widths}."
         if self.removal is None or all(self.final(name)["active"].all() for name in self.layers):
             return text
@@ -88,7 +93,11 @@ class Pruning:
             change, harmful = f"RMSE from {before:.4g} to {after:.4g}", after > 1.1 * before
         else:
             change, harmful = f"accuracy from {before:.2%} to {after:.2%}", after < before - 0.02
-        verdict = ", so they are not idle, and the count understates what this posterior uses" if harmful else ""
+        verdict = (
+            ", so they are not idle, and the count understates what this posterior uses"
+            if harmful
+            else ""
+        )
         return f"{text} Removing the others takes the mean {change}{verdict}."
 
     def final(self, layer: int | str = 0) -> pd.DataFrame:
@@ -105,10 +114,14 @@ class Pruning:
         units = self.units
         new = (units["recruited_by"] == units["after_task"]).fillna(False).astype(bool)
         flags = units.assign(recruited=new, reused=units["used"] & ~new, free=~units["active"])
-        table = flags.groupby(["layer", "after_task"], sort=False)[["active", "recruited", "reused", "free"]].sum()
+        table = flags.groupby(["layer", "after_task"], sort=False)[
+            ["active", "recruited", "reused", "free"]
+        ].sum()
         return table.loc[self.layers].reset_index()
 
-    def sensitivity(self, thresholds: Sequence[float] | None = None, snr: float | None = None) -> pd.DataFrame:
+    def sensitivity(
+        self, thresholds: Sequence[float] | None = None, snr: float | None = None
+    ) -> pd.DataFrame:
         """Each layer's active units after the last task, under thresholds from a tenth to ten times the one used.
 
         `snr` replaces the rule's own; with 0, the KL alone decides.
@@ -126,8 +139,15 @@ class Pruning:
         """A copy of the network that holds the posterior means, and only the active units."""
         learner = self.learner
         assert isinstance(learner.model, ModuleModel)
-        cut = {one: self.final(one.name).query("not active").index.to_numpy() for one in self._hidden}
-        return shrink(learner.model, learner.posterior.mean, cut, [learner.template(head) for head in learner.heads])
+        cut = {
+            one: self.final(one.name).query("not active").index.to_numpy() for one in self._hidden
+        }
+        return shrink(
+            learner.model,
+            learner.posterior.mean,
+            cut,
+            [learner.template(head) for head in learner.heads],
+        )
 
     def report(self, path: str | os.PathLike[str], command: str | None = None) -> None:
         """Write one HTML file that opens offline. `command` is shown as the way to reproduce it."""
@@ -190,7 +210,9 @@ def prunable_layers(model: Any, templates: Sequence[Task]) -> list[Hidden]:
 def _held_out(learner: Learner, tasks: Sequence[Any]) -> list[Task]:
     count, result = len(learner.history), []
     if len(tasks) < count:
-        raise InputError(f"the learner has seen {count} tasks, but held-out rows were given for {len(tasks)}")
+        raise InputError(
+            f"the learner has seen {count} tasks, but held-out rows were given for {len(tasks)}"
+        )
     for given in list(tasks)[:count]:
         if hasattr(given, "test_x"):
             given = (given.test_x, given.test_y, given.head)

@@ -12,7 +12,7 @@ from torch import nn
 from bayes_cl.diagnostics.pruning.ablation import Cut, without_units
 from bayes_cl.diagnostics.wiring import Hidden
 from bayes_cl.errors import InputError
-from bayes_cl.models import ModuleModel
+from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.posteriors import Sites
 from bayes_cl.task import Task
 
@@ -25,35 +25,52 @@ def shrink(model: ModuleModel, mean: Sites, cut: Cut, templates: Sequence[Task])
     point = without_units(mean, cut)
     for name, parameter in module.named_parameters():
         parameter.copy_(point.get(name, parameter))
-    calls = [(template.x, template.head) if model.has_heads else (template.x,) for template in templates]
+    calls = [
+        (template.x, template.head) if model.has_heads else (template.x,) for template in templates
+    ]
     runs = [_run_order(module, arguments) for arguments in calls]
     expected = [module(*arguments) for arguments in calls]
     try:
         for hidden, units in cut.items():
             # torch has no empty convolution, so a layer that is all pruned keeps one unit, which nothing reads.
-            kept = np.setdiff1d(np.arange(hidden.size), units[1:] if len(units) == hidden.size else units)
+            kept = np.setdiff1d(
+                np.arange(hidden.size), units[1:] if len(units) == hidden.size else units
+            )
             _narrow(module, hidden, torch.as_tensor(kept), runs)
         for arguments, outputs in zip(calls, expected, strict=True):
             if (module(*arguments) - outputs).abs().max() > 1e-3 * outputs.abs().max():
                 raise ValueError("its outputs change")
     except (RuntimeError, ValueError, IndexError) as error:
-        raise InputError(f"this module cannot be made narrower, since its code assumes a width: {error}") from None
+        raise InputError(
+            f"this module cannot be made narrower, since its code assumes a width: {error}"
+        ) from None
     return module.requires_grad_()
 
 
-def _narrow(module: nn.Module, hidden: Hidden, kept: torch.Tensor, runs: Sequence[list[nn.Module]]) -> None:
+def _narrow(
+    module: nn.Module, hidden: Hidden, kept: torch.Tensor, runs: Sequence[list[nn.Module]]
+) -> None:
     for site in hidden.layer.sites:
         _take(*_owner(module, site), 0, kept)
     producer = _owner(module, hidden.layer.weight)[0]
     readers = [_owner(module, reader.weight) for reader in hidden.readers]
-    if "bias" in dict(producer.named_parameters(recurse=False)) and hidden.layer.bias is None:  # a frozen bias
+    if (
+        "bias" in dict(producer.named_parameters(recurse=False)) and hidden.layer.bias is None
+    ):  # a frozen bias
         _take(producer, "bias", 0, kept)
     for owner, name in readers:
-        _take(owner, name, 1, torch.arange(getattr(owner, name).shape[1]).view(hidden.size, -1)[kept].flatten())
+        _take(
+            owner,
+            name,
+            1,
+            torch.arange(getattr(owner, name).shape[1]).view(hidden.size, -1)[kept].flatten(),
+        )
     between: list[nn.Module] = []
     for order in runs:
         ends = [order.index(owner) for owner, _ in readers if owner in order]
-        between += order[order.index(producer) + 1 : max(ends)] if ends and producer in order else []
+        between += (
+            order[order.index(producer) + 1 : max(ends)] if ends and producer in order else []
+        )
     for part in dict.fromkeys(between):
         for name, value in part.state_dict().items():
             if isinstance(part, _PER_UNIT) and value.shape == (hidden.size,):
@@ -70,7 +87,9 @@ def _take(owner: nn.Module, name: str, axis: int, kept: torch.Tensor) -> None:
     new = old.index_select(axis, kept.to(old.device))
     setattr(owner, name, nn.Parameter(new) if isinstance(old, nn.Parameter) else new)
     widths = (
-        ("in_features", "in_channels") if axis else ("out_features", "out_channels", "num_features", "num_parameters")
+        ("in_features", "in_channels")
+        if axis
+        else ("out_features", "out_channels", "num_features", "num_parameters")
     )
     for width in widths:
         if hasattr(owner, width):
@@ -79,7 +98,10 @@ def _take(owner: nn.Module, name: str, axis: int, kept: torch.Tensor) -> None:
 
 def _run_order(module: nn.Module, arguments: tuple) -> list[nn.Module]:
     order: list[nn.Module] = []
-    handles = [part.register_forward_pre_hook(lambda part, _: order.append(part)) for part in module.modules()]
+    handles = [
+        part.register_forward_pre_hook(lambda part, _: order.append(part))
+        for part in module.modules()
+    ]
     module(*arguments)
     for handle in handles:
         handle.remove()

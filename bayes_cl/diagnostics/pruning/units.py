@@ -23,8 +23,8 @@ from torch import Tensor
 from bayes_cl.continual import Learner
 from bayes_cl.diagnostics.wiring import Hidden
 from bayes_cl.errors import InputError
-from bayes_cl.models import ModuleModel
-from bayes_cl.models.layers import Layer, Operation
+from bayes_cl.models.networks.layers import Layer, Operation
+from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.posteriors import Gaussian, Sites
 from bayes_cl.task import Head, Task
 
@@ -41,7 +41,10 @@ class Marginals(NamedTuple):
 
     def incoming(self, hidden: Hidden) -> tuple[Tensor, Tensor]:
         """Means and variances as (units, weights and bias)."""
-        mean, variance = (torch.cat([part[s].reshape(hidden.size, -1) for s in hidden.layer.sites], 1) for part in self)
+        mean, variance = (
+            torch.cat([part[s].reshape(hidden.size, -1) for s in hidden.layer.sites], 1)
+            for part in self
+        )
         return mean.double().cpu(), variance.double().cpu()
 
     def outgoing(self, hidden: Hidden, readers: Sequence[Layer]) -> tuple[Tensor, Tensor]:
@@ -49,7 +52,10 @@ class Marginals(NamedTuple):
         mean, variance = (
             torch.cat(
                 [torch.zeros(hidden.size, 0)]
-                + [hidden.by_unit(part[reader.weight]).transpose(0, 1).flatten(1).cpu() for reader in readers],
+                + [
+                    hidden.by_unit(part[reader.weight]).transpose(0, 1).flatten(1).cpu()
+                    for reader in readers
+                ],
                 1,
             )
             for part in self
@@ -60,7 +66,9 @@ class Marginals(NamedTuple):
 def gaussian_of(learner: Learner, head: Head) -> Gaussian:
     posterior = learner.posterior_for(head)
     if not isinstance(posterior, Gaussian):
-        raise InputError(f"pruning needs a Gaussian posterior, and {type(learner.scheme).__name__} does not give one")
+        raise InputError(
+            f"pruning needs a Gaussian posterior, and {type(learner.scheme).__name__} does not give one"
+        )
     return posterior
 
 
@@ -74,7 +82,9 @@ def unit_table(
 ) -> pd.DataFrame:
     """A row for each snapshot, layer and unit; `Pruning` describes the columns."""
     last = snapshots[max(snapshots)]
-    prior = previous = Marginals.of(model.gaussian_prior([last.template(head) for head in last.heads]))
+    prior = previous = Marginals.of(
+        model.gaussian_prior([last.template(head) for head in last.heads])
+    )
     recruiters = {hidden: np.full(hidden.size, -1) for hidden in layers}
     frames = []
     for task, learner in snapshots.items():
@@ -84,23 +94,31 @@ def unit_table(
         for hidden in layers:
             mean, variance = now.incoming(hidden)
             kl = _divergence(mean, variance, *prior.incoming(hidden))
-            out_mean, out_variance = now.outgoing(hidden, [r for r in hidden.readers if r.weight in known.mean])
+            out_mean, out_variance = now.outgoing(
+                hidden, [r for r in hidden.readers if r.weight in known.mean]
+            )
             own = [reader for reader in hidden.readers if reader.weight in model.weights(head)]
             if held_out and own:
                 effects = _effects(model, hidden, now.mean, held_out[task])
             else:
                 effects = now.outgoing(hidden, own)[0].norm(dim=1)
             contribution = (effects / effects.max().clamp_min(1e-300)).numpy()
-            signal = F.pad(out_mean.abs() / out_variance.sqrt(), (0, 1)).amax(1)  # 0 before any reader exists
+            signal = F.pad(out_mean.abs() / out_variance.sqrt(), (0, 1)).amax(
+                1
+            )  # 0 before any reader exists
             active = ((kl > threshold) & (signal >= snr)).numpy()
-            recruiters[hidden] = np.where(active, np.where(recruiters[hidden] < 0, task, recruiters[hidden]), -1)
+            recruiters[hidden] = np.where(
+                active, np.where(recruiters[hidden] < 0, task, recruiters[hidden]), -1
+            )
             follows = task == 0 or task - 1 in snapshots
             columns = {
                 "layer": hidden.name,
                 "after_task": task,
                 "unit": np.arange(hidden.size),
                 "kl": kl.numpy(),
-                "kl_previous": _divergence(mean, variance, *previous.incoming(hidden)).numpy() if follows else np.nan,
+                "kl_previous": _divergence(mean, variance, *previous.incoming(hidden)).numpy()
+                if follows
+                else np.nan,
                 "snr": (mean.square().sum(1) / variance.sum(1)).sqrt().numpy(),
                 "outgoing_mass": (out_mean.square() + out_variance).sum(1).numpy(),
                 "outgoing_snr": signal.numpy(),
@@ -114,7 +132,9 @@ def unit_table(
     return pd.concat(frames, ignore_index=True)
 
 
-def _divergence(mean: Tensor, variance: Tensor, other_mean: Tensor, other_variance: Tensor) -> Tensor:
+def _divergence(
+    mean: Tensor, variance: Tensor, other_mean: Tensor, other_variance: Tensor
+) -> Tensor:
     ratio = variance / other_variance
     return (ratio - 1 - ratio.log() + (mean - other_mean).square() / other_variance).mean(1) / 2
 
@@ -126,11 +146,18 @@ def _effects(model: ModuleModel, hidden: Hidden, mean: Sites, task: Task) -> Ten
     """
 
     def gated(
-        gate: Tensor, reader: Layer, operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | None
+        gate: Tensor,
+        reader: Layer,
+        operation: Operation,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
     ) -> Tensor:
         shape = [len(x)] + [1] * (x.dim() - 1)
         shape[1 if reader.convolution else -1] = weight.shape[1]
-        return operation(x * gate.repeat_interleave(weight.shape[1] // hidden.size, 1).view(shape), weight, bias)
+        return operation(
+            x * gate.repeat_interleave(weight.shape[1] // hidden.size, 1).view(shape), weight, bias
+        )
 
     sums: Tensor = torch.zeros(())
     for batch in task.batches(model.chunk_size(1)):
@@ -138,6 +165,10 @@ def _effects(model: ModuleModel, hidden: Hidden, mean: Sites, task: Task) -> Ten
         hooks = {reader.weight: partial(gated, gate, reader) for reader in hidden.readers}
         with torch.enable_grad():
             totals = model.forward(mean, batch.x, batch.head, hooks).sum(0)
-            slopes = torch.stack([torch.autograd.grad(total, gate, retain_graph=True)[0] for total in totals]).double()
-        sums = sums + torch.stack([slopes.mean(1), slopes.square().mean(1)]).cpu() * len(batch) / len(task)
+            slopes = torch.stack(
+                [torch.autograd.grad(total, gate, retain_graph=True)[0] for total in totals]
+            ).double()
+        sums = sums + torch.stack([slopes.mean(1), slopes.square().mean(1)]).cpu() * len(
+            batch
+        ) / len(task)
     return (sums[1] - sums[0].square()).clamp_min(0).sum(0).sqrt()

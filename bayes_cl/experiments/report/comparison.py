@@ -21,10 +21,15 @@ def write_comparison(results: Results, path: str | os.PathLike[str]) -> None:
     data = results.config["data"]
     page = Page(f"Schemes compared on {data['name']}", results.caption, results.command)
     page.section("Ranking")
-    table, forgetting = _table(results), "Forgetting is the mean fall of the earlier tasks from their best scores."
+    table, forgetting = (
+        _table(results),
+        "Forgetting is the mean fall of the earlier tasks from their best scores.",
+    )
     page.table(table, forgetting if table.columns.str.startswith("forgetting").any() else "")
     if results.finished():
-        page.figure(plots.ranking(results), "Bars are ± one standard error; small dots are single runs.")
+        page.figure(
+            plots.ranking(results), "Bars are ± one standard error; small dots are single runs."
+        )
     if results.remarks:
         page.section("Warnings")
         page.warnings(results.remarks)
@@ -41,7 +46,9 @@ def write_comparison(results: Results, path: str | os.PathLike[str]) -> None:
             **shared,
             "tasks": "; ".join(f"{index}: {name}" for index, name in enumerate(data["tasks"])),
             "seeds": ", ".join(map(str, results.config["seeds"])),
-            "versions": ", ".join(f"{name} {version}" for name, version in results.versions.items()),
+            "versions": ", ".join(
+                f"{name} {version}" for name, version in results.versions.items()
+            ),
         }
     )
     page.write(path)
@@ -55,11 +62,18 @@ def comparison_html(results: Results) -> str:
 def _add_plots(page: Page, results: Results) -> None:
     names = plots.ranked(results)
     best = names[:_MOST_LINES]
-    which = f"The plots below show the best {len(best)} of the {len(names)} schemes." if best != names else ""
+    which = (
+        f"The plots below show the best {len(best)} of the {len(names)} schemes."
+        if best != names
+        else ""
+    )
     page.section("Task by task", which)
-    page.figure(plots.curves(results, schemes=best), "Means over the runs; bands are ± one standard error.")
     page.figure(
-        plots.matrices(results, schemes=best), "Each task after each later one. Forgetting shows down a column."
+        plots.curves(results, schemes=best), "Means over the runs; bands are ± one standard error."
+    )
+    page.figure(
+        plots.matrices(results, schemes=best),
+        "Each task after each later one. Forgetting shows down a column.",
     )
     page.section("Calibration")
     page.figure(
@@ -74,7 +88,10 @@ def _add_plots(page: Page, results: Results) -> None:
             "little more. Point estimates have no sd, and that of EWC, SI or OWM only says how it guards a weight.",
         )
     page.section("Time and stored data")
-    page.figure(plots.cost(results, schemes=best), "Time covers updates and refinement on a coreset, not prediction.")
+    page.figure(
+        plots.cost(results, schemes=best),
+        "Time covers updates and refinement on a coreset, not prediction.",
+    )
 
 
 def _table(results: Results) -> pd.DataFrame:
@@ -90,7 +107,9 @@ def _setup(results: Results, scheme: str) -> dict[str, Any]:
     return {
         "scheme": scheme,
         "posterior": "; ".join(dict.fromkeys(step.info["approximation"] for step in steps)),
-        "settings": "; ".join(_in_words(part) for name, part in arm.items() if part and name != "model"),
+        "settings": "; ".join(
+            _in_words(part) for name, part in arm.items() if part and name != "model"
+        ),
         "model": _in_words(arm["model"]),
     }
 
@@ -100,5 +119,6 @@ def _in_words(settings: Any) -> str:
         return settings if isinstance(settings, str) else json.dumps(settings)
     parts = {name: _in_words(value) for name, value in settings.items() if value is not None}
     return ", ".join(
-        f"{name} ({text})" if isinstance(settings[name], dict) else f"{name}={text}" for name, text in parts.items()
+        f"{name} ({text})" if isinstance(settings[name], dict) else f"{name}={text}"
+        for name, text in parts.items()
     )

@@ -46,7 +46,9 @@ class Page:
 
     def facts(self, facts: Mapping[str, object]) -> None:
         """Names and values, such as settings."""
-        self._blocks.append({"kind": "facts", "facts": {name: _cell(value) for name, value in facts.items()}})
+        self._blocks.append(
+            {"kind": "facts", "facts": {name: _cell(value) for name, value in facts.items()}}
+        )
 
     def warnings(self, messages: Iterable[str]) -> None:
         """A box that stands out, or nothing if there are no messages."""
@@ -55,7 +57,9 @@ class Page:
 
     def table(self, frame: pd.DataFrame, caption: str = "") -> None:
         """The frame's columns, without its index. A column named "scheme" shows each scheme's colour."""
-        numeric = [all(_is_figure(value) for value in frame.iloc[:, i]) for i in range(frame.shape[1])]
+        numeric = [
+            all(_is_figure(value) for value in frame.iloc[:, i]) for i in range(frame.shape[1])
+        ]
         rows = [
             [
                 {"text": _cell(value), "colour": name == "scheme" and style.colour(value)}
@@ -64,20 +68,36 @@ class Page:
             for row in frame.itertuples(index=False)
         ]
         self._blocks.append(
-            {"kind": "table", "columns": list(frame.columns), "numeric": numeric, "rows": rows, "caption": caption}
+            {
+                "kind": "table",
+                "columns": list(frame.columns),
+                "numeric": numeric,
+                "rows": rows,
+                "caption": caption,
+            }
         )
 
     def figure(self, figure: Figure, caption: str) -> None:
         data = base64.b64encode(style.png(figure, _DPI)).decode()
         self._blocks.append(
-            {"kind": "figure", "data": data, "width": round(96 * figure.get_figwidth()), "caption": caption}
+            {
+                "kind": "figure",
+                "data": data,
+                "width": round(96 * figure.get_figwidth()),
+                "caption": caption,
+            }
         )
 
     def html(self) -> str:
         environment = jinja2.Environment(
-            loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+            loader=jinja2.PackageLoader(__package__, "."),
+            autoescape=True,
+            trim_blocks=True,
+            lstrip_blocks=True,
         )
-        return environment.get_template("page.html").render(page=self, blocks=self._blocks, version=version("bayes-cl"))
+        return environment.get_template("page.html").render(
+            page=self, blocks=self._blocks, version=version("bayes-cl")
+        )
 
     def write(self, path: str | os.PathLike[str]) -> None:
         write_atomically(path, self.html())
@@ -86,7 +106,9 @@ class Page:
 def fragment(caption: str, table: pd.DataFrame, remarks: Iterable[str]) -> str:
     """A table between two texts, with no style of its own, for a notebook."""
     items = "".join(f"<li>{html.escape(remark)}</li>" for remark in remarks)
-    return f"<p>{html.escape(caption)}</p>{table.to_html(index=False, border=0)}" + (items and f"<ul>{items}</ul>")
+    return f"<p>{html.escape(caption)}</p>{table.to_html(index=False, border=0)}" + (
+        items and f"<ul>{items}</ul>"
+    )
 
 
 def _cell(value: Any) -> str:
@@ -97,7 +119,9 @@ def _cell(value: Any) -> str:
     if isinstance(value, Integral):
         return f"{value:,}"
     if isinstance(value, Real):
-        return (f"{value:,.0f}" if 1e3 <= abs(float(value)) < 1e9 else f"{value:.3g}").replace("-", "−")
+        return (f"{value:,.0f}" if 1e3 <= abs(float(value)) < 1e9 else f"{value:.3g}").replace(
+            "-", "−"
+        )
     return str(value)
 
 

@@ -9,10 +9,14 @@ from bayes_cl.diagnostics.pruning import Pruning
 from bayes_cl.experiments.report.page import Page, fragment
 
 
-def write_pruning(result: Pruning, path: str | os.PathLike[str], command: str | None, data: str | None = None) -> None:
+def write_pruning(
+    result: Pruning, path: str | os.PathLike[str], command: str | None, data: str | None = None
+) -> None:
     learner = result.learner
     page = Page(
-        f"Pruning by {type(learner.scheme).__name__}" + (f" on {data}" if data else ""), result.summary, command
+        f"Pruning by {type(learner.scheme).__name__}" + (f" on {data}" if data else ""),
+        result.summary,
+        command,
     )
     page.warnings(_warnings(result))
     counts = result.counts()
@@ -24,27 +28,46 @@ def write_pruning(result: Pruning, path: str | os.PathLike[str], command: str | 
             "A pruned unit's are at or near the prior.",
         )
         page.figure(
-            plots.unit_map(result, name), "Active units are coloured, and a dot marks those that the task uses."
+            plots.unit_map(result, name),
+            "Active units are coloured, and a dot marks those that the task uses.",
         )
         page.table(
-            counts[counts["layer"] == name].drop(columns="layer").rename(columns={"after_task": "after task"}),
+            counts[counts["layer"] == name]
+            .drop(columns="layer")
+            .rename(columns={"after_task": "after task"}),
             "Reused units were recruited by an earlier task, and contribute to this one at least a tenth of what "
             "its largest unit does. Free units are the capacity that is left.",
         )
         page.figure(
-            plots.outgoing(result, name), "Densities of each unit's largest outgoing weights, at equal heights."
+            plots.outgoing(result, name),
+            "Densities of each unit's largest outgoing weights, at equal heights.",
         )
     page.section("The threshold", result.rule)
-    page.figure(plots.sensitivity(result), "Where the line is flat, the count does not depend on the threshold.")
+    page.figure(
+        plots.sensitivity(result),
+        "Where the line is flat, the count does not depend on the threshold.",
+    )
     if result.removal is not None:
-        page.section("Ablation", "A unit is removed by setting its outgoing weights to zero. Nothing is trained again.")
-        page.figure(plots.ablation(result), "The mean over all tasks, on held-out rows, after the last task.")
+        page.section(
+            "Ablation",
+            "A unit is removed by setting its outgoing weights to zero. Nothing is trained again.",
+        )
+        page.figure(
+            plots.ablation(result),
+            "The mean over all tasks, on held-out rows, after the last task.",
+        )
         table = result.removal.copy()
         for column in table.filter(like="accuracy"):
             table[column] = table[column].map("{:.2%}".format)
         names = {"nll": "NLL", "rmse": "RMSE"}
-        table.columns = [names.get(name, name) if "_" not in name else "without pruned units" for name in table.columns]
-        page.table(table.iloc[:, [0, 1, 3, 2, 4]], "With every unit, and without the pruned units of all layers.")
+        table.columns = [
+            names.get(name, name) if "_" not in name else "without pruned units"
+            for name in table.columns
+        ]
+        page.table(
+            table.iloc[:, [0, 1, 3, 2, 4]],
+            "With every unit, and without the pruned units of all layers.",
+        )
         page.section("Transfer")
         page.figure(
             plots.transfer(result),
@@ -56,7 +79,11 @@ def write_pruning(result: Pruning, path: str | os.PathLike[str], command: str | 
             "scheme": repr(learner.scheme),
             "posterior": learner.history[-1].approximation,
             "coreset": learner.coreset and repr(learner.coreset),
-            **{name.replace("_", " "): value for name, value in learner.model.describe().items() if name != "kind"},
+            **{
+                name.replace("_", " "): value
+                for name, value in learner.model.describe().items()
+                if name != "kind"
+            },
             "seed": str(learner.seed),
         }
     )
@@ -69,4 +96,8 @@ def pruning_html(result: Pruning) -> str:
 
 
 def _warnings(result: Pruning) -> list[str]:
-    return [f"Task {task}: {text}" for task, info in enumerate(result.learner.history) for text in info.warnings]
+    return [
+        f"Task {task}: {text}"
+        for task, info in enumerate(result.learner.history)
+        for text in info.warnings
+    ]

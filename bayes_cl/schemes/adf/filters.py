@@ -15,13 +15,24 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bayes_cl.models import Model, ModuleModel, likelihoods
-from bayes_cl.models.curvature import Sensitivity, rows_at_once
+from bayes_cl.models import Model
+from bayes_cl.models.networks import likelihoods
+from bayes_cl.models.networks.curvature import Sensitivity, rows_at_once
+from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.posteriors import Diagonal, Full, Gaussian, Kronecker
 from bayes_cl.schemes.adf.tilted import Tilted, tilted_moments
 from bayes_cl.task import Task
 
-_PROBE_SCALES = (1.0, 1.0, 1.0, 1.0, 0.3, 0.1, 0.01, 0.001)  # small ones too: far out, a sigmoid has no gradient
+_PROBE_SCALES = (
+    1.0,
+    1.0,
+    1.0,
+    1.0,
+    0.3,
+    0.1,
+    0.01,
+    0.001,
+)  # small ones too: far out, a sigmoid has no gradient
 
 
 class Filter:
@@ -31,7 +42,11 @@ class Filter:
         self.model, self.layout, self.full = model, prior.layout, full
         self.like = prior.layout.flatten(prior.loc)
         self.loc = self.like.double().cpu().clone()
-        root = Full(prior.dense_precision()).root if full else prior.layout.flatten(prior.variance).sqrt()
+        root = (
+            Full(prior.dense_precision()).root
+            if full
+            else prior.layout.flatten(prior.variance).sqrt()
+        )
         self.root = root.double().cpu()
         self.rank = 0  # the most dimensions that any integral had
 
@@ -57,18 +72,28 @@ class Filter:
         zero = self.layout.unflatten(torch.zeros_like(self.like))
         for batch in task.batches(rows_at_once(model, task, "full")):
             view = Sensitivity(model, zero, batch)
-            jacobians = view.jacobian(torch.diag_embed(torch.ones_like(view.outputs)), self.layout).double().cpu()
-            if isinstance(model.likelihood, likelihoods.Categorical):  # a softmax ignores the mean logit
+            jacobians = (
+                view.jacobian(torch.diag_embed(torch.ones_like(view.outputs)), self.layout)
+                .double()
+                .cpu()
+            )
+            if isinstance(
+                model.likelihood, likelihoods.Categorical
+            ):  # a softmax ignores the mean logit
                 jacobians = jacobians - jacobians.mean(1, keepdim=True)
             offsets = view.outputs.double().cpu()
             if model.infers_noise:  # as one more output
-                unit = torch.zeros_like(self.loc).index_fill(0, self.layout.positions([likelihoods.NOISE]), 1)
+                unit = torch.zeros_like(self.loc).index_fill(
+                    0, self.layout.positions([likelihoods.NOISE]), 1
+                )
                 jacobians = torch.cat([jacobians, unit.expand(len(batch), 1, -1)], 1)
                 offsets = torch.nn.functional.pad(offsets, (0, 1))
             for jacobian, offset, y in zip(jacobians, offsets, batch.y.cpu(), strict=True):
                 left, values, right = torch.linalg.svd(self._whiten(jacobian), full_matrices=False)
                 rank = max(1, int((values > 1e-12 * values[0]).sum()))
-                tilted = _tilt_outputs(model, offset + jacobian @ self.loc, (left * values)[:, :rank], y)
+                tilted = _tilt_outputs(
+                    model, offset + jacobian @ self.loc, (left * values)[:, :rank], y
+                )
                 yield self._match(right[:rank].T, tilted)
 
     def _any_row(self, row: Task) -> float | None:
@@ -83,7 +108,9 @@ class Filter:
 
     def _directions(self, row: Task) -> Tensor:
         """The span of the row's gradients at a few draws; or every direction, if they are all independent."""
-        noise = torch.randn(len(self.loc), len(_PROBE_SCALES), dtype=torch.float64) * torch.tensor(_PROBE_SCALES)
+        noise = torch.randn(len(self.loc), len(_PROBE_SCALES), dtype=torch.float64) * torch.tensor(
+            _PROBE_SCALES
+        )
         with torch.enable_grad():
             points = (self.loc + self._colour(noise).T).to(self.like).requires_grad_()
             total = self.model.log_likelihood(self.layout.unflatten(points), row).sum()
@@ -98,7 +125,9 @@ class Filter:
         sizes = gradients.abs().amax(1, keepdim=True)
         gradients = (gradients / sizes)[(sizes[:, 0] > 1e-25) & sizes[:, 0].isfinite()]
         if len(gradients):
-            units = gradients.abs().amax(0).clamp_min(1e-300)  # so that no site hides behind its units
+            units = (
+                gradients.abs().amax(0).clamp_min(1e-300)
+            )  # so that no site hides behind its units
             _, values, right = torch.linalg.svd(gradients / units, full_matrices=False)
             rank = int((values > 100 * torch.finfo(self.like.dtype).eps * values[0]).sum())
             if rank < len(gradients) - 1:
@@ -113,7 +142,9 @@ class Filter:
         self.loc = self.loc + steps @ tilted.mean
         if self.full:
             self.root = torch.addmm(
-                self.root, steps @ (torch.linalg.cholesky(tilted.covariance) - identity), directions.T
+                self.root,
+                steps @ (torch.linalg.cholesky(tilted.covariance) - identity),
+                directions.T,
             )
         else:
             shrink = 1 + (directions @ (tilted.covariance - identity) * directions).sum(1)
@@ -136,9 +167,14 @@ class MatrixFilter:
     def absorb(self, task: Task) -> Iterator[float | None]:
         (layer,) = self.model.layers([task])
         own, others = self.current.split(layer.sites)
-        precision, layout = own.layer_precision(layer.sites).undamped(), own.layout.only(layer.sites)
+        precision, layout = (
+            own.layer_precision(layer.sites).undamped(),
+            own.layout.only(layer.sites),
+        )
         like = layout.flatten(own.loc)
-        row_root, column_root = (Full(factor.cpu()).root for factor in (precision.outputs, precision.inputs))
+        row_root, column_root = (
+            Full(factor.cpu()).root for factor in (precision.outputs, precision.inputs)
+        )
         matrix = precision.to_matrix(like).double().cpu().clone()
         self.rank, zero = len(matrix), layout.unflatten(torch.zeros_like(like))
         for batch in task.batches(self.model.chunk_size(1)):
@@ -151,11 +187,15 @@ class MatrixFilter:
                     direction = a @ column_root / sd
                     step = column_root @ direction
                     matrix.addr_(row_root @ tilted.mean, step)
-                    column_root.addr_(step, direction, alpha=float(tilted.covariance.diagonal().mean().sqrt()) - 1)
+                    column_root.addr_(
+                        step, direction, alpha=float(tilted.covariance.diagonal().mean().sqrt()) - 1
+                    )
                 yield None if tilted is None else tilted.log_mass
         inverse = torch.linalg.inv(column_root).to(like.device)
         precision = Kronecker(precision.outputs, inverse.T @ inverse, bias=precision.bias)
-        self.current = others | Gaussian.from_flat(layout, precision.to_vector(matrix).to(like), precision)
+        self.current = others | Gaussian.from_flat(
+            layout, precision.to_vector(matrix).to(like), precision
+        )
 
     def details(self) -> dict[str, int]:
         return {"dimensions": self.rank}
@@ -173,14 +213,18 @@ def _tilt_outputs(model: ModuleModel, mean: Tensor, root: Tensor, y: Tensor) -> 
     covariance = torch.linalg.inv(torch.eye(root.shape[1]).to(root) + root.T @ root)
     centre = covariance @ root.T @ residual
     misfit = (residual - root @ centre).square().sum() + centre.square().sum()
-    log_mass = (covariance.logdet() - misfit - len(mean) * math.log(2 * math.pi * likelihood.scale**2)) / 2
+    log_mass = (
+        covariance.logdet() - misfit - len(mean) * math.log(2 * math.pi * likelihood.scale**2)
+    ) / 2
     return Tilted(float(log_mass), centre, covariance)
 
 
 def _log_factor(model: ModuleModel, mean: Tensor, root: Tensor, y: Tensor, z: Tensor) -> Tensor:
     outputs = torch.addmm(mean, z, root.T)
     if model.infers_noise:
-        return model.likelihood.log_prob(outputs[:, None, :-1], {likelihoods.NOISE: outputs[:, -1]}, y[None])[:, 0]
+        return model.likelihood.log_prob(
+            outputs[:, None, :-1], {likelihoods.NOISE: outputs[:, -1]}, y[None]
+        )[:, 0]
     return model.likelihood.log_prob(
         outputs, {}, y.expand(len(z), *y.shape).to(y.dtype if y.dtype == torch.long else z.dtype)
     )

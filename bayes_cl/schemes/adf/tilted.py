@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bayes_cl.schemes.tempering import ess_fraction, largest_power
+from bayes_cl.schemes.shared.tempering import ess_fraction, largest_power
 
 LogFactor = Callable[[Tensor], Tensor]  # (Q, rank) → (Q,)
 
@@ -67,10 +67,15 @@ def _on_a_grid(log_factor: LogFactor, rank: int) -> Tilted | None:
 def _zoom(log_factor: LogFactor, lines: int, count: int) -> tuple[Tensor, Tensor]:
     """Nodes and log terms (lines, count) of ∫ N(z) f(z) dz, with each line's grid fitted to its mass."""
     fractions, indices = torch.linspace(0, 1, count, dtype=torch.float64), torch.arange(count)
-    low, width = torch.full((lines, 1), -9.0, dtype=torch.float64), torch.full((lines, 1), 18.0, dtype=torch.float64)
+    low, width = (
+        torch.full((lines, 1), -9.0, dtype=torch.float64),
+        torch.full((lines, 1), 18.0, dtype=torch.float64),
+    )
     for _ in range(_MOST_ZOOMS):
         nodes, spacing = low + width * fractions, width / (count - 1)
-        log_terms = log_factor(nodes) - nodes.square() / 2 + (spacing / math.sqrt(2 * math.pi)).log()
+        log_terms = (
+            log_factor(nodes) - nodes.square() / 2 + (spacing / math.sqrt(2 * math.pi)).log()
+        )
         peak = log_terms.amax(1, keepdim=True)
         matters = log_terms >= peak - _NEGLIGIBLE
         first = torch.where(matters, indices, count).amin(1, keepdim=True)
@@ -78,7 +83,9 @@ def _zoom(log_factor: LogFactor, lines: int, count: int) -> tuple[Tensor, Tensor
         misfit = ((first == 0) | (last == count - 1) | (last - first < count / 2)) & peak.isfinite()
         if not misfit.any():
             break
-        start = torch.where(first == 0, -2 * count, first - 1)  # mass at an edge: reach out beyond it
+        start = torch.where(
+            first == 0, -2 * count, first - 1
+        )  # mass at an edge: reach out beyond it
         stop = torch.where(last == count - 1, 3 * count, last + 1)
         low, width = (
             torch.where(misfit, low + start * spacing, low),
@@ -90,9 +97,13 @@ def _zoom(log_factor: LogFactor, lines: int, count: int) -> tuple[Tensor, Tensor
 @cache
 def _sobol(rank: int) -> Tensor:
     """4,096 mirrored Sobol points, adjusted to have exactly the mean and covariance of N(0, I)."""
-    uniform = torch.quasirandom.SobolEngine(rank, scramble=True, seed=0).draw(2048, dtype=torch.float64)
+    uniform = torch.quasirandom.SobolEngine(rank, scramble=True, seed=0).draw(
+        2048, dtype=torch.float64
+    )
     half = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9))
-    half = torch.linalg.solve_triangular(torch.linalg.cholesky(half.T @ half / len(half)), half.T, upper=False).T
+    half = torch.linalg.solve_triangular(
+        torch.linalg.cholesky(half.T @ half / len(half)), half.T, upper=False
+    ).T
     return torch.cat([half, -half])
 
 
@@ -111,5 +122,7 @@ def _by_importance(log_factor: LogFactor, rank: int) -> Tilted | None:
             return None
         root = torch.linalg.cholesky(step.covariance)
         points = step.mean + nodes @ root.T
-        correction = (nodes.square().sum(1) - points.square().sum(1)) / 2 + root.diagonal().log().sum()
+        correction = (
+            nodes.square().sum(1) - points.square().sum(1)
+        ) / 2 + root.diagonal().log().sum()
     return None

@@ -12,15 +12,17 @@ from dataclasses import dataclass
 import torch
 
 from bayes_cl.errors import InputError, require_below_one, require_choice, require_positive
-from bayes_cl.models import Model, ModuleModel, likelihoods
+from bayes_cl.models import Model
 from bayes_cl.models.base import require_dense
+from bayes_cl.models.networks import likelihoods
+from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.posteriors import Gaussian, Posterior
 from bayes_cl.schemes.base import Info, reproducible, require_forgetting
-from bayes_cl.schemes.descent import Descent
-from bayes_cl.schemes.gaussians import discounted
 from bayes_cl.schemes.owm.deep import Training
 from bayes_cl.schemes.owm.ledger import Ledger
 from bayes_cl.schemes.owm.readout import ends_in_readout, regress
+from bayes_cl.schemes.shared.descent import Descent
+from bayes_cl.schemes.shared.gaussians import discounted
 from bayes_cl.task import Task
 
 
@@ -76,12 +78,18 @@ class OWM(Descent):
 
     @reproducible
     @torch.no_grad()
-    def update(self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int) -> tuple[Gaussian, Info]:
+    def update(
+        self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
+    ) -> tuple[Gaussian, Info]:
         if not isinstance(model, ModuleModel):
             raise InputError("OWM needs the layers of a model from from_module; a program has none")
         layout, layers = model.layout(tasks), model.layers(tasks)
-        if loose := sorted(set(layout) - {site for layer in layers for site in layer.sites} - {likelihoods.NOISE}):
-            raise InputError(f"OWM protects only untied linear and convolutional layers; freeze {loose} with select=")
+        if loose := sorted(
+            set(layout) - {site for layer in layers for site in layer.sites} - {likelihoods.NOISE}
+        ):
+            raise InputError(
+                f"OWM protects only untied linear and convolutional layers; freeze {loose} with select="
+            )
         for layer in layers:
             require_dense(layout.only(layer.sites).size // layout[layer.weight][0])
         ledger = Ledger(discounted(model, prior, tasks, 1.0), self.forgetting)
@@ -95,14 +103,22 @@ class OWM(Descent):
             for task in tasks if exact else ():
                 regress(model, ledger, task, self.alpha, self.recursion)
             settings = {"inputs": self.inputs, "when": self.when, "exact_readout": exact}
-            words = "a point from projected gradients; Φ protects it, but is not a calibrated precision"
+            words = (
+                "a point from projected gradients; Φ protects it, but is not a calibrated precision"
+            )
             return ledger.posterior, Info(words, "mean", details={**details, **settings})
         evidences = [regress(model, ledger, task, self.alpha, self.recursion) for task in tasks]
         if not isinstance(model.likelihood, likelihoods.Gaussian):
-            info = Info("ridge regression on one-hot targets, scaled into logits", "mean", details=details)
+            info = Info(
+                "ridge regression on one-hot targets, scaled into logits", "mean", details=details
+            )
         elif model.infers_noise:
-            info = Info("ridge regression, with the noise from its residuals", "linearised", details=details)
+            info = Info(
+                "ridge regression, with the noise from its residuals", "linearised", details=details
+            )
         else:
-            words = "the exact conjugate posterior" + (", under the prior that alpha sets" if self.alpha else "")
+            words = "the exact conjugate posterior" + (
+                ", under the prior that alpha sets" if self.alpha else ""
+            )
             info = Info(words, "linearised", sum(filter(None, evidences)), "exact", details)
         return ledger.posterior, info

@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING
 import torch.nn.functional as F
 from torch import Tensor
 
+from bayes_cl.engines.adam import decay, without_denormals
 from bayes_cl.errors import DivergenceError
-from bayes_cl.models import ModuleModel, likelihoods
-from bayes_cl.models.adam import decay, without_denormals
-from bayes_cl.models.curvature import Sensitivity
-from bayes_cl.models.layers import Layer, join_matrix, split_matrix
-from bayes_cl.schemes.descent import count_steps
+from bayes_cl.models.networks import likelihoods
+from bayes_cl.models.networks.curvature import Sensitivity
+from bayes_cl.models.networks.layers import Layer, join_matrix, split_matrix
+from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.schemes.owm.ledger import Ledger, for_each
 from bayes_cl.schemes.owm.projection import Projector
+from bayes_cl.schemes.shared.descent import count_steps
 from bayes_cl.task import Task, count_rows, minibatches
 
 if TYPE_CHECKING:
@@ -26,7 +27,9 @@ if TYPE_CHECKING:
 class Training:
     """One update of every layer that the tasks use."""
 
-    def __init__(self, settings: OWM, model: ModuleModel, ledger: Ledger, tasks: Sequence[Task]) -> None:
+    def __init__(
+        self, settings: OWM, model: ModuleModel, ledger: Ledger, tasks: Sequence[Task]
+    ) -> None:
         self.settings, self.model, self.ledger, self.tasks = settings, model, ledger, tasks
         self.batch_size = settings.batch_size or 128
         self.point = model.initial(ledger.posterior, tasks)
@@ -35,18 +38,32 @@ class Training:
         for layers in (model.layers([task]) for task in tasks):
             self.alpha_decay |= for_each(layers, settings.alpha_decay)
             for layer, alpha in for_each(layers, settings.alpha).items():
-                matrix, moment = join_matrix(layer, self.point), ledger.forgetting * ledger.moment(layer)
-                self.projectors[layer] = Projector(matrix, moment, ledger.read(layer.weight, "alpha") or alpha)
+                matrix, moment = (
+                    join_matrix(layer, self.point),
+                    ledger.forgetting * ledger.moment(layer),
+                )
+                self.projectors[layer] = Projector(
+                    matrix, moment, ledger.read(layer.weight, "alpha") or alpha
+                )
         for layer, projector in self.projectors.items():  # views, which follow the steps
             self.point |= split_matrix(layer, projector.matrix, self.point)
 
     @without_denormals()
     def descend(self) -> None:
-        settings, regression = self.settings, isinstance(self.model.likelihood, likelihoods.Gaussian)
+        settings, regression = (
+            self.settings,
+            isinstance(self.model.likelihood, likelihoods.Gaussian),
+        )
         total = count_rows(self.tasks)
-        steps = count_steps(self.tasks, self.batch_size, settings.epochs, usual=5, least=1500 if regression else 300)
-        visit = math.ceil(total / self.batch_size) / steps if settings.inputs == "examples" else 1  # of a whole row
-        for index, step in zip(range(steps), minibatches(self.tasks, self.batch_size), strict=False):
+        steps = count_steps(
+            self.tasks, self.batch_size, settings.epochs, usual=5, least=1500 if regression else 300
+        )
+        visit = (
+            math.ceil(total / self.batch_size) / steps if settings.inputs == "examples" else 1
+        )  # of a whole row
+        for index, step in zip(
+            range(steps), minibatches(self.tasks, self.batch_size), strict=False
+        ):
             directions: dict[Layer, Tensor] = {}
             for batch, weight in step:
                 view = Sensitivity(self.model, self.point, batch)
@@ -56,13 +73,23 @@ class Training:
                     if settings.when == "step":  # a smaller α is the same as heavier rows
                         fall = (self.alpha_decay[layer] or 1.0) ** (index / steps)
                         projector.absorb(self._rows(inputs) * math.sqrt(visit / fall), now=True)
-                    shrink = 0.0 if layer in directions else settings.weight_decay  # once, however many heads share it
-                    direction = projector.direction(gradients.flatten(0, 2), inputs.flatten(0, 1), shrink)
-                    directions[layer] = directions[layer] + direction if layer in directions else direction
+                    shrink = (
+                        0.0 if layer in directions else settings.weight_decay
+                    )  # once, however many heads share it
+                    direction = projector.direction(
+                        gradients.flatten(0, 2), inputs.flatten(0, 1), shrink
+                    )
+                    directions[layer] = (
+                        directions[layer] + direction if layer in directions else direction
+                    )
             norm = math.hypot(*(float(direction.norm()) for direction in directions.values()))
             if not math.isfinite(norm):
-                raise DivergenceError(f"the fit diverged: the gradient is not finite at step {index}; lower lr")
-            lr = (settings.lr or (0.02 if regression else 0.1)) * (decay(index, steps) if settings.anneal else 1.0)
+                raise DivergenceError(
+                    f"the fit diverged: the gradient is not finite at step {index}; lower lr"
+                )
+            lr = (settings.lr or (0.02 if regression else 0.1)) * (
+                decay(index, steps) if settings.anneal else 1.0
+            )
             for layer, direction in directions.items():
                 clipped = direction if norm <= settings.clip else direction * (settings.clip / norm)
                 self.projectors[layer].step(clipped, lr, settings.momentum)
@@ -72,9 +99,14 @@ class Training:
         settings, model, squares, values = self.settings, self.model, 0.0, 0
         for task in self.tasks:
             sums: dict[Layer, Tensor] = {}
-            for batch in task.batches(self.batch_size if settings.inputs == "batch-means" else model.chunk_size(1)):
+            for batch in task.batches(
+                self.batch_size if settings.inputs == "batch-means" else model.chunk_size(1)
+            ):
                 view = Sensitivity(model, self.point, batch)
-                squares, values = squares + float(self._errors(view).square().sum()), values + view.outputs.numel()
+                squares, values = (
+                    squares + float(self._errors(view).square().sum()),
+                    values + view.outputs.numel(),
+                )
                 for layer, inputs in view.inputs.items():
                     if layer in readouts:
                         continue
@@ -91,7 +123,9 @@ class Training:
             projector = self.projectors[layer]
             usual = settings.relative_alpha * float(projector.moment.diagonal().mean())
             projector.alpha = projector.alpha or usual or 1.0
-            self.ledger.set_layer(layer, projector.matrix, projector.phi(), variance, projector.alpha)
+            self.ledger.set_layer(
+                layer, projector.matrix, projector.phi(), variance, projector.alpha
+            )
 
     def _rows(self, inputs: Tensor) -> Tensor:
         return inputs.flatten(0, 1) if self.settings.inputs == "examples" else inputs.mean(0)

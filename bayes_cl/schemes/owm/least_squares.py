@@ -5,11 +5,13 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from bayes_cl.models.curvature import gram
+from bayes_cl.models.networks.curvature import gram
 from bayes_cl.posteriors import Full
 
 
-def by_blocks(weights: Tensor, phi: Tensor, blocks: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor, float]:
+def by_blocks(
+    weights: Tensor, phi: Tensor, blocks: Iterable[tuple[Tensor, Tensor]]
+) -> tuple[Tensor, Tensor, float]:
     """Absorb blocks of inputs A (N, D) and targets T (N, K) into weights W (K, D) and Φ (D, D), in float64.
 
         Φ ← Φ + AᵀA,    W ← W + (T − AWᵀ)ᵀA Φ⁻¹
@@ -30,7 +32,9 @@ def by_blocks(weights: Tensor, phi: Tensor, blocks: Iterable[tuple[Tensor, Tenso
     return weights + move, phi, max(0.0, squares - float((move * pull).sum()))
 
 
-def by_rows(weights: Tensor, phi: Tensor, blocks: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor, float]:
+def by_rows(
+    weights: Tensor, phi: Tensor, blocks: Iterable[tuple[Tensor, Tensor]]
+) -> tuple[Tensor, Tensor, float]:
     """The same, by Sherman–Morrison on P = Φ⁻¹:
 
         P ← P − Paaᵀ P / (1 + aᵀPa),    W ← W + (t − Wa)(Pa)ᵀ

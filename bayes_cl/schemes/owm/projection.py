@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from bayes_cl.models.curvature import gram
+from bayes_cl.models.networks.curvature import gram
 from bayes_cl.posteriors import Full
 
 

@@ -1,0 +1,228 @@
+"""Learners as scikit-learn estimators. Each call of `partial_fit` is one task."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.multiclass import check_classification_targets, unique_labels
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import nn
+
+from bayes_cl.continual import Learner
+from bayes_cl.continual.coresets import Coreset
+from bayes_cl.errors import InputError, require_count, require_positive, unknown
+from bayes_cl.models import Model
+from bayes_cl.models.networks import likelihoods
+from bayes_cl.models.networks.module import from_module
+from bayes_cl.models.prediction import Prediction
+from bayes_cl.randomness import seeded
+from bayes_cl.schemes import Laplace, Scheme
+
+
+class _Continual(BaseEstimator):
+    learner_: Learner
+
+    def __init__(
+        self,
+        scheme: Scheme | None = None,
+        *,
+        hidden: Sequence[int] = (),
+        prior_scale: float | str = 1.0,
+        model: Model | None = None,
+        coreset: Coreset | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.scheme = scheme
+        self.hidden = hidden
+        self.prior_scale = prior_scale
+        self.model = model
+        self.coreset = coreset
+        self.random_state = random_state
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "learner_")
+
+    def _forget(self) -> None:
+        if hasattr(self, "learner_"):
+            del self.learner_
+
+    def _learn(
+        self, x: np.ndarray, y: np.ndarray, outputs: int, likelihood: likelihoods.Likelihood
+    ) -> Self:
+        if hasattr(self, "learner_"):
+            learner = self.learner_
+        else:
+            seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+            model = (
+                self._network(x.shape[1], outputs, likelihood, seed)
+                if self.model is None
+                else self.model
+            )
+            learner = Learner(
+                model, Laplace() if self.scheme is None else self.scheme, self.coreset, seed
+            )
+        learner.update(x, y)
+        self.learner_ = (
+            learner  # only now, so that a first fit that fails leaves the estimator unfitted
+        )
+        return self
+
+    def _network(
+        self, inputs: int, outputs: int, likelihood: likelihoods.Likelihood, seed: int
+    ) -> Model:
+        sizes = [inputs, *np.atleast_1d(self.hidden).tolist(), outputs]
+        for width in sizes:
+            require_count(hidden=width)
+        with seeded(seed):
+            linear = [nn.Linear(*pair, dtype=torch.float64) for pair in itertools.pairwise(sizes)]
+        layers = [part for layer in linear for part in (layer, nn.ReLU())]
+        return from_module(nn.Sequential(*layers[:-1]), likelihood, self.prior_scale)
+
+    def _predictive(self, x: Any) -> Prediction:
+        check_is_fitted(self)
+        return self.learner_.predict(validate_data(self, x, dtype=np.float64, reset=False))
+
+
+class ContinualClassifier(ClassifierMixin, _Continual):
+    """A Bayesian classifier whose posterior after one `partial_fit` is the prior of the next.
+
+    Args:
+        scheme: any scheme. By default `Laplace()`.
+        hidden: the widths of ReLU layers. With none, the model is softmax regression.
+        prior_scale: the prior sd of each weight, or "fan_in".
+        model: your own model instead of that network. It sees each label as its place in `classes_`.
+        coreset: rows to keep; one of `bayes_cl.coresets`.
+        random_state: as in scikit-learn.
+
+    Attributes:
+        classes_: the labels, in the order of the probabilities.
+        learner_: the `Learner`, for its posterior, its history and its checkpoints.
+    """
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Start from the prior, and learn these rows as one task."""
+        self._forget()
+        return self.partial_fit(X, y)
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
+        """Learn one more task. If the first task lacks some of the labels, list them all in `classes`."""
+        first = not hasattr(self, "learner_")
+        X, y = validate_data(self, X, y, dtype=np.float64, reset=first)
+        check_classification_targets(y)
+        if first:
+            self.classes_ = unique_labels(y if classes is None else classes)
+        elif classes is not None and not np.array_equal(unique_labels(classes), self.classes_):
+            raise InputError(
+                f"classes must stay as they were in the first task: {self.classes_.tolist()}"
+            )
+        if len(self.classes_) < 2:
+            raise InputError(
+                "y holds only one class; list all of them in partial_fit(X, y, classes=…)"
+            )
+        if new := [label for label in np.unique(y).tolist() if label not in self.classes_.tolist()]:
+            raise InputError(
+                f"{unknown('label', new[0], self.classes_)} (the first task's classes= must list all)"
+            )
+        return self._learn(
+            X, np.searchsorted(self.classes_, y), len(self.classes_), likelihoods.Categorical()
+        )
+
+    def predict_proba(self, X: Any, return_std: bool = False) -> Any:
+        """(N, classes): the posterior mean of each probability and, with `return_std`, its posterior sd."""
+        prediction = self._predictive(X)
+        if prediction.probs is None or prediction.probs[0].numel() != len(self.classes_):
+            raise InputError(
+                f"the model does not give probabilities of {len(self.classes_)} classes"
+            )
+        probs = _array(prediction.probs)
+        # A Bernoulli model gives one variance, which its two probabilities share.
+        return (
+            (probs, _array(prediction.model_variance.sqrt()) * np.ones_like(probs))
+            if return_std
+            else probs
+        )
+
+    def predict(self, X: Any) -> np.ndarray:
+        """(N,): the most probable label."""
+        probs = self.predict_proba(X)
+        return self.classes_[probs.argmax(1)]
+
+
+class ContinualRegressor(RegressorMixin, _Continual):
+    """A Bayesian regressor whose posterior after one `partial_fit` is the prior of the next.
+
+    Args:
+        scheme: any scheme. By default `Laplace()`.
+        hidden: the widths of ReLU layers. With none, the model is linear.
+        prior_scale: the prior sd of each weight, or "fan_in".
+        noise: the sd of the noise, in the units of y. By default it is inferred.
+        normalize_y: whether the network sees y standardised by the first task's mean and sd.
+        model: your own model instead of that network. It sees y as it is.
+        coreset: rows to keep; one of `bayes_cl.coresets`.
+        random_state: as in scikit-learn.
+
+    Attributes:
+        learner_: the `Learner`, for its posterior, its history and its checkpoints.
+        target_shift_: y is `target_shift_ + target_scale_ *` the learner's target.
+        target_scale_: see above.
+    """
+
+    def __init__(
+        self,
+        scheme: Scheme | None = None,
+        *,
+        hidden: Sequence[int] = (),
+        prior_scale: float | str = 1.0,
+        noise: float | None = None,
+        normalize_y: bool = True,
+        model: Model | None = None,
+        coreset: Coreset | None = None,
+        random_state: Any = None,
+    ) -> None:
+        super().__init__(
+            scheme,
+            hidden=hidden,
+            prior_scale=prior_scale,
+            model=model,
+            coreset=coreset,
+            random_state=random_state,
+        )
+        self.noise = noise
+        self.normalize_y = normalize_y
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Start from the prior, and learn these rows as one task."""
+        self._forget()
+        return self.partial_fit(X, y)
+
+    def partial_fit(self, X: Any, y: Any) -> Self:
+        """Learn one more task."""
+        first = not hasattr(self, "learner_")
+        X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True, reset=first)
+        y = y.astype(np.float64)
+        require_positive(noise=self.noise)
+        if first:
+            self.target_shift_, self.target_scale_ = 0.0, 1.0
+            if self.normalize_y and self.model is None:
+                self.target_shift_ = float(y.mean())
+                self.target_scale_ = float(y.std()) if np.ptp(y) else abs(self.target_shift_) or 1.0
+        likelihood = likelihoods.Gaussian(
+            None if self.noise is None else self.noise / self.target_scale_
+        )
+        return self._learn(X, (y - self.target_shift_) / self.target_scale_, 1, likelihood)
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """(N,): the predictive mean and, with `return_std`, the sd of a new observation."""
+        prediction = self._predictive(X)
+        mean = self.target_shift_ + self.target_scale_ * _array(prediction.mean)[:, 0]
+        return (mean, self.target_scale_ * _array(prediction.std)[:, 0]) if return_std else mean
+
+
+def _array(values: torch.Tensor) -> np.ndarray:
+    return values.reshape(len(values), -1).double().cpu().numpy()

@@ -1,0 +1,179 @@
+"""One run: a scheme learns a stream, and is scored and checkpointed after each task."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from bayes_cl.continual import Learner
+from bayes_cl.data import Stream
+from bayes_cl.diagnostics import metrics
+from bayes_cl.errors import InferenceWarning, InputError
+from bayes_cl.experiments.inputs.arms import Arm
+from bayes_cl.experiments.inputs.own_code import one_line
+from bayes_cl.experiments.inputs.own_models import build_model
+from bayes_cl.experiments.storage.folder import Folder
+from bayes_cl.experiments.storage.records import Run, Step
+from bayes_cl.posteriors import Particles
+from bayes_cl.task import Head
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a run needs but the data. `run` is as far as it has come."""
+
+    run: Run
+    arm: Arm
+    order: list[int]
+    evaluate: str
+    device: str
+    threads: int
+    folder: Folder | None
+
+
+def perform(job: Job, stream: Stream, notify: Callable[[Run], object] = lambda run: None) -> Run:
+    """Finish the run, or record why it failed. Only a failure to write is raised."""
+    # A cluster's worker may not see the folder, and then works without checkpoints.
+    folder = job.folder if job.folder and job.folder.holds_experiment() else None
+    run = folder.read(job.run) if folder else job.run
+    with _threads(job.threads):
+        progress = _learn(job, run, stream, folder)
+        while not run.finished:
+            try:
+                run, learner = next(progress)
+            except Exception as error:
+                return failed(run, error)
+            if folder:
+                if not run.finished:
+                    learner.save(folder.checkpoint(run))
+                folder.write(run)
+            notify(run)
+    return run
+
+
+def failed(run: Run, error: BaseException) -> Run:
+    return replace(run, error=one_line(error), traceback="".join(traceback.format_exception(error)))
+
+
+def _learn(
+    job: Job, run: Run, stream: Stream, folder: Folder | None
+) -> Iterator[tuple[Run, Learner]]:
+    arm, stream = job.arm, stream.reordered(job.order)
+    model = build_model(arm.model, stream, run.seed, job.device)
+    learner = Learner(model, arm.scheme, arm.coreset, run.seed)
+    if folder and run.steps:
+        with suppress(
+            InputError
+        ):  # without its checkpoint the run begins again, and comes to the same figures
+            learner = Learner.load(folder.checkpoint(run), model, arm.scheme, arm.coreset)
+    steps = run.steps[: len(learner.history)]
+    for index in range(len(steps), len(stream)):
+        last = index == len(stream) - 1
+        steps += (_step(learner, stream[: index + 1], last or job.evaluate == "each", arm.draws),)
+        yield Run(*run.key, steps, finished=last), learner
+
+
+def _step(learner: Learner, seen: Stream, evaluate: bool, draws: int | None) -> Step:
+    """Learn the last of `seen`, and score them all."""
+    x, y, head = seen[-1].x, seen[-1].y, seen[-1].head
+    with _inference_warnings() as messages:
+        began = time.perf_counter()
+        info = learner.update(x, y, head)
+        for known in learner.heads if evaluate else ():
+            learner.posterior_for(
+                known
+            )  # refining on the coreset is training, and is timed as such
+        seconds = time.perf_counter() - began
+        scores, bins, method = [], [], None
+        for task in seen if evaluate else ():
+            # Outside the task scenario there is no head, so nothing tells the learner which task this is.
+            prediction = learner.predict(task.test_x, task.head, draws=draws)
+            figures, counts = metrics.score(prediction, task.test_y)
+            scores.append(_in_users_units(figures, seen))
+            bins.append(counts)
+            method = prediction.method
+    calibration = np.sum(bins, 0).tolist() if bins else []
+    return Step(
+        _plain(dataclasses.asdict(info)),
+        seconds,
+        messages,
+        _sds(learner, head),
+        scores,
+        method,
+        calibration,
+    )
+
+
+def _in_users_units(figures: dict[str, float], stream: Stream) -> dict[str, float]:
+    if any(map(math.isnan, figures.values())):
+        raise InputError("the predictions are not numbers; the fit has diverged")
+    if "rmse" not in figures:
+        return figures
+    scale = float(
+        getattr(stream, "target_scale", 1.0)
+    )  # a table's target may have been standardised
+    return {"rmse": figures["rmse"] * scale, "nll": figures["nll"] + math.log(scale)}
+
+
+def _sds(learner: Learner, head: Head) -> dict[str, list[float]]:
+    posterior, sites = learner.carried, learner.model.layout([learner.template(head)])
+    if isinstance(posterior, Particles):
+        variances = {
+            name: value for name, value in posterior.variance.items() if name in posterior.values
+        }
+        variances = variances if len(posterior) > 1 else {}
+    else:
+        variances = posterior.split(sites)[0].variance
+    sds = {
+        name: value.sqrt().flatten().cpu().numpy()
+        for name, value in variances.items()
+        if name in sites
+    }
+    if sds:
+        sds["all"] = np.concatenate(list(sds.values()))
+    return {name: np.quantile(values, [0.05, 0.5, 0.95]).tolist() for name, values in sds.items()}
+
+
+def _plain(value: Any) -> Any:
+    """As it will read back from JSON."""
+    return json.loads(
+        json.dumps(value, default=lambda odd: odd.tolist() if hasattr(odd, "tolist") else str(odd))
+    )
+
+
+@contextmanager
+def _inference_warnings() -> Iterator[list[str]]:
+    """Collect the library's warnings, which belong with the results. Others are shown as usual."""
+    messages: list[str] = []
+    show = warnings.showwarning
+
+    def collect(message: Warning | str, category: type[Warning], *place: Any) -> None:
+        if not issubclass(category, InferenceWarning):
+            show(message, category, *place)
+        elif str(message) not in messages:
+            messages.append(str(message))
+
+    with warnings.catch_warnings(action="always", category=InferenceWarning):
+        warnings.showwarning = collect  # type: ignore[assignment]
+        yield messages
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

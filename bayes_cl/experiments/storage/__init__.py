@@ -1,0 +1,1 @@
+"""What an experiment keeps: its configuration, records, folder and spreadsheets."""

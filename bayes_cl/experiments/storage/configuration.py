@@ -1,0 +1,130 @@
+"""An experiment in plain values: enough to read what was run, and to tell it from any other."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+import json
+import math
+import platform
+from collections.abc import Iterable, Mapping
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bayes_cl.continual.checkpoints import fingerprint
+from bayes_cl.data import Stream
+from bayes_cl.errors import InputError
+from bayes_cl.experiments.inputs import own_code
+from bayes_cl.experiments.inputs.networks import Network
+from bayes_cl.models import Model
+from bayes_cl.randomness import seeded
+from bayes_cl.task import as_task
+
+_LIBRARIES = ("bayes-cl", "torch", "pyro-ppl", "numpyro", "jax", "numpy", "pandas", "scikit-learn")
+
+
+def versions() -> dict[str, str]:
+    found = {name: version(name) for name in _LIBRARIES}
+    return found | {"python": platform.python_version(), "platform": platform.platform()}
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def describe_stream(stream: Stream) -> dict[str, Any]:
+    views = [view for task in stream for view in (task.train, task.test)]
+    parts = [getattr(view, field.name) for view in views for field in dataclasses.fields(view)]
+    distinct = {id(part): part for part in parts}  # the tasks share their data, which is read once
+    described = {key: describe(part) for key, part in distinct.items()}
+    return {
+        "name": stream.name,
+        "scenario": stream.scenario,
+        "kind": stream.kind,
+        "tasks": [task.name for task in stream],
+        "rows": [[len(task.train), len(task.test)] for task in stream],
+        "digest": digest([described[id(part)] for part in parts]),
+        "notes": list(stream.notes),
+    }
+
+
+def describe_model(source: Any, model: Model, stream: Stream) -> dict[str, Any]:
+    """Also tries the model on the first task, so that one that does not fit is refused before any training."""
+    if source is None or isinstance(source, Network):
+        return {"hidden": (source or Network()).widths(stream), **describe(model.describe())}
+    try:
+        with seeded(0):
+            rows = model.prepare(as_task(stream[0].x, stream[0].y, stream[0].head))
+            template = rows.template()
+            found = fingerprint.take(model, [template])
+            classifies = (
+                model.moments(model.sample_prior({}, [template], 1), template).probs is not None
+            )
+    except Exception as error:
+        raise InputError(
+            f"the model does not fit {stream.name}: {own_code.one_line(error)}"
+        ) from error
+    if (
+        stream.kind == "classification" and not classifies
+    ):  # counts, say, would have been renumbered as labels
+        raise InputError(
+            "the target was read as classes, but the model gives no class probabilities; "
+            "for a table of numbers or counts, use --kind regression --no-scale"
+        )
+    # Four digits, so that another machine's rounding does not make it another model.
+    densities = [f"{value:.4g}" for value in found["log_densities"][0]]
+    return {
+        "source": describe(source),
+        **describe(model.describe()),
+        "sites": found["shapes"],
+        "probe": densities,
+    }
+
+
+def describe(value: Any, depth: int = 6) -> Any:
+    """Any value in JSON's terms. Code is known by its name and a digest of its source, and an array by its digest."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, Tensor | np.ndarray):
+        data = (
+            torch.as_tensor(value).detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        )
+        return f"array{list(value.shape)} {hashlib.sha256(data.data).hexdigest()[:12]}"
+    if inspect.isclass(value) or inspect.isroutine(value):
+        return _code(value)
+    if depth == 0 or isinstance(value, Model | nn.Module):
+        return _code(type(value))
+    if isinstance(value, Mapping):
+        return {str(key): describe(item, depth - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [describe(item, depth - 1) for item in value]
+    if isinstance(value, functools.partial):
+        return describe({"function": value.func, "arguments": value.args, **value.keywords}, depth)
+    names: Iterable[str] = [
+        name for name in getattr(value, "__dict__", ()) if not name.startswith("_")
+    ]
+    if dataclasses.is_dataclass(value):
+        names = [field.name for field in dataclasses.fields(value)]
+    return describe({"class": type(value)} | {name: getattr(value, name) for name in names}, depth)
+
+
+def _code(value: Any) -> str:
+    module, name = str(value.__module__), value.__qualname__
+    if module.startswith(own_code.PREFIX):
+        return f"{name} {module.removeprefix(own_code.PREFIX)}"
+    if module.partition(".")[0] in ("bayes_cl", "torch", "pyro", "numpyro"):
+        return name
+    try:
+        return f"{name} {digest(inspect.getsource(value))}"
+    except (OSError, TypeError):  # typed at a prompt
+        return name

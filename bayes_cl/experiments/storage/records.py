@@ -1,0 +1,92 @@
+"""What is kept of one run: plain values, which are stored as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bayes_cl.diagnostics import metrics
+
+
+@dataclass(frozen=True)
+class Step:
+    """What was measured after one task.
+
+    Attributes:
+        info: the fields of the update's `Info`.
+        seconds: the update, and any refinement on the coreset. Prediction is left out.
+        warnings: those of the update and of the refinement.
+        sds: the 5%, 50% and 95% quantiles of the carried posterior's marginal sds, for each site that the task
+            uses and for "all" of them. Empty for a point estimate.
+        scores: {metric: value} for each task so far. Empty if nothing was evaluated now.
+        prediction: how those predictions were made: "sampled", "linearised" or "mean".
+        bins: calibration over all tasks so far: (rows, expected hits, observed hits) for each bin.
+    """
+
+    info: dict[str, Any]
+    seconds: float
+    warnings: list[str]
+    sds: dict[str, list[float]]
+    scores: list[dict[str, float]]
+    prediction: str | None
+    bins: list[list[float]]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One scheme under one seed and one task order.
+
+    Attributes:
+        order: an index into the configuration's task orders.
+        steps: one for each task that is done.
+        error: why the run failed, in one line; `traceback` has the rest.
+    """
+
+    scheme: str
+    seed: int
+    order: int = 0
+    steps: tuple[Step, ...] = ()
+    finished: bool = False
+    error: str | None = None
+    traceback: str | None = None
+
+    def __repr__(self) -> str:
+        state = (
+            "finished" if self.finished else f"failed: {self.error}" if self.error else "unfinished"
+        )
+        return f"Run({self.scheme!r}, seed {self.seed}, {len(self.steps)} tasks, {state})"
+
+    @property
+    def key(self) -> tuple[str, int, int]:
+        return self.scheme, self.seed, self.order
+
+    def matrix(self, metric: str) -> metrics.Array:
+        """(after task, task), with NaN where nothing was evaluated."""
+        values = np.full((len(self.steps),) * 2, np.nan)
+        for row, step in zip(values, self.steps, strict=True):
+            row[: len(step.scores)] = [scores[metric] for scores in step.scores]
+        return values
+
+    def final(self) -> dict[str, float]:
+        """A finished run's figures: each metric's mean over the tasks, and what it forgot and cost."""
+        last = self.steps[-1]
+        figures = {name: float(self.matrix(name)[-1].mean()) for name in last.scores[0]}
+        merit = self.matrix("accuracy") if "accuracy" in figures else -self.matrix("rmse")
+        return figures | {
+            "forgetting": metrics.forgetting(merit),
+            "backward_transfer": metrics.backward_transfer(merit),
+            "seconds": sum(step.seconds for step in self.steps),
+            "stored": last.info["stored"],
+        }
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Run:
+        fields = json.loads(text)
+        return cls(**fields | {"steps": tuple(Step(**step) for step in fields["steps"])})

@@ -1,0 +1,1 @@
+"""A torch module as a model: its anatomy, layers, heads, likelihoods, curvature and features."""

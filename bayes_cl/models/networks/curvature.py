@@ -1,0 +1,234 @@
+"""Gauss–Newton curvature of a module, and the predictive covariance of its linearisation.
+
+Both come from the Jacobian J of the outputs. For a layer it is never formed: the derivative of one output
+in [W | b] is Σₚ gₚ aₚᵀ, with a the layer's input and g the gradient at its output, at each position p.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.func import jacrev, vmap
+
+from bayes_cl.errors import InputError
+from bayes_cl.models.base import require_dense
+from bayes_cl.models.networks.layers import Layer, Operation, join_matrix, split_matrix
+from bayes_cl.models.networks.likelihoods import NOISE
+from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Kronecker, Layout, Sites
+from bayes_cl.task import Task, count_rows
+
+if TYPE_CHECKING:
+    from bayes_cl.models.networks.module import ModuleModel
+
+
+class Sensitivity:
+    """One forward pass over a batch, from which derivatives of its outputs can be had row by row."""
+
+    def __init__(self, model: ModuleModel, point: Sites, batch: Task) -> None:
+        self.model, self.point, self.batch = model, point, batch
+        self.layers = model.layers([batch])
+        self.inputs: dict[Layer, Tensor] = {}  # (N, positions, D)
+        self.layer_outputs: dict[Layer, Tensor] = {}
+        hooks = {layer.weight: partial(self._record, layer) for layer in self.layers}
+        with torch.enable_grad():
+            self._outputs = model.forward(point, batch.x, batch.head, hooks)
+        self.outputs = self._outputs.detach()
+        layered = {site for layer in self.layers for site in layer.sites}
+        self.others = [site for site in model.weights(batch.head) if site not in layered]
+
+    def gradients(self, directions: Tensor) -> dict[Layer, Tensor]:
+        """For directions (N, K, C) in output space, each layer's g as (N, C, positions, units)."""
+        if not self.layers:
+            return {}
+        targets = [self.layer_outputs[layer] for layer in self.layers]
+        columns = [
+            torch.autograd.grad(
+                self._outputs, targets, direction, retain_graph=True, materialize_grads=True
+            )
+            for direction in directions.unbind(-1)
+        ]
+        return {
+            layer: torch.stack([layer.by_position(gradient) for gradient in gradients], 1)
+            for layer, gradients in zip(self.layers, zip(*columns, strict=True), strict=True)
+        }
+
+    def layer_jacobians(self, layer: Layer, gradients: Tensor) -> Sites:
+        """{site: (N, C, *shape)}."""
+        matrix = torch.einsum("ncpk,npd->nckd", gradients, self.inputs[layer])
+        return split_matrix(layer, matrix, self.point)
+
+    def other_jacobians(self, directions: Tensor) -> Sites:
+        """{site: (N, C, *shape)} for the sites outside layers: tied, embedding, normalisation and so on."""
+
+        def project(values: Sites, x: Tensor, direction: Tensor) -> Tensor:
+            return self.model.forward(self.point | values, x[None], self.batch.head)[0] @ direction
+
+        values = {site: self.point[site] for site in self.others}
+        if not values:
+            return {}
+        try:
+            return vmap(jacrev(project), (None, 0, 0))(values, self.batch.x, directions)
+        except RuntimeError as error:
+            raise InputError(
+                f"no per-row derivatives for {', '.join(values)}; leave them out with select=: {error}"
+            ) from None
+
+    def jacobian(self, directions: Tensor, layout: Layout) -> Tensor:
+        """(N, C, layout.size), with zeros for the sites that this batch does not involve."""
+        parts = self.other_jacobians(directions)
+        for layer, gradients in self.gradients(directions).items():
+            parts |= self.layer_jacobians(layer, gradients)
+        rows, _, columns = directions.shape
+        zeros = {
+            name: directions.new_zeros(rows, columns, *layout[name])
+            for name in layout
+            if name not in parts
+        }
+        return layout.flatten(zeros | parts)
+
+    def jacobian_gram(self, directions: Tensor, layout: Layout) -> Tensor:
+        """Σₙ JₙᵀJₙ in float64. For a lone dense layer that is Σₙ gₙᵀgₙ ⊗ aₙaₙᵀ, which takes C times less work."""
+        if self.others or len(self.layers) != 1 or self.layers[0].shared:
+            return gram(self.jacobian(directions, layout).double())
+        [(layer, gradients)] = self.gradients(directions).items()
+        g, a = gradients[:, :, 0].double(), self.inputs[layer][:, 0].double()
+        columns = [
+            (weights[:, :, None] * a[:, None]).flatten(1).T @ a for weights in (g.mT @ g).unbind(1)
+        ]
+        block = torch.cat(columns, 1)  # in the order of [W | b], row by row
+        places = join_matrix(
+            layer, layout.unflatten(torch.arange(layout.size, device=a.device))
+        ).flatten()
+        return a.new_zeros(layout.size, layout.size).index_put_(
+            (places[:, None], places), (block + block.T) / 2
+        )
+
+    def _record(
+        self, layer: Layer, operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        self.inputs[layer] = layer.patches(operation, x.detach(), weight)
+        outputs = self.layer_outputs[layer] = operation(x, weight, bias).requires_grad_()
+        return outputs.clone()  # an in-place activation must not overwrite what is differentiated
+
+
+def gram(rows: Tensor) -> Tensor:
+    """rowsᵀrows over all leading dimensions, in float64. Symmetry saves a quarter of a wide product."""
+    rows = rows.flatten(0, -2)
+    half = rows.shape[1] // 2
+    if half < 128:
+        return (rows.T @ rows).double()
+    top, corner = rows[:, :half].T @ rows, rows[:, half:].T @ rows[:, half:]
+    return torch.cat([top, torch.cat([top[:, half:].T, corner], 1)]).double()
+
+
+def gauss_newton(
+    model: ModuleModel, point: Sites, tasks: Sequence[Task], structure: str
+) -> list[Block]:
+    """Σₙ JₙᵀHₙJₙ, with H the likelihood's Hessian in the outputs. This is the Fisher information.
+
+    "kronecker" takes (Σ ggᵀ) ⊗ (mean aaᵀ) for each layer, and the diagonal for the other sites.
+    """
+    layout = Layout({name: value.shape for name, value in point.items()})
+    diagonals = {name: torch.zeros_like(value) for name, value in point.items()}
+    factors: dict[Layer, list[Tensor]] = {}
+    if structure == "full":
+        require_dense(layout.size)
+        matrix = torch.zeros(
+            layout.size, layout.size, dtype=torch.float64, device=layout.flatten(point).device
+        )
+    for batch in (
+        batch for task in tasks for batch in task.batches(rows_at_once(model, task, structure))
+    ):
+        view = Sensitivity(model, point, batch)
+        roots = model.likelihood.hessian_root(view.outputs, point)
+        if model.infers_noise:
+            diagonals[NOISE] += 2 * view.outputs.numel()
+        if structure == "full":
+            matrix += view.jacobian_gram(roots, layout)
+            continue
+        squares = {
+            site: part.square().sum((0, 1)) for site, part in view.other_jacobians(roots).items()
+        }
+        for layer, gradients in view.gradients(roots).items():
+            inputs = view.inputs[layer]
+            if structure == "kronecker":
+                terms = [
+                    gram(gradients),
+                    gram(inputs),
+                    inputs.new_tensor(inputs[..., 0].numel()).double(),
+                ]
+                sums = factors.setdefault(layer, [torch.zeros_like(term) for term in terms])
+                factors[layer] = list(map(torch.add, sums, terms))
+            elif layer.shared:
+                squares |= {
+                    s: j.square().sum((0, 1))
+                    for s, j in view.layer_jacobians(layer, gradients).items()
+                }
+            else:
+                squares |= split_matrix(
+                    layer, gradients.square().sum((1, 2)).T @ inputs[:, 0].square(), point
+                )
+        for site, square in squares.items():
+            diagonals[site] += square
+    if structure == "full":
+        return [Block(tuple(layout), Full(matrix + torch.diag(layout.flatten(diagonals))))]
+    blocks = [
+        Block(layer.sites, Kronecker(outputs, inputs / count, bias=layer.bias is not None))
+        for layer, (outputs, inputs, count) in factors.items()
+    ]
+    layered = {site for block in blocks for site in block.sites}
+    return blocks + [
+        Block((site,), Diagonal(diagonals[site].flatten()))
+        for site in layout
+        if site not in layered
+    ]
+
+
+def rows_at_once(model: ModuleModel, task: Task, structure: str) -> int:
+    """A batch size that keeps the explicit Jacobians, where there are any, near 2²⁵ numbers."""
+    layout = model.layout([task])
+    implicit = [layer for layer in model.layers([task]) if not layer.shared and structure != "full"]
+    explicit = layout.size - layout.only(site for layer in implicit for site in layer.sites).size
+    outputs = model.forward(model.weights(task.head), task.template().x, task.head).shape[1]
+    return max(1, min(model.chunk_size(1), count_rows([task]), 2**25 // (outputs * explicit + 1)))
+
+
+def linearise(model: ModuleModel, posterior: Gaussian, batch: Task) -> tuple[Tensor, Tensor]:
+    """The mean (N, K) and covariance JΣJᵀ (N, K, K) of the outputs, linearised at the posterior's mean."""
+    view = Sensitivity(model, posterior.loc, batch)
+    directions = torch.diag_embed(torch.ones_like(view.outputs))
+    posterior = posterior.split(model.weights(batch.head))[0]
+    if posterior.structure == "full":
+        jacobian = view.jacobian(directions, posterior.layout)
+        parts = [
+            (jacobian[..., posterior.layout.positions(sites)], precision)
+            for sites, precision in posterior.blocks
+        ]
+        return view.outputs, sum(
+            (part @ precision.solve(part).mT for part, precision in parts), 0 * directions
+        )
+    precisions = dict(posterior.blocks)
+    jacobians, covariance = view.other_jacobians(directions), torch.zeros_like(directions)
+    for layer, gradients in view.gradients(directions).items():
+        inputs, precision = view.inputs[layer], precisions.get(layer.sites)
+        if isinstance(precision, Kronecker):  # Σ is diagonal in the factors' eigenvectors
+            left, right, values = precision.eigen(inputs.dtype)
+            gradients, inputs = gradients @ left, inputs @ right
+        else:
+            columns = [
+                precisions[(site,)].diagonal().view(gradients.shape[-1], -1) for site in layer.sites
+            ]
+            values = torch.cat(columns, 1)
+        if layer.shared:
+            scaled = (torch.einsum("ncpk,npd->nckd", gradients, inputs) * values.rsqrt()).flatten(2)
+        else:
+            scaled = gradients[:, :, 0] * (inputs.square() @ values.reciprocal().T).sqrt()
+        covariance += scaled @ scaled.mT
+    for site, jacobian in jacobians.items():
+        jacobian = jacobian.reshape(*jacobian.shape[:2], -1)
+        covariance += jacobian @ precisions[(site,)].solve(jacobian).mT
+    return view.outputs, covariance

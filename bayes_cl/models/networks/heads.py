@@ -1,0 +1,53 @@
+"""A shared body with one head for each task."""
+
+import inspect
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from bayes_cl.errors import InputError
+from bayes_cl.randomness import derive_seed, seeded
+from bayes_cl.task import Head
+
+
+class MultiHead(nn.Module):
+    """`heads[head](body(x))`. A head is made when it is first used.
+
+    Args:
+        body: the shared module.
+        make_head: `make_head()`, or `make_head(head)` for heads that differ, returns a new module.
+    """
+
+    def __init__(self, body: nn.Module, make_head: Callable[..., nn.Module]) -> None:
+        super().__init__()
+        if isinstance(make_head, nn.Module) or not callable(make_head):
+            raise InputError(
+                "make_head must be a function that returns a module, such as lambda: nn.Linear(…)"
+            )
+        self.body, self.make_head, self.heads = body, make_head, nn.ModuleDict()
+
+    def head(self, head: Head) -> nn.Module:
+        """The head's module. Its first weights depend on its name alone, not on when it is made."""
+        if head is None:
+            raise InputError("this model has several heads: say which with head=")
+        if str(head) not in self.heads:
+            try:
+                with seeded(derive_seed("head", str(head))):
+                    module = self.make_head(head) if self._takes_head() else self.make_head()
+            except LookupError as error:
+                raise InputError(f"unknown head {head!r}: make_head raised {error!r}") from error
+            reference = next(self.body.parameters(), None)
+            try:
+                self.heads[str(head)] = (
+                    module if reference is None else module.to(reference)
+                ).train(self.training)
+            except KeyError as error:
+                raise InputError(f"{head!r} cannot name a head: {error.args[0]}") from None
+        return self.heads[str(head)]
+
+    def forward(self, x: Tensor, head: Head = None) -> Tensor:
+        return self.head(head)(self.body(x))
+
+    def _takes_head(self) -> bool:
+        parameters = inspect.signature(self.make_head).parameters.values()
+        return any(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)

@@ -1,0 +1,1 @@
+"""A NumPyro program as a model. Importing this loads JAX."""

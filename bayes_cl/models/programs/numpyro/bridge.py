@@ -1,0 +1,82 @@
+"""Calling compiled JAX from torch, with shapes padded so that there are few to compile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Compiler:
+    """One model's jitted functions. They go when the model goes, and a copy of it starts without any."""
+
+    def __init__(self) -> None:
+        self._jitted: dict[tuple, Callable[..., Any]] = {}
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return Compiler, ()
+
+    def call(
+        self, function: Callable[..., Any], static: tuple, dtype: torch.dtype, *arguments: Any
+    ) -> Any:
+        """`function(*static, *arguments)`, from tensors to tensors. JAX works in `dtype` for this call alone."""
+        key = (function, *static)
+        if key not in self._jitted:
+            self._jitted[key] = jax.jit(partial(function, *static))
+        with jax.enable_x64(dtype == torch.float64):
+            result = self._jitted[key](*jax.tree.map(partial(_to_array, dtype), arguments))
+            return jax.tree.map(lambda array: torch.from_numpy(np.array(array)), result)
+
+
+def _to_array(dtype: torch.dtype, value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return (value.to(dtype) if value.is_floating_point() else value).numpy(force=True)
+
+
+def room_for(count: int) -> int:
+    """The least of 1, 16, 64, 256, 512, 1024, 2048, … that holds `count`."""
+    return next((size for size in (1, 16, 64, 256) if count <= size), 1 << (count - 1).bit_length())
+
+
+def padded(rows: Tensor, size: int | None = None) -> Tensor:
+    """The rows, and then copies of the first: whatever is finite on real rows stays so."""
+    extra = (size or room_for(len(rows))) - len(rows)
+    return torch.cat([rows, rows[:1].expand(extra, *rows.shape[1:])]) if extra else rows
+
+
+def padded_rows(
+    x: Tensor, y: Tensor, weight: float = 1.0, size: int | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """x, y and each row's weight, which is zero for the padding."""
+    x = padded(x, size)
+    weights = y.new_zeros(len(x))
+    weights[: len(y)] = weight
+    return x, padded(y, size), weights
+
+
+def random_seeds(count: int) -> Tensor:
+    """Seeds for JAX's keys, from torch's global generator, so that `seeded` governs both."""
+    return torch.randint(2**31, (count,), dtype=torch.int32)
+
+
+class Differentiable(torch.autograd.Function):
+    """`value(flat)` as a step of torch's autograd, given `pull(flat, cotangent)`. First derivatives only."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, value: Callable[..., Tensor], pull: Callable[..., Tensor], flat: Tensor
+    ) -> Tensor:
+        ctx.pull = pull
+        ctx.save_for_backward(flat)
+        return value(flat)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[None, None, Tensor]:
+        return None, None, ctx.pull(*ctx.saved_tensors, cotangent)

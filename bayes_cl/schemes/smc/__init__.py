@@ -1,0 +1,276 @@
+"""Sequential Monte Carlo with adaptive tempering (Chopin, 2002; Del Moral et al., 2006).
+
+    π_β(θ) ∝ past(θ) · p(D_t | θ)^β,    β from 0 to 1
+
+Each stage raises β as far as the target ESS allows, resamples systematically, and moves the particles under π_β.
+The mean weight of each stage is a factor of the evidence.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bayes_cl.errors import DivergenceError, InputError, require_count, require_positive
+from bayes_cl.memory import require_memory
+from bayes_cl.models import Model, Target
+from bayes_cl.models.base import SMALL
+from bayes_cl.models.networks.likelihoods import NOISE
+from bayes_cl.models.networks.module import ModuleModel
+from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
+from bayes_cl.posteriors.particles import systematic_resample
+from bayes_cl.schemes.base import Info, reproducible, require_forgetting
+from bayes_cl.schemes.shared.descent import Descent
+from bayes_cl.schemes.shared.gaussians import discounted
+from bayes_cl.schemes.shared.tempering import ess_fraction, largest_power
+from bayes_cl.schemes.smc.moves import move
+from bayes_cl.task import Task, merge_by_head
+
+_MOST_STAGES = 500
+_NEGLIGIBLE = 1e-3  # a past task whose power has decayed below this is dropped
+
+Past = tuple[tuple[Task, float], ...]
+Stage = dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SMC(Descent):
+    """Reweight, resample and move.
+
+    Attributes:
+        particles: how many. By default 1,000, or 200 for part of a network.
+        ess: the fraction of effective particles that each tempering stage aims at.
+        moves: the most Hamiltonian transitions in a stage. They stop sooner once the particles have mixed.
+        keep_data: True moves under all the data so far, and is exact in the limit. False stores none,
+            and takes the past to be the Gaussian with the previous particles' moments.
+        select: the parameters of a module to sample, as in `from_module`. The others are fitted to the first
+            task, with `epochs`, `batch_size` and `lr`, and then fixed. For a large network, the last layer.
+        forgetting: γ in (0, 1]; each update starts from q^γ · p₀^(1−γ).
+    """
+
+    particles: int | None = None
+    ess: float = 0.5
+    moves: int = 8
+    keep_data: bool = True
+    select: str | tuple[str, ...] | None = None
+    forgetting: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_count(particles=self.particles, moves=self.moves)
+        require_positive(ess=self.ess)
+        require_forgetting(self.forgetting)
+        if self.ess >= 1 or (self.particles or 10) < 10:
+            raise InputError("SMC needs 10 or more particles, and an ess fraction between 0 and 1")
+
+    @reproducible
+    def update(
+        self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
+    ) -> tuple[Particles, Info]:
+        select = self._selection(model, prior, tasks)
+        count = (
+            len(prior)
+            if isinstance(prior, Particles)
+            else self.particles or (200 if select else 1000)
+        )
+        sampled = (
+            model.restricted(select, {}) if select and isinstance(model, ModuleModel) else model
+        )
+        size = sampled.layout(tasks).size
+        require_memory(
+            f"{count:,} particles of {size:,} values",
+            8 * count * size,
+            "use fewer, or select=",
+            copies=12,
+        )
+        fixed = self._fixed_sites(model, sampled, prior, tasks)
+        sampled = (
+            model.restricted(select, fixed) if select and isinstance(model, ModuleModel) else model
+        )
+        values, past = (
+            (dict(prior.values), prior.data) if isinstance(prior, Particles) else ({}, ())
+        )
+        stages: list[Stage] = []
+        apart = sampled.factorises(
+            tasks
+        )  # heads that share no site are independent, and are sampled apart
+        for group in [[task] for task in tasks] if apart else [list(tasks)]:
+            related = tuple(entry for entry in past if not apart or entry[0].head == group[0].head)
+            own = {
+                name: value
+                for name, value in values.items()
+                if not apart or name in sampled.layout(group)
+            }
+            first = (
+                prior.split(sampled.layout(group))[0] if isinstance(prior, Gaussian) else Gaussian()
+            )
+            values |= self._absorb(sampled, first, own, related, group, count, stages)
+            past = (
+                *(entry for entry in past if entry not in related),
+                *self._remembered(related, group),
+            )
+        posterior = Particles(values, next(iter(values.values())).new_zeros(count), fixed, past)
+        return posterior, self._info(posterior, stages, select, size)
+
+    def _absorb(
+        self,
+        model: Model,
+        first: Gaussian,
+        values: Sites,
+        past: Past,
+        tasks: list[Task],
+        count: int,
+        stages: list[Stage],
+    ) -> Sites:
+        if values and not self.keep_data:
+            fitted = Particles(values, next(iter(values.values())).new_zeros(count))
+            first = discounted(
+                model, fitted.gaussian(full=count >= 4 * fitted.layout.size), tasks, self.forgetting
+            )
+            values = {}
+        every = [*(task for task, _ in past), *tasks]
+        before = torch.tensor(
+            [power for _, power in past] + [0.0] * len(tasks), dtype=torch.float64
+        )
+        change = torch.where(before > 0, before * (self.forgetting - 1), 1.0)
+        bridge = Target(model, first, every, change.tolist())
+        particles = (
+            bridge.layout.flatten(model.sample_prior(values, every, count))
+            if values
+            else bridge.sample_prior(count)
+        )
+        uniform = torch.full(
+            (count,), -math.log(count), dtype=torch.float64, device=particles.device
+        )
+        power, step_size = 0.0, bridge.layout.size**-0.25
+        for _ in range(_MOST_STAGES):
+            log_ratios = _log_ratios(bridge, particles)
+            rise = largest_power(log_ratios, uniform, self.ess, 1 - power)
+            power = 1.0 if rise == 1 - power else power + rise
+            particles = particles[systematic_resample((rise * log_ratios).softmax(0), count)]
+            moved = move(
+                Target(model, first, every, (before + power * change).tolist()),
+                particles,
+                step_size,
+                self.moves,
+            )
+            particles, step_size = moved.particles, moved.step_size
+            stages.append(
+                {
+                    "power": power,
+                    "ess": count * ess_fraction(rise * log_ratios, uniform),
+                    "log_evidence": float((rise * log_ratios + uniform).logsumexp(0)),
+                    "acceptance": moved.acceptance,
+                    "correlation": moved.correlation,
+                    "gradients": moved.gradients,
+                }
+            )
+            if (
+                power == 1
+            ):  # resampling leaves copies side by side, which would tie independent heads together
+                return bridge.layout.unflatten(particles[torch.randperm(count)])
+        raise DivergenceError(
+            f"SMC reached only power {power:.2g} in {_MOST_STAGES} stages; use narrower priors"
+        )
+
+    def _remembered(self, past: Past, tasks: list[Task]) -> Past:
+        if not self.keep_data:
+            return ()
+        fresh = [
+            Task(task.x.clone(), task.y.clone(), task.head) for task in tasks
+        ]  # the caller may reuse its arrays
+        if self.forgetting == 1 and all(power == 1 for _, power in past):
+            return tuple(
+                (task, 1.0) for task in merge_by_head([*(task for task, _ in past), *fresh])
+            )
+        decayed = [
+            (task, power * self.forgetting)
+            for task, power in past
+            if power * self.forgetting > _NEGLIGIBLE
+        ]
+        return (*decayed, *((task, 1.0) for task in fresh))
+
+    def _selection(self, model: Model, prior: Posterior, tasks: Sequence[Task]) -> Any:
+        if not isinstance(model, ModuleModel):
+            if self.select:
+                raise InputError("SMC: select needs a model from from_module")
+            return None
+        if isinstance(prior, Particles):
+            return (self.select or "last") if prior.fixed else None
+        return self.select or (
+            "last" if model.layout(tasks).size > SMALL and not model.is_linear(tasks) else None
+        )
+
+    def _fixed_sites(
+        self, model: Model, sampled: Model, prior: Posterior, tasks: Sequence[Task]
+    ) -> Sites:
+        fixed = prior.fixed if isinstance(prior, Particles) else {}
+        names = [
+            name
+            for name in model.layout(tasks)
+            if name not in sampled.layout(tasks) and name != NOISE
+        ]
+        if set(names) <= set(fixed):
+            return fixed
+        if fixed:
+            raise InputError(
+                "SMC: select must cover each head whole, since only the first task fits the fixed part"
+            )
+        point = self.descend(Target(model, Gaussian(), tasks))
+        return {name: point[name] for name in names}
+
+    def _info(self, posterior: Particles, stages: list[Stage], select: Any, size: int) -> Info:
+        count, distinct, last = len(posterior), posterior.distinct, stages[-1]
+        warnings: tuple[str, ...] = ()
+        if distinct < count / 2:
+            warnings = (
+                f"the particles have collapsed: {distinct} of {count} are distinct; raise moves, or select less",
+            )
+        elif last["correlation"] > 0.9 and size > 10:
+            warnings = (
+                "the particles have probably collapsed: the moves hardly separate copies; raise moves, or select less",
+            )
+        subset = (
+            ""
+            if not posterior.fixed
+            else "last layer only"
+            if select == "last"
+            else f"{select} only"
+        )
+        exact = self.forgetting == 1 or not self.keep_data
+        return Info(
+            f"{count} particles, moved under "
+            + ("all the data so far" if self.keep_data else "a Gaussian fitted to the past"),
+            evidence=sum(stage["log_evidence"] for stage in stages) if exact else None,
+            evidence_kind="SMC" if exact else None,
+            details={
+                "particles": count,
+                "distinct": distinct,
+                "keep_data": self.keep_data,
+                "forgetting": self.forgetting,
+                **{
+                    name: [stage[name] for stage in stages]
+                    for name in ("power", "ess", "acceptance", "correlation")
+                },
+                "gradients": sum(stage["gradients"] for stage in stages),
+            },
+            warnings=warnings,
+            note=", ".join(
+                filter(None, [subset, "keeps data" if self.keep_data else "Gaussian past"])
+            ),
+        )
+
+
+@torch.no_grad()
+def _log_ratios(bridge: Target, particles: Tensor) -> Tensor:
+    log_ratios = (
+        bridge.log_likelihood(particles).double().nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+    )
+    if log_ratios.max() == -torch.inf:
+        raise DivergenceError(
+            "SMC: the data have zero likelihood under every particle; check the priors and the data"
+        )
+    return log_ratios

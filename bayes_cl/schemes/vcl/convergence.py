@@ -1,0 +1,53 @@
+"""Whether a variational fit has converged."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from bayes_cl.models import Target
+from bayes_cl.posteriors import Diagonal, Full, Gaussian
+
+
+def estimate_elbo(target: Target, guide: Gaussian, draws: int = 64) -> float:
+    theta = guide.sample(draws)
+    value = float((target.log_prob(target.layout.flatten(theta)) - guide.log_prob(theta)).mean())
+    return value if math.isfinite(value) else -math.inf
+
+
+def unsettled_sites(target: Target, guide: Gaussian, pairs: int = 256) -> list[str]:
+    """The sites at which the ELBO's gradient is clearly not zero.
+
+    With θ = μ + Rε and r = Rᵀ∇log target(θ) + ε, the optimum has E r = 0 and E εᵢrᵢ = 0. These are about the
+    mean's error in sds and the variance's relative error. Each may exceed its limit by 4 standard errors.
+    """
+    layout = target.layout
+    loc = layout.flatten(guide.loc)
+    if guide.structure == "full":
+        root = Full(guide.dense_precision(layout)).root
+    else:
+        root = Diagonal(layout.flatten(guide.variance).sqrt().double()).dense()
+    half = torch.randn(pairs, layout.size).to(root)
+    noise = torch.cat([half, -half])
+    gradients = target.value_and_grad(loc + (noise @ root.T).to(loc))[1]
+    plus, minus = (gradients.double() @ root + noise).chunk(2)
+
+    def beyond(terms: Tensor, limit: float) -> Tensor:
+        return ~(terms.mean(0).abs() <= limit + 4 * terms.std(0) / math.sqrt(pairs))
+
+    unsettled = beyond((plus + minus) / 2, 0.05) | beyond(half * (plus - minus) / 2, 0.1)
+    return [name for name, flags in layout.unflatten(unsettled).items() if flags.any()]
+
+
+def still_rising(losses: Tensor, by: float = 0.5) -> tuple[str, ...]:
+    """A warning if the ELBO had not levelled off `by` that share of the steps. At the end, annealing lifts it."""
+    if len(losses) < 40:
+        return (f"VCL took only {len(losses)} steps, too few to converge; raise epochs",)
+    before, after = losses[int((by - 0.25) * len(losses)) : int(by * len(losses))].tensor_split(2)
+    gain = float(before.mean() - after.mean())
+    error = math.sqrt(before.var() / len(before) + after.var() / len(after))
+    if gain > 0.25 * abs(float(after.mean())) + 4 * error + 1:
+        return (
+            f"VCL has not converged: the ELBO was still rising steeply after {by:.0%} of the steps; raise epochs",
+        )
+    return ()
