@@ -16,8 +16,9 @@ def derive_seed(*keys: object) -> int:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators, which Pyro and users' code draw from, and restore them afterwards."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    """Seed the global generators, which Pyro and users' code draw from, and then restore them."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
     try:
         with torch.random.fork_rng(devices):

@@ -14,6 +14,7 @@ from torch import Tensor
 from bayes_cl.errors import InputError
 from bayes_cl.posteriors.layout import Layout, Sites, settled
 from bayes_cl.posteriors.precision import Diagonal, Full, Kronecker, Precision
+from bayes_cl.posteriors.storable import Storable
 
 
 class Block(NamedTuple):
@@ -24,7 +25,7 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Gaussian:
+class Gaussian(Storable):
     """N(loc, Λ⁻¹), where Λ is block diagonal. `Gaussian()` covers no site yet.
 
     `state` holds the few numbers, if any, that a scheme carries beside the distribution.
@@ -65,8 +66,12 @@ class Gaussian:
     @property
     def structure(self) -> str:
         """The richest structure among the blocks."""
-        kinds = {type(block.precision) for block in self.blocks}
-        return "full" if Full in kinds else "kronecker" if Kronecker in kinds else "diagonal"
+        precisions = [block.precision for block in self.blocks]
+        if all(isinstance(precision, Diagonal) for precision in precisions):
+            return "diagonal"
+        if all(isinstance(precision, Diagonal | Kronecker) for precision in precisions):
+            return "kronecker"
+        return "full"
 
     @property
     def mean(self) -> Sites:
@@ -108,7 +113,7 @@ class Gaussian:
         return (logdet - self.layout.size * math.log(2 * math.pi)) / 2
 
     def dense_precision(self, layout: Layout | None = None) -> Tensor:
-        """Λ as a float64 matrix in the order of `layout`, with zeros for sites that are not covered."""
+        """Λ as a float64 matrix in the order of `layout`. Sites that it lacks get zeros."""
         layout = layout or self.layout
         device = next((value.device for value in self.loc.values()), None)
         matrix = torch.zeros(layout.size, layout.size, dtype=torch.float64, device=device)
@@ -129,7 +134,7 @@ class Gaussian:
         return diagonals
 
     def layer_precision(self, sites: Sequence[str]) -> Kronecker:
-        """The precision of a layer's (weight,) or (weight, bias), which must be Kronecker or isotropic."""
+        """The Kronecker or isotropic precision of a layer's (weight,) or (weight, bias)."""
         blocks = self.split(sites)[0].blocks
         if isinstance(blocks[0].precision, Kronecker):
             return blocks[0].precision
@@ -154,7 +159,7 @@ class Gaussian:
         return part(True), part(False)
 
     def __or__(self, other: Gaussian) -> Gaussian:
-        """The product of two Gaussians over different sites. It keeps the class of either, if that is a subclass."""
+        """The product of two Gaussians over different sites. A user's subclass is kept."""
         return replace(
             self if type(other) is Gaussian else other,
             loc=self.loc | other.loc,
@@ -168,17 +173,19 @@ class Gaussian:
         if factor == 1:
             return self
         zeros = {name: torch.zeros_like(value) for name, value in self.loc.items()}
-        centres, pulls = zeros | origin.loc, zeros | origin.precision_diagonal()
+        origin_loc = zeros | origin.loc
+        origin_precision = zeros | origin.precision_diagonal()
         result = Gaussian()
         for layout, loc, precision in self.parts():
-            pull, precision = (1 - factor) * layout.flatten(pulls), precision.scaled(factor)
+            added = (1 - factor) * layout.flatten(origin_precision)
+            precision = precision.scaled(factor)
             if isinstance(precision, Diagonal):
-                precision = Diagonal(precision.values + pull)
-            elif isinstance(precision, Full):
-                precision = Full(precision.matrix + torch.diag(pull))
+                precision = Diagonal(precision.values + added)
+            elif isinstance(precision, Kronecker):
+                precision = replace(precision, damping=precision.damping + float(added[0]))
             else:
-                precision = replace(precision, damping=precision.damping + float(pull[0]))
-            loc = loc + precision.solve(pull * (layout.flatten(centres) - loc))
+                precision = Full(precision.dense() + torch.diag(added))
+            loc = loc + precision.solve(added * (layout.flatten(origin_loc) - loc))
             result |= Gaussian.from_flat(layout, loc, precision)
         return replace(
             self, loc={name: result.loc[name] for name in self.loc}, blocks=result.blocks

@@ -12,7 +12,7 @@ Sites = dict[str, Tensor]
 
 
 def settled(values: Sites) -> Sites:
-    """Detached, and laid out as a loaded checkpoint's are: sums over a view can round differently."""
+    """Detached, and laid out as in a loaded checkpoint: sums over a view can round differently."""
     return {
         name: value.detach()
         if value.is_contiguous() and not value.storage_offset()

@@ -11,11 +11,12 @@ from torch import Tensor
 from bayes_cl.posteriors.gaussian import Gaussian
 from bayes_cl.posteriors.layout import Layout, Sites, settled
 from bayes_cl.posteriors.precision import Diagonal, Full
+from bayes_cl.posteriors.storable import Storable
 from bayes_cl.task import Task
 
 
 @dataclass(frozen=True, eq=False)
-class Particles:
+class Particles(Storable):
     """Σₛ wₛ δ(θ − θₛ).
 
     Attributes:

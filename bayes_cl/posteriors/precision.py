@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from bayes_cl.errors import DivergenceError
+from bayes_cl.posteriors.storable import Storable
 
 
 @dataclass(frozen=True, eq=False)
-class Diagonal:
+class Diagonal(Storable):
     """Λ = diag(values)."""
 
     values: Tensor
@@ -48,8 +49,8 @@ class Diagonal:
 
 
 @dataclass(frozen=True, eq=False)
-class Full:
-    """Λ = matrix. It is held and factorised in float64, because it squares the data's condition number."""
+class Full(Storable):
+    """Λ = matrix, held in float64 because it squares the data's condition number."""
 
     matrix: Tensor
 
@@ -93,7 +94,7 @@ class Full:
         return cls(torch.cholesky_inverse(torch.linalg.cholesky(covariance.double())))
 
     def repaired(self) -> tuple[Full, float]:
-        """A positive definite Λ + jitter·diag|Λ|, with the least power of ten that does it (0 if none)."""
+        """A positive definite Λ + jitter·diag|Λ|, and the jitter: 0, or the least power of ten."""
         matrix = (self.matrix + self.matrix.T) / 2
         scale = matrix.diagonal().abs()
         scale = torch.where(scale > 0, scale, 1.0)
@@ -103,12 +104,13 @@ class Full:
             if not failed and (factor.diagonal().square() > 1e-14 * scale).all():
                 return Full(candidate), jitter
         raise DivergenceError(
-            "the fit diverged: the curvature is not finite; check the scale of the data and the priors"
+            "the fit diverged: the curvature is not finite; "
+            "check the scale of the data and the priors"
         )
 
 
 @dataclass(frozen=True, eq=False)
-class Kronecker:
+class Kronecker(Storable):
     """Λ = outputs ⊗ inputs + damping·I over a layer's matrix [W | b], with both factors in float64.
 
     The flat vector is W, row by row, and then b if `bias`.
@@ -209,10 +211,8 @@ class Kronecker:
 
     @cached_property
     def _eigen(self) -> tuple[Tensor, ...]:
-        (rows, left), (columns, right) = (
-            torch.linalg.eigh(self.outputs),
-            torch.linalg.eigh(self.inputs),
-        )
+        rows, left = torch.linalg.eigh(self.outputs)
+        columns, right = torch.linalg.eigh(self.inputs)
         # Below ε·largest an eigenvalue is rounding error, and may even be negative.
         rows, columns = (values.clamp_min(1e-16 * values[-1].abs()) for values in (rows, columns))
         return left, right, torch.outer(rows, columns) + self.damping

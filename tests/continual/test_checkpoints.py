@@ -1,8 +1,10 @@
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -109,6 +111,7 @@ def saved(tmp_path):
         (lambda content: content[:40], "truncated"),
         (lambda content: b"", "truncated"),
         (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "checksum"),
+        (lambda content: content.replace(b'"0":{"dtype', b'"+":{"dtype'), "checksum"),
         (lambda content: safetensors.torch.save({"a": torch.ones(1)}), "not a bayes_cl checkpoint"),
     ],
 )
@@ -143,7 +146,7 @@ def test_another_models_file_is_refused(saved, other, message):
 
 
 def test_a_later_format_asks_for_an_upgrade(saved, monkeypatch):
-    monkeypatch.setattr(checkpoints, "VERSION", 0)
+    monkeypatch.setattr(checkpoints.file, "VERSION", 0)
     with pytest.raises(ValueError, match="upgrade"):
         bcl.Learner.load(saved, linear_module())
 
@@ -157,3 +160,55 @@ def test_a_failed_write_leaves_the_old_file_and_no_litter(saved, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         learn(linear_module(), bcl.OWM(), linear_tasks()).save(saved)
     assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
+
+
+def test_a_renamed_tensor_in_format_1_is_damage(tmp_path):
+    content = (TESTS / "fixtures" / "checkpoint-v1-laplace.safetensors").read_bytes()
+    (tmp_path / "learner").write_bytes(content.replace(b'"0":{"dtype', b'"+":{"dtype'))
+    with pytest.raises(bcl.InputError, match="damaged"):
+        bcl.Learner.load(tmp_path / "learner", linear_module())
+
+
+@dataclass(frozen=True, eq=False)
+class Tagged(bcl.posteriors.Full):
+    tags: dict
+
+
+@dataclass(frozen=True, eq=False)
+class Counted(bcl.posteriors.Gaussian):
+    rows: int = 0
+
+
+@dataclass(frozen=True)
+class Counting:
+    """Laplace, in classes of its own."""
+
+    tag: object
+
+    def update(self, model, prior, tasks, seed):
+        fitted, info = bcl.Laplace().update(model, prior, tasks, seed)
+        [(sites, precision)] = fitted.blocks
+        block = bcl.posteriors.Block(sites, Tagged(precision.matrix, {3: self.tag}))
+        return Counted(fitted.loc, (block,), rows=getattr(prior, "rows", 0) + len(tasks[0])), info
+
+
+def test_a_users_own_posterior_and_precision_come_back_whole(tmp_path):
+    tasks = linear_tasks()
+    scheme = Counting(np.arange(3))
+    learn(linear_module(), scheme, tasks[:2]).save(tmp_path / "learner")
+    loaded = bcl.Learner.load(tmp_path / "learner", linear_module(), scheme)
+    assert loaded.carried.blocks[0].precision.tags[3].tolist() == [0, 1, 2]
+    loaded.update(*tasks[2])
+    assert loaded.carried.rows == sum(len(task[0]) for task in tasks)
+    torch.testing.assert_close(moments(loaded.posterior)[0], conjugate(tasks)[0])
+
+
+def test_what_cannot_come_back_is_refused_before_anything_is_written(saved):
+    before = saved.read_bytes()
+    with pytest.raises(bcl.InputError, match="cannot hold Generator"):
+        learn(linear_module(), Counting(torch.Generator()), linear_tasks(1)).save(saved)
+    learner = learn(linear_module(), Counting(None), linear_tasks(1))
+    object.__setattr__(learner.carried, "extra", 1)
+    with pytest.raises(bcl.InputError, match=r"cannot hold Counted\.extra"):
+        learner.save(saved)
+    assert saved.read_bytes() == before

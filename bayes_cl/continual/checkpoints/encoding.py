@@ -1,0 +1,148 @@
+"""Values as JSON with their tensors set aside, and back. No file can name any code to run."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bayes_cl.continual import coresets
+from bayes_cl.continual.state import State
+from bayes_cl.errors import InputError
+from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Kronecker, Particles, Storable
+from bayes_cl.schemes import BUILT_IN, Info
+from bayes_cl.task import Task
+
+_CLASSES: dict[str, type] = {
+    **BUILT_IN,
+    "random": coresets.Random,
+    "k-center": coresets.KCenter,
+    "state": State,
+    "info": Info,
+    "task": Task,
+    "gaussian": Gaussian,
+    "particles": Particles,
+    "block": Block,
+    "diagonal": Diagonal,
+    "kronecker": Kronecker,
+    "full": Full,
+}
+_NAMES = {kind: name for name, kind in _CLASSES.items()}
+
+
+class OwnCode(Exception):
+    """The file has only the name of a class or function that its user wrote."""
+
+
+def encode(value: Any, tensors: dict[str, Tensor], whole: bool = True) -> Any:
+    """Adds to `tensors`. What cannot come back is refused if `whole`, and else only named."""
+
+    def each(items: Any) -> list[Any]:
+        return [encode(item, tensors, whole) for item in items]
+
+    def by_name(items: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(items, each(items.values()), strict=True))
+
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return {"array": encode(torch.from_numpy(value.copy()), tensors)}
+    if isinstance(value, Tensor):
+        key = str(len(tensors))
+        tensors[key] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
+        return {"tensor": key}
+    if type(value) in _NAMES:
+        return {"class": _NAMES[type(value)], "fields": by_name(_fields(value))}
+    if isinstance(value, Storable) and dataclasses.is_dataclass(value):
+        _require_fields_alone(value)
+        place = [type(value).__module__, type(value).__qualname__]
+        return {"derived": place, "fields": by_name(_fields(value))}
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {"dict": by_name(value)}
+    if isinstance(value, dict):
+        return {"pairs": each(value.items())}
+    if isinstance(value, list):
+        return each(value)
+    if isinstance(value, tuple) and not hasattr(value, "_fields"):
+        return {"tuple": each(value)}
+    name = getattr(value, "__name__", type(value).__name__)
+    if whole:
+        raise InputError(
+            f"a checkpoint cannot hold {name}, which would be lost; it takes numbers, text, "
+            "tensors, lists and dicts, and dataclasses that derive from posteriors.Storable"
+        )
+    return {"own": name}
+
+
+def decode(node: Any, tensors: dict[str, Tensor]) -> Any:
+    match node:
+        case list():
+            return [decode(item, tensors) for item in node]
+        case {"tensor": key}:
+            return tensors[key]
+        case {"array": tensor}:
+            return decode(tensor, tensors).numpy(force=True)
+        case {"tuple": items}:
+            return tuple(decode(items, tensors))
+        case {"pairs": items}:
+            return dict(decode(items, tensors))
+        case {"dict": items}:
+            return {name: decode(item, tensors) for name, item in items.items()}
+        case {"class": "info", "fields": fields}:
+            return Info(**decode({"dict": _own_as_text(fields)}, tensors))
+        case {"class": name, "fields": fields}:
+            return _CLASSES[name](**decode({"dict": fields}, tensors))
+        case {"derived": [module, name], "fields": fields}:
+            return _derived(module, name)(**decode({"dict": fields}, tensors))
+        case {"own": name}:
+            raise OwnCode(name)
+    return node
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    if isinstance(value, Task):
+        return {"x": value.x, "y": value.y, "head": value.head}
+    if isinstance(value, Block):
+        return value._asdict()
+    stored = (field for field in dataclasses.fields(value) if field.metadata.get("stored", True))
+    return {field.name: getattr(value, field.name) for field in stored if field.init}
+
+
+def _require_fields_alone(value: Any) -> None:
+    """All that the value holds must come back through its constructor."""
+    kind = type(value)
+    restored = {field.name for field in dataclasses.fields(value) if field.init}
+    for name in getattr(value, "__dict__", {}).keys() - restored:
+        if not isinstance(getattr(kind, name, None), cached_property):
+            raise InputError(
+                f"a checkpoint cannot hold {kind.__name__}.{name}, which would be lost; "
+                "make it a field that the dataclass's constructor takes, or a cached_property"
+            )
+
+
+def _derived(module: str, name: str) -> type:
+    """A script's classes change their module when it is imported, so a lone namesake will do."""
+    namesakes = Storable.defined.get(name, {})
+    if module in namesakes:
+        return namesakes[module]
+    if len(namesakes) != 1:
+        raise InputError(f"the checkpoint holds a {name}; import it from {module} before loading")
+    return next(iter(namesakes.values()))
+
+
+def _own_as_text(node: Any) -> Any:
+    """Format 1 kept only the name of an object in an update's details."""
+    match node:
+        case {"own": str(name)} if len(node) == 1:
+            return name
+        case dict():
+            return {key: _own_as_text(item) for key, item in node.items()}
+        case list():
+            return [_own_as_text(item) for item in node]
+    return node
