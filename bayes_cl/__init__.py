@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from bayes_cl.continual import coresets as coresets
     from bayes_cl.diagnostics import metrics as metrics
     from bayes_cl.diagnostics import plots as plots
-    from bayes_cl.diagnostics.export import to_arviz as to_arviz
     from bayes_cl.diagnostics.pruning import pruning as pruning
     from bayes_cl.diagnostics.subspaces import subspaces as subspaces
     from bayes_cl.errors import InferenceWarning as InferenceWarning
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
     from bayes_cl.experiments.reproduction import reproduce as reproduce
     from bayes_cl.experiments.results import Results as Results
     from bayes_cl.experiments.sweeps import sweep as sweep
+    from bayes_cl.export import to_arviz as to_arviz
     from bayes_cl.models import Target as Target
     from bayes_cl.models.networks import features as features
     from bayes_cl.models.networks import likelihoods as likelihoods
@@ -63,7 +63,7 @@ _MODULES = {
 _HOMES = {
     "continual": ["Learner"],
     "experiments.audits": ["audit"],
-    "diagnostics.export": ["to_arviz"],
+    "export": ["to_arviz"],
     "diagnostics.pruning": ["pruning"],
     "diagnostics.subspaces": ["subspaces"],
     "errors": ["InferenceWarning", "InputError"],

@@ -7,6 +7,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MOVED = {
+    "bayes_cl.diagnostics.arviz_seam": "bayes_cl.export.arviz_seam",
+    "bayes_cl.diagnostics.export": "bayes_cl.export",
     "bayes_cl.experiments.arms": "bayes_cl.experiments.inputs.arms",
     "bayes_cl.experiments.estimators": "bayes_cl.estimators",
     "bayes_cl.experiments.networks": "bayes_cl.experiments.inputs.networks",

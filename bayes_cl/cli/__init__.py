@@ -3,19 +3,20 @@
 Each command imports the library inside its function, so that `--help` does not wait for torch.
 """
 
+import importlib.metadata
 import re
 import shlex
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
+from bayes_cl.cli import audit, compare, pruning, reproduce, sweep
 from bayes_cl.errors import InputError
 
-COMMANDS = ("compare", "sweep", "audit", "pruning", "reproduce")
+COMMANDS = (compare.compare, sweep.sweep, audit.audit, pruning.pruning, reproduce.reproduce)
 
 
 class _Command(TyperCommand):
@@ -36,7 +37,7 @@ class _Command(TyperCommand):
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print("bayes-cl", import_module("bayes_cl").__version__)
+        print("bayes-cl", importlib.metadata.version("bayes-cl"))
         raise typer.Exit
 
 
@@ -53,8 +54,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
     app.callback()(_root)
-    for name in COMMANDS:
-        app.command(cls=_Command)(getattr(import_module(f"bayes_cl.cli.{name}"), name))
+    for function in COMMANDS:
+        app.command(cls=_Command)(function)
     try:
         command = shlex.join(["bayes-cl", *words])
         return app(words or ["--help"], "bayes-cl", standalone_mode=False, obj=command) or 0

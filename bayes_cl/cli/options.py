@@ -138,4 +138,6 @@ def model_source(
         raise InputError(
             f"--prior-scale must be a positive number or fan_in, not {prior_scale!r}"
         ) from None
-    return Network(() if hidden == [0] else tuple(hidden) if hidden else None, scale)
+    if hidden == [0]:
+        return Network((), scale)
+    return Network(tuple(hidden) if hidden else None, scale)

@@ -65,8 +65,8 @@ def pruning(
     device: options.Device = "cpu",
 ) -> None:
     """Find which hidden units each task switches on, and prove it by removing the rest."""
-    from bayes_cl import Learner
-    from bayes_cl.diagnostics.pruning import result as analysis
+    from bayes_cl.continual import Learner
+    from bayes_cl.diagnostics.pruning import analysis
     from bayes_cl.diagnostics.pruning.units import gaussian_of
     from bayes_cl.experiments.inputs.networks import require_device
     from bayes_cl.experiments.inputs.own_models import build_model
@@ -134,7 +134,7 @@ def _claim(out: Path | None, stream: Stream) -> Path:
 
 
 def _write(result: Pruning, folder: Path, command: str, data: str) -> None:
-    from bayes_cl.experiments.report import write_pruning
+    from bayes_cl.diagnostics.pruning.report import write_pruning
     from bayes_cl.experiments.storage.spreadsheets import write_csv
 
     result.learner.save(folder / "learner.safetensors")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import importlib
 import os
 import time
 import warnings
@@ -26,6 +25,7 @@ from bayes_cl.errors import (
     require_count,
     unknown,
 )
+from bayes_cl.export import to_arviz
 from bayes_cl.models import Model
 from bayes_cl.models.prediction import Prediction, predict
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
@@ -221,8 +221,7 @@ class Learner:
 
     def to_arviz(self, *args: Any, **options: Any) -> Any:
         """This learner as the installed ArviZ's own data type. See `bayes_cl.to_arviz` for the options."""
-        # By name, because diagnostics are built on the learner and not the other way round.
-        return importlib.import_module("bayes_cl").to_arviz(self, *args, **options)
+        return to_arviz(self, *args, **options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint, atomically and without pickle."""

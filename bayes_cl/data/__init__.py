@@ -1,4 +1,7 @@
-"""Streams of tasks: split, permuted and from tables."""
+"""Streams of tasks, each with its test rows.
+
+`scenarios` splits or permutes a data set, such as those of `images`; `tables` reads a user's own.
+"""
 
 from bayes_cl.data.named import (
     load,

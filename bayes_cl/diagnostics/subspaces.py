@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from bayes_cl.continual import Learner
-from bayes_cl.diagnostics import style
-from bayes_cl.diagnostics.snapshots import as_snapshots
+from bayes_cl.diagnostics.display import style
 from bayes_cl.errors import InputError
+from bayes_cl.export.snapshots import as_snapshots
 from bayes_cl.models.networks.curvature import Sensitivity
 from bayes_cl.models.networks.layers import Layer
 from bayes_cl.models.networks.module import ModuleModel

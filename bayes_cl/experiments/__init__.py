@@ -1,1 +1,4 @@
-"""Many runs: comparisons, sweeps, reproductions and their reports."""
+"""Many runs: comparisons, sweeps, audits and reproductions.
+
+Each reads its `inputs`, makes its `runs`, keeps them in `storage` and writes a `report`.
+"""

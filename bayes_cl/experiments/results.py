@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_cl.diagnostics.display.page import fragment
 from bayes_cl.diagnostics.metrics import Array
+from bayes_cl.diagnostics.plots.comparisons import ranked
 from bayes_cl.errors import InputError, require_choice
 from bayes_cl.experiments.storage.folder import Folder
 from bayes_cl.experiments.storage.records import Run
@@ -55,9 +57,7 @@ class Results:
         return "\n".join([self.caption, self.table().to_string(index=False), *self.remarks])
 
     def _repr_html_(self) -> str:
-        from bayes_cl.experiments.report import comparison_html  # which is built on this class
-
-        return comparison_html(self)
+        return fragment(self.caption, ranked_table(self), self.remarks)
 
     @property
     def schemes(self) -> list[str]:
@@ -222,6 +222,13 @@ class Results:
 
     def _prediction(self, scheme: str) -> str:
         return ", ".join(sorted({str(run.steps[-1].prediction) for run in self.finished(scheme)}))
+
+
+def ranked_table(results: Results) -> pd.DataFrame:
+    """The best first, and schemes without a finished run last."""
+    names = ranked(results) if results.finished() else []
+    order = [results.schemes.index(name) for name in dict.fromkeys([*names, *results.schemes])]
+    return results.table().iloc[order]
 
 
 def _count(number: int, noun: str) -> str:

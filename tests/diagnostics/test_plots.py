@@ -4,7 +4,7 @@ from matplotlib import pyplot, rcParams
 from planted import two_tasks
 
 import bayes_cl as bcl
-from bayes_cl.diagnostics import style
+from bayes_cl.diagnostics.display import style
 from bayes_cl.schemes import BUILT_IN
 
 

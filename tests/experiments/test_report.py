@@ -6,7 +6,7 @@ import pytest
 from planted import two_tasks
 
 import bayes_cl as bcl
-from bayes_cl.diagnostics import style
+from bayes_cl.diagnostics.display import style
 from bayes_cl.experiments.report import write_comparison
 
 ODD = "_<i>a</i> & $\\b$"  # markup to a browser, and a formula and a hidden label to matplotlib

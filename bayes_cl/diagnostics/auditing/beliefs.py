@@ -37,7 +37,7 @@ class Belief:
     theta: Array
     values: Array
     forecasts: Forecasts
-    even: bool  # whether the draws are a Gaussian's quasi-random ones, whose noise is negligible
+    quasi_random: bool  # as a Gaussian's draws are, whose noise is then negligible
 
     @functools.cached_property
     def summary(self) -> Summary:
@@ -60,7 +60,7 @@ class Summary(NamedTuple):
     forecast: Forecasts  # averaged
 
 
-class Viewpoint:
+class Evaluator:
     """The sites of the tasks seen so far, and the rows on which predictions are compared."""
 
     def __init__(self, model: Model, seen: Sequence[Task], probes: Sequence[Task]) -> None:
@@ -115,7 +115,8 @@ class Viewpoint:
         if isinstance(posterior, Gaussian) and set(posterior.loc) == set(self.layout):
             root = Full(posterior.dense_precision(self.layout)).root
             return (
-                self.layout.flatten(posterior.loc) + _even_noise(self.layout.size).to(root) @ root.T
+                self.layout.flatten(posterior.loc)
+                + _sobol_normals(self.layout.size).to(root) @ root.T
             )
         if (
             isinstance(posterior, Particles)
@@ -128,7 +129,7 @@ class Viewpoint:
 
 
 @functools.lru_cache(maxsize=2)
-def _even_noise(size: int) -> Tensor:
+def _sobol_normals(size: int) -> Tensor:
     """Quasi-random normal draws with exactly zero mean and unit covariance.
 
     A Gaussian is then judged with next to no noise of its own, and two equal Gaussians give equal draws.

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bayes_cl.diagnostics import style
 from bayes_cl.diagnostics.auditing.beliefs import Array
 from bayes_cl.diagnostics.auditing.findings import MOST_K
 from bayes_cl.diagnostics.auditing.result import EXACT, Audit
+from bayes_cl.diagnostics.display import style
 from bayes_cl.errors import InputError, unknown
 
 if TYPE_CHECKING:

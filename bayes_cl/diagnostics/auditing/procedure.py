@@ -17,14 +17,14 @@ import torch
 from bayes_cl.continual import Learner
 from bayes_cl.continual.coresets import Coreset
 from bayes_cl.continual.learner import advance
-from bayes_cl.diagnostics import arviz_seam
 from bayes_cl.diagnostics.auditing import gaps
-from bayes_cl.diagnostics.auditing.beliefs import DRAWS, Array, Belief, Viewpoint
+from bayes_cl.diagnostics.auditing.beliefs import DRAWS, Array, Belief, Evaluator
 from bayes_cl.diagnostics.auditing.findings import Traits
 from bayes_cl.diagnostics.auditing.gaps import Row
 from bayes_cl.diagnostics.auditing.references import Reference, reference
 from bayes_cl.diagnostics.auditing.result import COLUMNS, EXACT, Audit, Sketch
 from bayes_cl.errors import InferenceWarning, InputError
+from bayes_cl.export import arviz_seam
 from bayes_cl.models import Model, Target
 from bayes_cl.models.prediction import predict
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
@@ -66,18 +66,20 @@ class Auditor:
                 self.progress(f"checking against the truth after task {index}")
                 seen = merge_by_head(self.tasks[: index + 1])
                 heads = {task.head for task in seen}
-                view = Viewpoint(
+                evaluator = Evaluator(
                     self.model, seen, [probe for probe in self.probes if probe.head in heads]
                 )
-                truth = self._reference(EXACT, index, Target(self.model, Gaussian(), seen), view)
-                self._describe_truth(index, truth, view)
+                truth = self._reference(
+                    EXACT, index, Target(self.model, Gaussian(), seen), evaluator
+                )
+                self._describe_truth(index, truth, evaluator)
                 for name, learners in runs.items():
                     with seeded(derive_seed(self.seed, "judge", index)):
-                        self._judge(name, learners, index, truth, view)
+                        self._audit_step(name, learners, index, truth, evaluator)
             for name, learners in runs.items() if self.orders > 1 and len(self.tasks) > 1 else ():
                 self.progress(f"running {name} on the tasks in other orders")
                 with seeded(derive_seed(self.seed, "orders")):
-                    self._reorder(name, learners[-1], truth, view)
+                    self._reorder(name, learners[-1], truth, evaluator)
         traits = {name: _traits(runs.get(name), self._remarks.get(name, [])) for name in schemes}
         frame, references = (
             pd.DataFrame(self._rows, columns=COLUMNS),
@@ -105,10 +107,10 @@ class Auditor:
         self.tasks, self.probes = list(map(like, self.tasks)), list(map(like, self.probes))
         return runs
 
-    def _reference(self, name: str, index: int, target: Target, view: Viewpoint) -> Reference:
+    def _reference(self, name: str, index: int, target: Target, evaluator: Evaluator) -> Reference:
         with seeded(derive_seed(self.seed, "reference", index, name == EXACT)):
             found = reference(
-                target, view, self.parameters, self.chains, self.draws, whole=name == EXACT
+                target, evaluator, self.parameters, self.chains, self.draws, whole=name == EXACT
             )
         self._references.append(
             {
@@ -123,13 +125,13 @@ class Auditor:
         )
         return found
 
-    def _describe_truth(self, index: int, truth: Reference, view: Viewpoint) -> None:
+    def _describe_truth(self, index: int, truth: Reference, evaluator: Evaluator) -> None:
         if truth.checks.problem:
             return
-        self._sketch(EXACT, index, view, truth.posterior, "sampled", truth.belief)
+        self._sketch(EXACT, index, evaluator, truth.posterior, "sampled", truth.belief)
         copies = [copy.forecast.density for copy in truth.copies()]
         rows = self._forgetting(
-            EXACT, index, view, [truth.belief.summary.forecast.density, *copies]
+            EXACT, index, evaluator, [truth.belief.summary.forecast.density, *copies]
         )
         if math.isfinite(truth.log_evidence):
             rows.append(Row("log_evidence", "", truth.log_evidence, truth.evidence_floor))
@@ -140,29 +142,29 @@ class Auditor:
             )
             rows += [
                 Row("mean_field_sd_ratio", *pair, math.nan)
-                for pair in zip(view.names, ratios, strict=True)
+                for pair in zip(evaluator.names, ratios, strict=True)
             ]
         self._record(EXACT, index, "model", rows)
 
-    def _judge(
-        self, name: str, learners: list[Learner], index: int, truth: Reference, view: Viewpoint
+    def _audit_step(
+        self, name: str, learners: list[Learner], index: int, truth: Reference, evaluator: Evaluator
     ) -> None:
         learner, before = learners[index], learners[index - 1] if index else None
-        posterior, method = _believed(learner)
-        belief = view.belief(posterior, method)
-        self._sketch(name, index, view, posterior, method, belief)
+        posterior, method = _predictive_posterior(learner)
+        belief = evaluator.belief(posterior, method)
+        self._sketch(name, index, evaluator, posterior, method, belief)
         self._record(
             name,
             index,
             "total",
-            self._forgetting(name, index, view, [belief.summary.forecast.density]),
+            self._forgetting(name, index, evaluator, [belief.summary.forecast.density]),
         )
-        total = self._against(truth, belief, view)
+        total = self._compare(truth, belief, evaluator)
         self._record(
             name,
             index,
             "total",
-            total + _evidence([] if learner.coreset else learner.history, truth, view),
+            total + _evidence([] if learner.coreset else learner.history, truth, evaluator),
         )
 
         prior = before.carried if before else Gaussian()
@@ -172,42 +174,48 @@ class Auditor:
             fresh = merge_by_head([*(before.memory if before else ()), self.tasks[index]])
             step, whole = (
                 Target(self.model, prior, fresh),
-                Target(self.model, Gaussian(), view.seen),
+                Target(self.model, Gaussian(), evaluator.seen),
             )
             theta = posterior.sample(DRAWS)
             self._record(name, index, "step", _pareto(posterior, theta, step, _STEP))
             self._record(name, index, "total", _pareto(posterior, theta, whole, _WHOLE))
-            if set(step.layout) == set(view.layout):
-                ideal = self._reference(name, index, step, view) if index else truth
-                self._record(name, index, "step", self._against(ideal, belief, view))
+            if set(step.layout) == set(evaluator.layout):
+                ideal = self._reference(name, index, step, evaluator) if index else truth
+                self._record(name, index, "step", self._compare(ideal, belief, evaluator))
                 if not ideal.checks.problem:
                     self._record(
                         name,
                         index,
                         "inherited",
-                        self._against(truth, ideal.belief, view, ideal.floors),
+                        self._compare(truth, ideal.belief, evaluator, ideal.floors),
                     )
 
         if not index and not learner.coreset:
-            self._record(name, index, "family", total + _evidence(learner.history, truth, view))
+            self._record(
+                name, index, "family", total + _evidence(learner.history, truth, evaluator)
+            )
         elif not truth.checks.problem:
             try:
                 batch, info = advance(
-                    self.model, learner.scheme, Gaussian(), view.seen, derive_seed(self.seed, index)
+                    self.model,
+                    learner.scheme,
+                    Gaussian(),
+                    evaluator.seen,
+                    derive_seed(self.seed, index),
                 )
             except InputError as error:
                 self._remarks.setdefault(name, []).append(
                     f"fitted to all the data at once, it failed: {error}"
                 )
             else:
-                rows = self._against(truth, view.belief(batch, info.prediction), view)
-                self._record(name, index, "family", rows + _evidence([info], truth, view))
+                rows = self._compare(truth, evaluator.belief(batch, info.prediction), evaluator)
+                self._record(name, index, "family", rows + _evidence([info], truth, evaluator))
 
-    def _against(
+    def _compare(
         self,
         expected: Reference,
         belief: Belief,
-        view: Viewpoint,
+        evaluator: Evaluator,
         own: list[gaps.Gaps] | None = None,
     ) -> list[Row]:
         """Nothing if the reference is flagged. `own` is the noise of the belief, if it is a reference too."""
@@ -215,20 +223,20 @@ class Auditor:
             return []
         if own is None:
             count = len(belief.theta)
-            own = [expected.particle_floor(count)] if count > 1 and not belief.even else []
+            own = [expected.particle_floor(count)] if count > 1 and not belief.quasi_random else []
         found = gaps.gaps(belief.summary, expected.belief.summary, self.parameters)
-        return gaps.rows(found, [*expected.floors, *own], _rounding(view), view.names)
+        return gaps.rows(found, [*expected.floors, *own], _rounding(evaluator), evaluator.names)
 
-    def _reorder(self, name: str, learner: Learner, truth: Reference, view: Viewpoint) -> None:
+    def _reorder(self, name: str, learner: Learner, truth: Reference, evaluator: Evaluator) -> None:
         """The floor is twice what a change of seed alone does, in the given order."""
-        last, given = len(self.tasks) - 1, view.belief(*_believed(learner)).summary
+        last, given = len(self.tasks) - 1, evaluator.belief(*_predictive_posterior(learner)).summary
 
         def rerun(order: Iterable[int]) -> tuple[Belief, gaps.Gaps]:
             again = Learner(
                 self.model, learner.scheme, learner.coreset, derive_seed(self.seed, "again")
             )
-            belief = view.belief(
-                *_believed(_learn(again, [self.tasks[index] for index in order])[-1])
+            belief = evaluator.belief(
+                *_predictive_posterior(_learn(again, [self.tasks[index] for index in order])[-1])
             )
             moved = {"prediction_distance": gaps.hellinger(belief.summary.forecast, given.forecast)}
             if self.parameters and not truth.checks.problem:
@@ -239,9 +247,11 @@ class Auditor:
             noise = {metric: 2 * value for metric, value in rerun(range(last + 1))[1].items()}
             for order in _other_orders(last + 1, self.orders - 1, self.seed):
                 (belief, moved), label = rerun(order), " ".join(map(str, order))
-                errors = [row for row in self._against(truth, belief, view) if row.metric in moved]
+                errors = [
+                    row for row in self._compare(truth, belief, evaluator) if row.metric in moved
+                ]
                 for source, rows in (
-                    ("order", gaps.rows(moved, [noise], _rounding(view), [])),
+                    ("order", gaps.rows(moved, [noise], _rounding(evaluator), [])),
                     ("reordered", errors),
                 ):
                     self._record(name, last, source, [row._replace(subject=label) for row in rows])
@@ -251,10 +261,10 @@ class Auditor:
             )
 
     def _forgetting(
-        self, name: str, index: int, view: Viewpoint, densities: list[Array]
+        self, name: str, index: int, evaluator: Evaluator, densities: list[Array]
     ) -> list[Row]:
         """The mean fall in earlier tasks' log density since each was learnt. `densities[1:]` give its noise."""
-        heads = {probe.head for probe in view.probes}
+        heads = {probe.head for probe in evaluator.probes}
         owners = np.concatenate(
             [[t] * len(probe) for t, probe in enumerate(self.probes) if probe.head in heads]
         )
@@ -269,20 +279,21 @@ class Auditor:
         if not falls:
             return []
         fall = np.mean(np.broadcast_arrays(*falls), 0)
-        noise = (
-            2.6 * fall[1:].std()
-            if len(fall) > 1
-            else _rounding(view)
-            if name == EXACT
-            else math.nan
-        )
+        without_copies = _rounding(evaluator) if name == EXACT else math.nan
+        noise = 2.6 * fall[1:].std() if len(fall) > 1 else without_copies
         return [Row("forgetting", "", float(fall[0]), noise)]
 
     def _sketch(
-        self, name: str, index: int, view: Viewpoint, posterior: Posterior, method: str, own: Belief
+        self,
+        name: str,
+        index: int,
+        evaluator: Evaluator,
+        posterior: Posterior,
+        method: str,
+        own: Belief,
     ) -> None:
         """Keep what the plots need: some draws, and with a single input, the curve that is predicted."""
-        curve, probe = None, view.probes[0]
+        curve, probe = None, evaluator.probes[0]
         if probe.x[0].numel() == 1 and probe.x.is_floating_point() and probe.head is None:
             inputs = torch.cat([task.x for task in self.tasks])
             low, high = float(inputs.min()), float(inputs.max())
@@ -291,9 +302,9 @@ class Auditor:
             prediction = predict(self.model, posterior, grid, method)
             parts = (x, prediction.mean, prediction.model_variance.sqrt())
             curve = np.stack([part.reshape(len(x), -1)[:, -1].numpy(force=True) for part in parts])
-        kept = own.values[: 2**18 // len(view.names) if self.parameters else 0]
+        kept = own.values[: 2**18 // len(evaluator.names) if self.parameters else 0]
         self._sketches[name, index] = Sketch(
-            pd.DataFrame(kept, columns=view.names, copy=True), curve
+            pd.DataFrame(kept, columns=evaluator.names, copy=True), curve
         )
 
     def _record(self, name: str, index: int, source: str, rows: Iterable[Row]) -> None:
@@ -304,12 +315,12 @@ def _learn(learner: Learner, tasks: Iterable[Task]) -> list[Learner]:
     snapshots = []
     for task in tasks:
         learner.update(task.x, task.y, task.head)
-        _believed(learner)  # refining on a coreset may fail too
+        _predictive_posterior(learner)  # refining on a coreset may fail too
         snapshots.append(learner.snapshot())
     return snapshots
 
 
-def _believed(learner: Learner) -> tuple[Posterior, str]:
+def _predictive_posterior(learner: Learner) -> tuple[Posterior, str]:
     """The posterior that predictions use, and how they use it."""
     if learner.coreset is None:
         return learner.posterior, learner.history[-1].prediction
@@ -319,16 +330,16 @@ def _believed(learner: Learner) -> tuple[Posterior, str]:
     return learner.posterior, learner.predict(template.x, template.head).method
 
 
-def _rounding(view: Viewpoint) -> float:
-    return 10 * math.sqrt(torch.finfo(view.like.dtype).eps)
+def _rounding(evaluator: Evaluator) -> float:
+    return 10 * math.sqrt(torch.finfo(evaluator.like.dtype).eps)
 
 
-def _evidence(updates: Sequence[Info], truth: Reference, view: Viewpoint) -> list[Row]:
+def _evidence(updates: Sequence[Info], truth: Reference, evaluator: Evaluator) -> list[Row]:
     estimates = [info.evidence for info in updates if info.evidence is not None]
     if not updates or len(estimates) < len(updates):
         return []
     kind, total = updates[-1].evidence_kind or "", sum(estimates)
-    noise = truth.evidence_floor + _rounding(view) * (1 + _rounding(view) * abs(total))
+    noise = truth.evidence_floor + _rounding(evaluator) * (1 + _rounding(evaluator) * abs(total))
     error = Row("log_evidence_error", kind, total - truth.log_evidence, noise)
     return [Row("log_evidence", kind, total, math.nan), *[error] * math.isfinite(error.value)]
 
@@ -361,11 +372,10 @@ def _traits(learners: list[Learner] | None, remarks: list[str]) -> Traits:
         last.posterior,
         [f"it warned: {text}" for info in last.history for text in info.warnings],
     )
-    form = (
-        ("particles" if len(posterior) > 1 else "point")
-        if isinstance(posterior, Particles)
-        else posterior.structure
-    )
+    if isinstance(posterior, Particles):
+        form = "particles" if len(posterior) > 1 else "point"
+    else:
+        form = posterior.structure
     return Traits(
         form,
         isinstance(last.scheme, ADF),

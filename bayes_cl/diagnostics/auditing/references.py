@@ -12,10 +12,10 @@ import torch
 from scipy.special import expit
 from torch import Tensor
 
-from bayes_cl.diagnostics import arviz_seam
 from bayes_cl.diagnostics.auditing import gaps
-from bayes_cl.diagnostics.auditing.beliefs import Belief, Summary, Viewpoint
+from bayes_cl.diagnostics.auditing.beliefs import Belief, Evaluator, Summary
 from bayes_cl.engines import nuts
+from bayes_cl.export import arviz_seam
 from bayes_cl.models import Target
 from bayes_cl.posteriors import Full, Gaussian, Posterior
 
@@ -86,7 +86,12 @@ class Reference:
 
 
 def reference(
-    target: Target, view: Viewpoint, parameters: bool, chains: int, draws: int | None, whole: bool
+    target: Target,
+    evaluator: Evaluator,
+    parameters: bool,
+    chains: int,
+    draws: int | None,
+    whole: bool,
 ) -> Reference:
     """A run that fails narrowly is made once more, longer and with smaller steps.
 
@@ -99,14 +104,14 @@ def reference(
         if not jitter:  # else the posterior is improper, which NUTS will show
             exact = Gaussian.from_flat(target.layout, mode, precision)
             log_evidence = float(target.log_prob(mode[None])) - exact.log_normaliser
-            return Reference(exact, view.belief(exact), parameters, log_evidence=log_evidence)
+            return Reference(exact, evaluator.belief(exact), parameters, log_evidence=log_evidence)
     searches = (8 if whole else 2) if small and parameters else 0
     launch, compiled = nuts.plan_launch(target, chains, searches), nuts.is_compiled(target)
     effort = nuts.Effort(draws or (1000 if compiled else 400), acceptance=0.9 if compiled else 0.8)
     for _ in range(2):
         flat, divergences = nuts.sample(target, launch, effort)
-        posterior = view.particles(view.layout.flatten(target.layout.unflatten(flat)))
-        belief = view.belief(posterior)
+        posterior = evaluator.particles(evaluator.layout.flatten(target.layout.unflatten(flat)))
+        belief = evaluator.belief(posterior)
         checks = _check(belief, chains, divergences, parameters)
         if not checks.problem or checks.r_hat > _HOPELESS_R_HAT:
             break

@@ -1,4 +1,7 @@
-"""Every plot of the reports, as a function that returns a matplotlib figure. pyplot's state is left alone."""
+"""Every plot of the reports, as a function that returns a matplotlib figure.
+
+pyplot's state is left alone.
+"""
 
 from bayes_cl.diagnostics.auditing.plots import (
     audit_contours,
@@ -14,7 +17,7 @@ from bayes_cl.diagnostics.plots.comparisons import (
     matrices,
     ranking,
 )
-from bayes_cl.diagnostics.plots.units import (
+from bayes_cl.diagnostics.pruning.plots import (
     ablation,
     incoming,
     outgoing,

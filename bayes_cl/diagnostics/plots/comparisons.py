@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bayes_cl.diagnostics import style
-from bayes_cl.diagnostics.plots.axes import TITLES, factor, heatmap, plain_log_ticks, whole_ticks
+from bayes_cl.diagnostics.display import style
+from bayes_cl.diagnostics.display.axes import TITLES, factor, heatmap, plain_log_ticks, whole_ticks
 from bayes_cl.errors import InputError, require_choice
 
 if TYPE_CHECKING:

@@ -1,5 +1,8 @@
-"""Which hidden units a Gaussian posterior has switched off, and which task switched on the others."""
+"""Which hidden units a Gaussian posterior has switched off, and which task uses the others.
 
-from bayes_cl.diagnostics.pruning.result import Pruning, pruning
+`analysis` measures `units` and their `ablation`; `plots` and `report` show its `result`.
+"""
+
+from bayes_cl.diagnostics.pruning.analysis import Pruning, pruning
 
 __all__ = ["Pruning", "pruning"]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bayes_cl.continual import Learner
 from bayes_cl.diagnostics.pruning.units import Marginals, gaussian_of
-from bayes_cl.diagnostics.wiring import Hidden
+from bayes_cl.export.wiring import Hidden
 from bayes_cl.models.base import one_draw
 from bayes_cl.models.networks.layers import Operation
 from bayes_cl.models.networks.module import ModuleModel
@@ -35,7 +35,7 @@ def ablate(
     tasks: Sequence[Task],
     draws: int,
 ) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
-    """The tables `removal`, `ablation` and `transfer` of `Pruning`, from the `last` rows of its `units`."""
+    """The tables `removal`, `ablation` and `transfer` of `UnitUsage`, from the `last` rows of its `units`."""
     units = {hidden: last[last["layer"] == hidden.name] for hidden in layers}
     pruned = {hidden: own["unit"][~own["active"]].to_numpy() for hidden, own in units.items()}
     marginals = Marginals.of(gaussian_of(learner, learner.heads[-1]))
@@ -118,7 +118,7 @@ def _scores(
                 point = {name: value[0] for name, value in posterior.sample(1).items()}
         parts, theta = [], one_draw(point)
         for batch in task.batches(model.chunk_size(1)):
-            hooks = {first: partial(_once, [])}
+            hooks = {first: partial(_cached, [])}
             parts.append(
                 torch.stack(
                     [
@@ -141,7 +141,7 @@ def _scores(
     return name, torch.stack([score, nll], 1).cpu().numpy()
 
 
-def _once(
+def _cached(
     kept: list[Tensor], operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     """No cut reaches the first layer, which is usually most of the work."""

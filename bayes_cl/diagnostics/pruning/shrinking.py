@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from bayes_cl.diagnostics.pruning.ablation import Cut, without_units
-from bayes_cl.diagnostics.wiring import Hidden
 from bayes_cl.errors import InputError
+from bayes_cl.export.wiring import Hidden
 from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.posteriors import Sites
 from bayes_cl.task import Task

@@ -21,8 +21,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bayes_cl.continual import Learner
-from bayes_cl.diagnostics.wiring import Hidden
 from bayes_cl.errors import InputError
+from bayes_cl.export.wiring import Hidden
 from bayes_cl.models.networks.layers import Layer, Operation
 from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.posteriors import Gaussian, Sites
@@ -80,7 +80,7 @@ def unit_table(
     threshold: float,
     snr: float,
 ) -> pd.DataFrame:
-    """A row for each snapshot, layer and unit; `Pruning` describes the columns."""
+    """A row for each snapshot, layer and unit; `UnitUsage` describes the columns."""
     last = snapshots[max(snapshots)]
     prior = previous = Marginals.of(
         model.gaussian_prior([last.template(head) for head in last.heads])

@@ -1,1 +1,4 @@
-"""What a user gives an experiment: arms, specs, own code, networks, streams and sweep files."""
+"""What a user gives to an experiment, checked and turned into objects.
+
+Specs of schemes and coresets, arms, networks, data sources, sweep files and own code.
+"""

@@ -31,13 +31,10 @@ def build_model(source: Any, stream: Stream, seed: int = 0, device: str = "cpu")
             `outputs`, `stream` and `device` it names; or `file.py:name` for any of these.
     """
     name = source if isinstance(source, str) else getattr(source, "__name__", type(source).__name__)
-    source = (
-        own_code.load(source)
-        if isinstance(source, str)
-        else Network()
-        if source is None
-        else source
-    )
+    if isinstance(source, str):
+        source = own_code.load(source)
+    elif source is None:
+        source = Network()
     if callable(source) and not isinstance(source, Model | nn.Module):
         parameters = inspect.signature(source).parameters
         if not all(

@@ -1,6 +1,8 @@
-"""Reports: one HTML file each, which opens offline."""
+"""The reports of comparisons and audits: one HTML file each, which opens offline.
 
-from bayes_cl.experiments.report.comparison import comparison_html, write_comparison
-from bayes_cl.experiments.report.pruning import pruning_html, write_pruning
+They are made of the blocks in `diagnostics.display.page`.
+"""
 
-__all__ = ["comparison_html", "pruning_html", "write_comparison", "write_pruning"]
+from bayes_cl.experiments.report.comparison import write_comparison
+
+__all__ = ["write_comparison"]

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
+from bayes_cl.diagnostics.display.page import Page
 from bayes_cl.diagnostics.plots import comparisons as plots
-from bayes_cl.experiments.report.page import Page, fragment
-
-if TYPE_CHECKING:
-    from bayes_cl.experiments.results import Results
+from bayes_cl.experiments.results import Results, ranked_table
 
 _MOST_LINES = 12  # schemes in one plot of lines or matrices
 
@@ -22,7 +20,7 @@ def write_comparison(results: Results, path: str | os.PathLike[str]) -> None:
     page = Page(f"Schemes compared on {data['name']}", results.caption, results.command)
     page.section("Ranking")
     table, forgetting = (
-        _table(results),
+        ranked_table(results),
         "Forgetting is the mean fall of the earlier tasks from their best scores.",
     )
     page.table(table, forgetting if table.columns.str.startswith("forgetting").any() else "")
@@ -52,11 +50,6 @@ def write_comparison(results: Results, path: str | os.PathLike[str]) -> None:
         }
     )
     page.write(path)
-
-
-def comparison_html(results: Results) -> str:
-    """What a notebook shows."""
-    return fragment(results.caption, _table(results), results.remarks)
 
 
 def _add_plots(page: Page, results: Results) -> None:
@@ -92,13 +85,6 @@ def _add_plots(page: Page, results: Results) -> None:
         plots.cost(results, schemes=best),
         "Time covers updates and refinement on a coreset, not prediction.",
     )
-
-
-def _table(results: Results) -> pd.DataFrame:
-    """The best first, and schemes without a finished run last."""
-    names = plots.ranked(results) if results.finished() else []
-    order = [results.schemes.index(name) for name in dict.fromkeys([*names, *results.schemes])]
-    return results.table().iloc[order]
 
 
 def _setup(results: Results, scheme: str) -> dict[str, Any]:

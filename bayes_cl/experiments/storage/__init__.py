@@ -1,1 +1,4 @@
-"""What an experiment keeps: its configuration, records, folder and spreadsheets."""
+"""An experiment on disk: its configuration, a record of each run, and CSV files.
+
+A folder holds one experiment, which can be stopped, resumed and extended.
+"""

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 import pandas as pd
 
-from bayes_cl.diagnostics import style
+from bayes_cl.diagnostics.display import style
 from bayes_cl.files import write_atomically
 
 if TYPE_CHECKING:

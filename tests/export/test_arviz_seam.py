@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import signal, stats
 
-from bayes_cl.diagnostics import arviz_seam
+from bayes_cl.export import arviz_seam
 
 
 def test_rhat_and_ess_of_autoregressive_chains():

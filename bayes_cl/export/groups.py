@@ -12,12 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayes_cl.continual import Learner
-from bayes_cl.diagnostics import arviz_seam
-from bayes_cl.diagnostics.export import dimensions
-from bayes_cl.diagnostics.export.draws import chunks, log_likelihood, log_ratio, simulate
-from bayes_cl.diagnostics.snapshots import as_snapshots
 from bayes_cl.errors import InferenceWarning, InputError, require_count, require_positive
+from bayes_cl.export import arviz_seam, dimensions
+from bayes_cl.export.draws import chunks, log_likelihood, log_ratio, simulate
+from bayes_cl.export.snapshots import LearnerLike, as_snapshots
 from bayes_cl.models import Model
 from bayes_cl.posteriors import Gaussian, Layout, Particles, Posterior
 from bayes_cl.randomness import derive_seed, seeded
@@ -32,7 +30,7 @@ _RELIABLE_K = 0.7
 
 @torch.no_grad()
 def to_arviz(
-    learner: Learner | Sequence[Learner],
+    learner: LearnerLike | Sequence[LearnerLike],
     x: Any = None,
     y: Any = None,
     head: Head = None,
@@ -65,7 +63,7 @@ def to_arviz(
     """
     require_count(draws=draws)
     require_positive(max_gib=max_gib)
-    snapshots, history = as_snapshots(learner), not isinstance(learner, Learner)
+    snapshots, history = as_snapshots(learner), isinstance(learner, Sequence)
     last = snapshots[max(snapshots)]
     model, templates = last.model, [last.template(own) for own in last.heads]
     tasks, labelled = _read(last, x, y, head)
@@ -101,7 +99,7 @@ def to_arviz(
         seed = derive_seed(one.seed, "arviz", task)
         plan.fill(arrays, slot, posteriors[task], method, seed, log_likelihood)
         if pareto_k:
-            plan.judge(
+            plan.add_pareto_k(
                 arrays, slot, posteriors[task], tasks[: task + 1] if history else tasks, seed
             )
         arrays.describe(posteriors[task], one.history[-1].approximation, method)
@@ -195,7 +193,7 @@ class _Plan:
                         "log_likelihood", "y", part, slot, log_likelihood(model, theta, tasks)
                     )
 
-    def judge(
+    def add_pareto_k(
         self, arrays: _Arrays, slot: int, posterior: Any, seen: list[Task], seed: int
     ) -> None:
         for part, theta in chunks(self.model, posterior, self.templates, self.draws, seed):
@@ -230,7 +228,7 @@ class _Plan:
         return self.selection.dims[name] if group == "posterior" else _row_dims(name, count)
 
 
-def _read(learner: Learner, x: Any, y: Any, head: Head) -> tuple[list[Task], bool]:
+def _read(learner: LearnerLike, x: Any, y: Any, head: Head) -> tuple[list[Task], bool]:
     """The rows as the model takes them, and whether their targets are real."""
     if x is None:
         if y is not None:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayes_cl.diagnostics.wiring import hidden_layers
 from bayes_cl.errors import InputError, unknown
+from bayes_cl.export.wiring import hidden_layers
 from bayes_cl.models import Model
 from bayes_cl.models.networks import likelihoods
 from bayes_cl.models.networks.module import ModuleModel

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bayes_cl.diagnostics import arviz_seam, style
-from bayes_cl.diagnostics.plots.axes import TITLES, factor, heatmap, plain_log_ticks
-from bayes_cl.diagnostics.pruning import Pruning
+from bayes_cl.diagnostics.display import style
+from bayes_cl.diagnostics.display.axes import TITLES, factor, heatmap, plain_log_ticks
+from bayes_cl.diagnostics.pruning.result import UnitUsage
 from bayes_cl.diagnostics.pruning.units import Marginals, gaussian_of
 from bayes_cl.errors import InputError, require_count
+from bayes_cl.export import arviz_seam
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,7 +23,7 @@ _MOST_DENSITIES = 10
 
 
 def incoming(
-    result: Pruning, layer: int | str = 0, *, units: int = 12, shape: Sequence[int] | None = None
+    result: UnitUsage, layer: int | str = 0, *, units: int = 12, shape: Sequence[int] | None = None
 ) -> Figure:
     """The means and sds of the weights into each of `units` units, as tiles: active units, then pruned ones.
 
@@ -73,7 +74,7 @@ def incoming(
     return figure
 
 
-def outgoing(result: Pruning, layer: int | str = 0, *, units: int = 12) -> Figure:
+def outgoing(result: UnitUsage, layer: int | str = 0, *, units: int = 12) -> Figure:
     """ArviZ's density of each unit's outgoing weights, for the ten whose means are largest. Pruned units are grey."""
     hidden, final, learner = result._layer(layer), result.final(layer), result.learner
     shown = _showcase(final, units)
@@ -103,7 +104,7 @@ def outgoing(result: Pruning, layer: int | str = 0, *, units: int = 12) -> Figur
     return figure
 
 
-def unit_map(result: Pruning, layer: int | str = 0) -> Figure:
+def unit_map(result: UnitUsage, layer: int | str = 0) -> Figure:
     """Units × tasks: active units' incoming KL after each task, with a dot where that task uses the unit."""
     from matplotlib.colors import LinearSegmentedColormap, LogNorm, to_rgba
 
@@ -147,7 +148,7 @@ def unit_map(result: Pruning, layer: int | str = 0) -> Figure:
     return figure
 
 
-def sensitivity(result: Pruning) -> Figure:
+def sensitivity(result: UnitUsage) -> Figure:
     """How many units count as active under each threshold. A plateau means that the count is no artefact."""
     thresholds = list(result.threshold * np.geomspace(0.01, 100, 201))
     table, alone = result.sensitivity(thresholds), result.sensitivity(thresholds, snr=0)
@@ -168,7 +169,7 @@ def sensitivity(result: Pruning) -> Figure:
     return figure
 
 
-def ablation(result: Pruning) -> Figure:
+def ablation(result: UnitUsage) -> Figure:
     """The mean score as one layer's units are removed in order of KL, of incoming magnitude, or at random."""
     table, metric = _measured(result.ablation), result.metric
     orders = {
@@ -199,7 +200,7 @@ def ablation(result: Pruning) -> Figure:
     return figure
 
 
-def transfer(result: Pruning) -> Figure:
+def transfer(result: UnitUsage) -> Figure:
     """What each task loses without the units that one task recruited. Right of the diagonal is forward transfer."""
     table, metric = _measured(result.transfer), result.metric
     tasks = range(len(result.learner.history))
@@ -228,7 +229,7 @@ def transfer(result: Pruning) -> Figure:
     return figure
 
 
-def _panels(result: Pruning, height: float = 3.0) -> tuple[Figure, np.ndarray]:
+def _panels(result: UnitUsage, height: float = 3.0) -> tuple[Figure, np.ndarray]:
     count = len(result.layers)
     rows, columns = math.ceil(count / 2), min(count, 2)
     figure, axes = style.figure(rows, columns, size=(2.4 + 3.8 * columns, height * rows))
@@ -274,7 +275,7 @@ def _title(final: pd.DataFrame, unit: int) -> str:
     )
 
 
-def _colour(result: Pruning) -> str:
+def _colour(result: UnitUsage) -> str:
     return style.colour(type(result.learner.scheme).__name__)
 
 

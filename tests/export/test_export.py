@@ -10,8 +10,8 @@ from scipy import stats
 from torch import nn
 
 import bayes_cl as bcl
-from bayes_cl.diagnostics.arviz_seam import arviz
-from bayes_cl.diagnostics.export import draws
+from bayes_cl.export import draws
+from bayes_cl.export.arviz_seam import arviz
 from bayes_cl.posteriors import Gaussian, Particles
 from bayes_cl.randomness import seeded
 from bayes_cl.task import Task

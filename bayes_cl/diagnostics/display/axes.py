@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bayes_cl.diagnostics import style
+from bayes_cl.diagnostics.display import style
 
 TITLES = {"accuracy": "accuracy (%)", "rmse": "RMSE", "nll": "NLL (nats a row)", "ece": "ECE"}
 
@@ -30,9 +30,8 @@ def plain_log_ticks(side: Any) -> None:
     from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
     low, high = sorted(side.get_view_interval())
-    side.set_major_locator(
-        LogLocator(subs=(1,) if high > 30 * low else (1, 2, 5) if high > 4 * low else "all")
-    )
+    sparse = (1,) if high > 30 * low else (1, 2, 5)
+    side.set_major_locator(LogLocator(subs=sparse if high > 4 * low else "all"))
     side.set_major_formatter(FormatStrFormatter("%g"))
     side.set_minor_formatter(NullFormatter())
 

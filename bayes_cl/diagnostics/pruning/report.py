@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 
-from bayes_cl.diagnostics.plots import units as plots
-from bayes_cl.diagnostics.pruning import Pruning
-from bayes_cl.experiments.report.page import Page, fragment
+from bayes_cl.diagnostics.display.page import Page, fragment
+from bayes_cl.diagnostics.pruning import plots
+from bayes_cl.diagnostics.pruning.result import UnitUsage
 
 
 def write_pruning(
-    result: Pruning, path: str | os.PathLike[str], command: str | None, data: str | None = None
+    result: UnitUsage, path: str | os.PathLike[str], command: str | None, data: str | None = None
 ) -> None:
     learner = result.learner
     page = Page(
@@ -90,12 +90,12 @@ def write_pruning(
     page.write(path)
 
 
-def pruning_html(result: Pruning) -> str:
+def pruning_html(result: UnitUsage) -> str:
     """What a notebook shows."""
     return fragment(f"{result.summary} {result.rule}", result.counts(), _warnings(result))
 
 
-def _warnings(result: Pruning) -> list[str]:
+def _warnings(result: UnitUsage) -> list[str]:
     return [
         f"Task {task}: {text}"
         for task, info in enumerate(result.learner.history)
