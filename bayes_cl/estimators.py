@@ -96,7 +96,8 @@ class ContinualClassifier(ClassifierMixin, _Continual):
         scheme: any scheme. By default `Laplace()`.
         hidden: the widths of ReLU layers. With none, the model is softmax regression.
         prior_scale: the prior sd of each weight, or "fan_in".
-        model: your own model instead of that network. It sees each label as its place in `classes_`.
+        model: your own model instead of that network. It sees each label as its place in
+            `classes_`.
         coreset: rows to keep; one of `bayes_cl.coresets`.
         random_state: as in scikit-learn.
 
@@ -111,7 +112,10 @@ class ContinualClassifier(ClassifierMixin, _Continual):
         return self.partial_fit(X, y)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
-        """Learn one more task. If the first task lacks some of the labels, list them all in `classes`."""
+        """Learn one more task.
+
+        If the first task lacks some of the labels, list them all in `classes`.
+        """
         first = not hasattr(self, "learner_")
         X, y = validate_data(self, X, y, dtype=np.float64, reset=first)
         check_classification_targets(y)
@@ -127,14 +131,15 @@ class ContinualClassifier(ClassifierMixin, _Continual):
             )
         if new := [label for label in np.unique(y).tolist() if label not in self.classes_.tolist()]:
             raise InputError(
-                f"{unknown('label', new[0], self.classes_)} (the first task's classes= must list all)"
+                f"{unknown('label', new[0], self.classes_)} (the first "
+                "task's classes= must list all)"
             )
         return self._learn(
             X, np.searchsorted(self.classes_, y), len(self.classes_), likelihoods.Categorical()
         )
 
     def predict_proba(self, X: Any, return_std: bool = False) -> Any:
-        """(N, classes): the posterior mean of each probability and, with `return_std`, its posterior sd."""
+        """(N, classes): each probability's posterior mean and, with `return_std`, its sd."""
         prediction = self._predictive(X)
         if prediction.probs is None or prediction.probs[0].numel() != len(self.classes_):
             raise InputError(
@@ -208,7 +213,8 @@ class ContinualRegressor(RegressorMixin, _Continual):
         y = y.astype(np.float64)
         require_positive(noise=self.noise)
         if first:
-            self.target_shift_, self.target_scale_ = 0.0, 1.0
+            self.target_shift_ = 0.0
+            self.target_scale_ = 1.0
             if self.normalize_y and self.model is None:
                 self.target_shift_ = float(y.mean())
                 self.target_scale_ = float(y.std()) if np.ptp(y) else abs(self.target_shift_) or 1.0

@@ -6,7 +6,7 @@ from bayes_cl.errors import InputError
 
 
 def require_memory(what: str, size: int, alternative: str, copies: int = 6) -> None:
-    """Refuse `what`, of `size` bytes, unless the `copies` that its algorithm holds at once fit in RAM."""
+    """Refuse `what`, of `size` bytes, unless the `copies` that its algorithm holds at once fit."""
     total = psutil.virtual_memory().total
     if size * copies > total:
         raise InputError(

@@ -1,4 +1,4 @@
-"""Forgetting on a drifting stream: logistic regression that predicts each week of prices, then learns it."""
+"""Forgetting under drift: logistic regression that predicts each week of prices, then learns it."""
 
 import argparse
 
@@ -30,7 +30,8 @@ for name in arguments.schemes:
         learner.update(first[:, :-1], first[:, -1])
         scores = []
         for week in weeks:
-            x, y = week[:, :-1], week[:, -1]
+            x = week[:, :-1]
+            y = week[:, -1]
             prediction = learner.predict(x)
             scores.append(torch.stack([prediction.probs.argmax(1) == y, -prediction.log_prob(y)]))
             learner.update(x, y)

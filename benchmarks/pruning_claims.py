@@ -2,7 +2,8 @@
 
     python benchmarks/pruning_claims.py --data-dir DIR --out results/claims [RUN ...]
 
-Each run saves a checkpoint after every task and goes on from those that it finds, so a second call only analyses.
+Each run saves a checkpoint after every task and goes on from those that it finds, so a second call
+only analyses.
 """
 
 import argparse
@@ -73,7 +74,8 @@ def make_model(data):
 def train(name, stream, folder):
     run = RUNS[name]
     model = make_model(run.data)
-    learner, history = bcl.Learner(model, run.scheme, run.coreset, seed=0), []
+    learner = bcl.Learner(model, run.scheme, run.coreset, seed=0)
+    history = []
     for index, task in enumerate(stream):
         path = folder / f"{name}-{index}.safetensors"
         if not path.exists():

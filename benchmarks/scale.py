@@ -2,8 +2,9 @@
 
     python benchmarks/scale.py [SCHEME ...]
 
-One thread, CPU time, a 10-10-2 network with one head, and a drifting linear boundary. Epochs and batch size are
-fixed, since the defaults give small tasks extra passes, which would flatter the growth with rows.
+One thread, CPU time, a 10-10-2 network with one head, and a drifting linear boundary. Epochs and
+batch size are fixed, since the defaults give small tasks extra passes, which would flatter the
+growth with rows.
 """
 
 import statistics
@@ -41,7 +42,8 @@ def make_learner(spec):
 
 
 def seconds(learner, index, rows):
-    task, began = make_task(index, rows), time.process_time()
+    task = make_task(index, rows)
+    began = time.process_time()
     learner.update(*task)
     return time.process_time() - began
 
@@ -56,7 +58,9 @@ def state_bytes(learner):
 
 
 def with_tasks(spec):
-    learner, times, sizes = make_learner(spec), [], []
+    learner = make_learner(spec)
+    times = []
+    sizes = []
     for index in range(100):
         times.append(seconds(learner, index, 128))
         if index + 1 in (10, 100):

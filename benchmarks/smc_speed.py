@@ -1,7 +1,9 @@
-"""Time to equal accuracy on a logistic regression: SMC beside BlackJAX's adaptive tempered SMC, compilation included.
+"""Time to equal accuracy on a logistic regression: SMC beside BlackJAX's adaptive tempered SMC.
 
-Both use Hamiltonian moves and aim at half the ESS. BlackJAX does not tune its moves, so it is given the true
-posterior variances as its metric and tried with several numbers of moves.
+The times include compilation.
+
+Both use Hamiltonian moves and aim at half the ESS. BlackJAX does not tune its moves, so it is given
+the true posterior variances as its metric and tried with several numbers of moves.
 """
 
 import time
@@ -16,7 +18,9 @@ import torch
 
 import bayes_cl as bcl
 
-ROWS, WIDTH, PARTICLES = 500, 10, 1000
+ROWS = 500
+WIDTH = 10
+PARTICLES = 1000
 torch.manual_seed(0)
 X = torch.randn(ROWS, WIDTH) + 0.5 * torch.randn(ROWS, 1)
 Y = torch.bernoulli((X @ torch.randn(WIDTH) / 2).sigmoid())
@@ -47,7 +51,8 @@ def ours(seed):
 
 
 def peer(seed, moves):
-    x, y = jnp.asarray(X.numpy()), jnp.asarray(Y.numpy())
+    x = jnp.asarray(X.numpy())
+    y = jnp.asarray(Y.numpy())
     settings = {
         "step_size": 0.4,
         "inverse_mass_matrix": jnp.asarray(SD**2),
@@ -64,7 +69,8 @@ def peer(seed, moves):
         num_mcmc_steps=moves,
     )
     first, *keys = jax.random.split(jax.random.key(seed), 100)
-    state, step = smc.init(jax.random.normal(first, (PARTICLES, WIDTH))), jax.jit(smc.step)
+    state = smc.init(jax.random.normal(first, (PARTICLES, WIDTH)))
+    step = jax.jit(smc.step)
     while state.tempering_param < 1:
         state, _ = step(keys.pop(), state)
     return np.asarray(state.weights @ state.particles)
@@ -78,5 +84,6 @@ for name, run in runs.items():
     began = time.perf_counter()
     errors = np.array([(run(seed) - MEAN) / SD for seed in range(4)])
     print(
-        f"{name:18} {(time.perf_counter() - began) / 4:5.2f} s, means off by {np.sqrt((errors**2).mean()):.3f} sd"
+        f"{name:18} {(time.perf_counter() - began) / 4:5.2f} s, means off by "
+        f"{np.sqrt((errors**2).mean()):.3f} sd"
     )

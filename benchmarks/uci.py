@@ -1,6 +1,7 @@
 """ADF with 50 hidden units on the 20 standard splits of four UCI regression sets.
 
-The prior scale is chosen for each set on validation rows, cut from the training rows of the first split.
+The prior scale is chosen for each set on validation rows, cut from the training rows of the first
+split.
 """
 
 import argparse
@@ -13,20 +14,24 @@ from torch import nn
 
 import bayes_cl as bcl
 
+# For PBP; second hand.
 PUBLISHED = {
     "concrete": 5.667,
     "energy": 1.804,
     "yacht": 1.015,
     "power": 4.124,
-}  # for PBP; second hand
-PRIOR_SCALES, PASSES = (0.1, 0.3, 1.0), 40
+}
+PRIOR_SCALES = (0.1, 0.3, 1.0)
+PASSES = 40
 
 
 def rmse(rows, prior_scale, seed):
     """Train on the first nine tenths of the rows, and score the rest."""
     train, test = np.split(rows, [round(0.9 * len(rows))])
-    centre, scale = train.mean(0), train.std(0)
-    train, inputs = (train - centre) / scale, ((test - centre) / scale)[:, :-1]
+    centre = train.mean(0)
+    scale = train.std(0)
+    train = (train - centre) / scale
+    inputs = ((test - centre) / scale)[:, :-1]
     torch.manual_seed(seed)
     net = nn.Sequential(nn.Linear(inputs.shape[1], 50), nn.ReLU(), nn.Linear(50, 1))
     learner = bcl.Learner(
@@ -45,7 +50,8 @@ parser.add_argument(
 )
 folder = parser.parse_args().folder
 for name, published in PUBLISHED.items():
-    data, generator = pd.read_csv(folder / f"{name}.csv").to_numpy(), np.random.RandomState(1)
+    data = pd.read_csv(folder / f"{name}.csv").to_numpy()
+    generator = np.random.RandomState(1)
     splits = [data[generator.choice(len(data), len(data), replace=False)] for _ in range(20)]
     training = splits[0][: round(0.9 * len(data))]
     prior_scale = min(
@@ -53,7 +59,9 @@ for name, published in PUBLISHED.items():
         key=lambda scale: sum(rmse(np.roll(training, 97 * k, 0), scale, k) for k in range(2)),
     )
     errors = [rmse(rows, prior_scale, seed) for seed, rows in enumerate(splits)]
-    mean, error = np.mean(errors), np.std(errors, ddof=1) / 20**0.5
+    mean = np.mean(errors)
+    error = np.std(errors, ddof=1) / 20**0.5
     print(
-        f"{name:9} RMSE {mean:.3f} ± {error:.3f} at prior scale {prior_scale} (published: {published})"
+        f"{name:9} RMSE {mean:.3f} ± {error:.3f} at prior scale "
+        f"{prior_scale} (published: {published})"
     )

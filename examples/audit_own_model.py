@@ -2,7 +2,8 @@
 
     python examples/audit_own_model.py [TABLE.csv TARGET INPUT]
 
-For posteriordb's kidiq data: kidiq.csv kid_score mom_iq. With no arguments, rows whose noise grows along the file.
+For posteriordb's kidiq data: kidiq.csv kid_score mom_iq. With no arguments, rows whose noise grows
+along the file.
 """
 
 import sys

@@ -1,4 +1,7 @@
-"""What are the correlations between a layer's weights worth? Laplace with and without them, on permuted digits."""
+"""What are the correlations between a layer's weights worth?
+
+Laplace runs with and without them, on permuted digits.
+"""
 
 import bayes_cl as bcl
 

@@ -1,8 +1,10 @@
 """Does it matter how far each weight may move, or is any anchor to the last weights enough?
 
-`Anchor` pulls every weight back equally hard. Laplace pulls each by its curvature. On the command line:
+`Anchor` pulls every weight back equally hard. Laplace pulls each by its curvature. On the command
+line:
 
-    bayes-cl compare --scenario domain --schemes finetune examples/own_scheme.py:Anchor:precision=30 laplace
+    bayes-cl compare --scenario domain --schemes finetune examples/own_scheme.py:Anchor:precision=30
+    laplace
 """
 
 from dataclasses import dataclass

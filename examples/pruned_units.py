@@ -11,10 +11,8 @@ stream = bcl.data.split_digits()[:3]
 network = bcl.MultiHead(nn.Sequential(nn.Linear(64, 50), nn.ReLU()), lambda: nn.Linear(50, 2))
 model = bcl.from_module(network, bcl.likelihoods.Categorical(), prior_scale=1.0)
 
-learner, history = (
-    bcl.Learner(model, bcl.VCL(start="fresh", epochs=300, lr=0.02, scale_lr=0.02)),
-    [],
-)
+learner = bcl.Learner(model, bcl.VCL(start="fresh", epochs=300, lr=0.02, scale_lr=0.02))
+history = []
 for task in stream:
     learner.update(task.x, task.y, head=task.head)
     history.append(learner.snapshot())

@@ -12,7 +12,7 @@ from bayes_cl.randomness import seeded
 
 @dataclass(frozen=True)
 class Planted:
-    """A scheme that sets these means, each with `sd`, and leaves the weights that are NaN at their prior."""
+    """A scheme that sets these means, each with `sd`, and leaves NaN weights at their prior."""
 
     means: dict
     sd: float = 0.01
@@ -34,7 +34,7 @@ def plant(module, means, x, likelihood=None):
 
 
 def two_tasks(name="body"):
-    """Unit 1 reads x₀ and serves head 0. Then unit 4 reads x₁, and head 1 takes x₁ − x₀ from both."""
+    """Unit 1 reads x₀ for head 0. Then unit 4 reads x₁, and head 1 takes x₁ − x₀ from both."""
     with seeded(0):
         x = torch.rand(200, 4)
         body = nn.Sequential()

@@ -15,7 +15,7 @@ import bayes_cl as bcl
 
 @dataclass(frozen=True)
 class Watched:
-    """Logs each update beside this file. A file named `fuse` there holds the updates at which to die."""
+    """Logs each update beside this file. A file `fuse` there holds the updates at which to die."""
 
     lr: float = 0.05
 
@@ -23,7 +23,8 @@ class Watched:
         here = Path(__file__).parent
         with (here / "log").open("a") as log:
             print(self.lr, seed, file=log)
-        if (fuse := here / "fuse").exists() and f"{self.lr} {seed}" in fuse.read_text().splitlines():
+        fuse = here / "fuse"
+        if fuse.exists() and f"{self.lr} {seed}" in fuse.read_text().splitlines():
             fuse.unlink()
             os.kill(os.getpid(), signal.SIGKILL)
         return bcl.EWC(epochs=3, batch_size=8, lr=self.lr).update(model, prior, tasks, seed)

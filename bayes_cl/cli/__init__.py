@@ -46,11 +46,14 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Bayesian continual learning: hold the model and the data still, and swap the inference scheme."""
+    """Bayesian continual learning: keep the model and the data, and swap the inference scheme."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status. A user's mistake is one line on stderr, not a traceback."""
+    """Run a command and return its exit status.
+
+    A user's mistake is one line on stderr, not a traceback.
+    """
     words = list(sys.argv[1:] if arguments is None else arguments)
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
     app.callback()(_root)

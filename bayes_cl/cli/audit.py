@@ -19,7 +19,10 @@ def audit(
     data: Annotated[
         str,
         Argument(
-            help="linear, logistic, hierarchical, bimodal or network; or a table or stream, as for compare."
+            help=(
+                "linear, logistic, hierarchical, bimodal or network; or a table "
+                "or stream, as for compare."
+            )
         ),
     ] = "logistic",
     schemes: options.Schemes = None,
@@ -55,7 +58,8 @@ def audit(
 ) -> None:
     """Say how far each scheme's posterior is from the truth, and why.
 
-    By default vcl, vcl:covariance=full, laplace, adf and smc. Data without --model get a linear or logistic regression.
+    By default vcl, vcl:covariance=full, laplace, adf and smc. Data without --model get a linear or
+    logistic regression.
     """
     from bayes_cl.cli.display import print_table
     from bayes_cl.experiments.audits import USUAL_SCHEMES, AuditPlan

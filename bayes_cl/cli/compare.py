@@ -48,8 +48,8 @@ def compare(
 ) -> None:
     """Compare schemes on one stream of tasks.
 
-    By default finetune, joint, vcl, laplace, adf, smc and owm. If it is stopped, the same command goes on from
-    the last finished task.
+    By default finetune, joint, vcl, laplace, adf, smc and owm. If it is stopped, the same command
+    goes on from the last finished task.
     """
     from bayes_cl.cli.display import print_results, require_success
     from bayes_cl.experiments.comparison import USUAL_SCHEMES, Comparison

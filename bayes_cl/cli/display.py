@@ -12,7 +12,10 @@ from bayes_cl.experiments.results import Results
 
 
 def print_table(frame: pd.DataFrame) -> None:
-    """A frame of text. In a log or a pipe it is as wide as it needs; on a terminal its cells wrap."""
+    """A frame of text.
+
+    In a log or a pipe it is as wide as it needs; on a terminal its cells wrap.
+    """
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 1000
@@ -33,7 +36,8 @@ def print_results(results: Results) -> None:
     if results.folder:
         inside = results.folder.is_relative_to(os.getcwd())
         print(
-            f"results.csv and report.html are in {os.path.relpath(results.folder) if inside else results.folder}"
+            "results.csv and report.html are in "
+            f"{os.path.relpath(results.folder) if inside else results.folder}"
         )
 
 

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 Data = Annotated[
     str,
     Argument(
-        help="split- or permuted- followed by digits, mnist or fashion; or a table (CSV, TSV, Parquet, npz)."
+        help=(
+            "split- or permuted- followed by digits, mnist or fashion; or a table "
+            "(CSV, TSV, Parquet, npz)."
+        )
     ),
 ]
 DataDir = Annotated[
@@ -106,12 +109,18 @@ Scheduler = Annotated[
 
 def data_settings(ctx: Context) -> dict[str, Any]:
     """The values of the options that say how to read DATA."""
-    names = "data_dir tasks target task_column kind features categorical missing scale test_fraction decimal encoding"
+    names = (
+        "data_dir tasks target task_column kind features categorical missing scale "
+        "test_fraction decimal encoding"
+    )
     return {name: ctx.params[name] for name in names.split()}
 
 
 def load_stream(data: str, **settings: Any) -> Stream:
-    """DATA as a stream. `settings` are the data options above, by name; those that are None are left out."""
+    """DATA as a stream.
+
+    `settings` are the data options above, by name; those that are None are left out.
+    """
     from bayes_cl.experiments.inputs.sources import open_stream
 
     for key in ("features", "categorical"):
@@ -123,13 +132,14 @@ def load_stream(data: str, **settings: Any) -> Stream:
 def model_source(
     model: str | None, hidden: list[int] | None = None, prior_scale: str | None = None
 ) -> Any:
-    """What `own_models.build_model` and `compare` take, from --model, --hidden and --prior-scale."""
+    """What `compare` takes as its model, from --model, --hidden and --prior-scale."""
     from bayes_cl.experiments.inputs.networks import Network
 
     if model is not None:
         if hidden or prior_scale:
             raise InputError(
-                "--hidden and --prior-scale describe the built-in network, so they cannot go with --model"
+                "--hidden and --prior-scale describe the built-in network, so "
+                "they cannot go with --model"
             )
         return model
     try:

@@ -116,7 +116,7 @@ def _first_rows(stream: Stream) -> Task:
 
 
 def _claim(out: Path | None, stream: Stream) -> Path:
-    """A folder that holds no earlier report, made before the training so that a mistake costs none."""
+    """A folder with no earlier report, made before the training so that a mistake costs none."""
     if out is None:
         names = (
             Path("results", f"pruning-{Path(stream.name).stem}-{number}")

@@ -36,7 +36,10 @@ def digits() -> tuple[Pair, Pair]:
 
 
 def mnist(data_dir: Folder = None) -> tuple[Pair, Pair]:
-    """(train, test) from `data_dir`, which is only read, or else downloaded by torchvision into a cache."""
+    """(train, test) from `data_dir`, which is only read.
+
+    Without one, torchvision downloads them into a cache.
+    """
     return _load("MNIST", data_dir)
 
 
@@ -55,7 +58,8 @@ def _load(name: str, data_dir: Folder) -> tuple[Pair, Pair]:
         paths = _find(root, name)
     if paths is None:
         raise InputError(
-            f"{name} is not in {root}: it needs {', '.join(_FILES)}, gzipped or not, there or in {name}/raw"
+            f"{name} is not in {root}: it needs {', '.join(_FILES)}, gzipped or "
+            f"not, there or in {name}/raw"
         )
     x, y, test_x, test_y = map(_read_idx, paths)
     if x.dim() != 3 or y.dim() != 1 or len(x) != len(y) or len(test_x) != len(test_y):
@@ -83,15 +87,14 @@ def _download(root: Path, name: str) -> None:
     from torchvision import datasets
 
     timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(
-        _DOWNLOAD_TIMEOUT
-    )  # torchvision sets none, and would hang behind a firewall
+    # torchvision sets no timeout, and would hang behind a firewall.
+    socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT)
     try:
         getattr(datasets, name)(root, download=True)
     except (RuntimeError, OSError) as error:
         raise InputError(
-            f"could not download {name}. Put its four IDX files in a folder and give that as --data-dir "
-            "(data_dir= in Python), or use split-digits, which needs no download"
+            f"could not download {name}. Put its four IDX files in a folder and give that as "
+            "--data-dir (data_dir= in Python), or use split-digits, which needs no download"
         ) from error
     finally:
         socket.setdefaulttimeout(timeout)

@@ -1,4 +1,7 @@
-"""Split and permuted streams over any labelled data set, in the scenarios of van de Ven and Tolias (2019)."""
+"""Split and permuted streams over any labelled data set.
+
+The scenarios are those of van de Ven and Tolias (2019).
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +30,8 @@ def split(
         train: (x, y), with whole-number labels from 0.
         test: the same.
         classes: how many classes a task has, taken in order; or the classes of each task.
-        scenario: "task", "domain" or "class". In the first two, each task's labels are renumbered from 0.
+        scenario: "task", "domain" or "class". In the first two, each task's labels are renumbered
+            from 0.
         name: for results.
     """
     require_choice("scenario", scenario, *SCENARIOS)
@@ -40,7 +44,8 @@ def split(
     for index, group in enumerate(classes):
         if missing := sorted(set(group) - set(present)) or not len(group):
             raise InputError(
-                f"task {index} has no training rows for classes {missing if len(group) else '(none given)'}"
+                f"task {index} has no training rows for classes "
+                f"{missing if len(group) else '(none given)'}"
             )
         members = torch.tensor(list(group))
         labels = (
@@ -67,7 +72,7 @@ def permuted(
     seed: int = 0,
     name: str = "permuted",
 ) -> Stream:
-    """Each task, the first too, is the whole data set under its own fixed permutation of the features."""
+    """Each task, the first too, is the whole data set under its own permutation of the features."""
     require_choice("scenario", scenario, *SCENARIOS)
     require_count(tasks=tasks)
     parts, count = _labelled(train, test)

@@ -45,7 +45,10 @@ class View:
 
 @dataclass(frozen=True, eq=False)
 class StreamTask:
-    """Training rows `x`, `y`; held-out rows `test_x`, `test_y`; and the `head`, if the scenario reveals it."""
+    """Training rows `x`, `y` and held-out rows `test_x`, `test_y`.
+
+    It has a `head` if the scenario reveals the task.
+    """
 
     name: str
     train: View
@@ -54,7 +57,10 @@ class StreamTask:
     head: Head = None
 
     def __repr__(self) -> str:
-        return f"StreamTask({self.name!r}, {len(self.train)} + {len(self.test)} rows, head={self.head!r})"
+        return (
+            f"StreamTask({self.name!r}, {len(self.train)} + {len(self.test)} "
+            f"rows, head={self.head!r})"
+        )
 
     @property
     def x(self) -> Tensor:
@@ -78,8 +84,9 @@ class Stream(Sequence[StreamTask]):
     """Tasks in order.
 
     Attributes:
-        scenario: what is known at prediction time. "task": the task, which has its own head. "domain": nothing,
-            and all tasks share their labels. "class": nothing, and each task brings new labels.
+        scenario: what is known at prediction time. "task": the task, which has its own head.
+            "domain": nothing, and all tasks share their labels. "class": nothing, and each task
+            brings new labels.
         kind: "classification" or "regression".
         notes: what was decided while reading the data.
     """
@@ -129,7 +136,7 @@ class Stream(Sequence[StreamTask]):
                 raise InputError(
                     f"task {task.name!r} has too few rows to set some aside for validation"
                 )
-            # One order for all tasks: permuted tasks share their rows, and must hold out the same ones.
+            # One order for all, since permuted tasks must hold out the same shared rows.
             order = torch.randperm(
                 len(task.train), generator=torch.Generator().manual_seed(derive_seed(seed))
             )

@@ -20,7 +20,8 @@ def score(prediction: Prediction, y: Any) -> tuple[dict[str, float], Array]:
     """The metrics that suit the prediction, and its calibration bins. `nll` is in nats a row."""
     nll = -float(prediction.log_prob(y).double().mean())
     if prediction.probs is None:
-        mean, std = prediction.mean.cpu().numpy(), prediction.std.cpu().numpy()
+        mean = prediction.mean.cpu().numpy()
+        std = prediction.std.cpu().numpy()
         return {"rmse": rmse(mean, y), "nll": nll}, interval_bins(mean, std, y)
     probs = prediction.probs.cpu().numpy()
     return {"accuracy": accuracy(probs, y), "nll": nll, "ece": ece(probs, y)}, confidence_bins(
@@ -38,26 +39,36 @@ def rmse(mean: ArrayLike, y: ArrayLike) -> float:
 
 
 def ece(probs: ArrayLike, y: ArrayLike, bins: int = BINS) -> float:
-    """Expected calibration error of the top label (Guo et al., 2017): Σ_b (n_b / N) · |accuracy_b − confidence_b|."""
+    """Expected calibration error of the top label (Guo et al., 2017).
+
+    ECE = Σ_b (n_b / N) · |accuracy_b − confidence_b|
+    """
     rows, expected, observed = confidence_bins(probs, y, bins).T
     return float(np.abs(observed - expected).sum() / rows.sum())
 
 
 def confidence_bins(probs: ArrayLike, y: ArrayLike, bins: int = BINS) -> Array:
-    """(bins, 3): the rows whose confidence lies in (b/bins, (b+1)/bins], and how many should be and are right.
+    """(bins, 3): each bin's rows, and how many of them should be and are right.
+
+    Bin b holds the confidences in (b/bins, (b+1)/bins].
 
     These are sums, so the bins of several tasks or seeds add.
     """
-    confidence, right = _flat(np.max(probs, -1)), np.argmax(probs, -1).ravel() == _flat(y)
+    confidence = _flat(np.max(probs, -1))
+    right = np.argmax(probs, -1).ravel() == _flat(y)
     index = np.clip(np.ceil(confidence * bins).astype(int) - 1, 0, bins - 1)
     return np.stack([np.bincount(index, weights, bins) for weights in (None, confidence, right)], 1)
 
 
 def interval_bins(mean: ArrayLike, std: ArrayLike, y: ArrayLike) -> Array:
-    """(9, 3): for a normal's central 10%, …, 90% intervals, the rows, and how many should be and are inside."""
+    """(9, 3): the rows, and how many should be and are inside each interval.
+
+    The intervals are a normal's central 10%, …, 90%.
+    """
     from scipy.special import ndtri
 
-    levels, gaps = np.arange(1, 10) / 10, np.abs(_flat(y) - _flat(mean))
+    levels = np.arange(1, 10) / 10
+    gaps = np.abs(_flat(y) - _flat(mean))
     inside = gaps[:, None] <= _flat(std)[:, None] * ndtri((1 + levels) / 2)
     return np.stack([np.full(9, len(gaps)), len(gaps) * levels, inside.sum(0)], 1)
 
@@ -65,7 +76,8 @@ def interval_bins(mean: ArrayLike, std: ArrayLike, y: ArrayLike) -> Array:
 def forgetting(matrix: ArrayLike) -> float:
     """mean over j < T of [max over j ≤ i < T of R_ij] − R_Tj (Chaudhry et al., 2018).
 
-    R_ij is the score on task j after task i, higher being better, and T is the last task. NaN for one task.
+    R_ij is the score on task j after task i, higher being better, and T is the last task. NaN for
+    one task.
     """
     scores = np.asarray(matrix, float)
     drops = [scores[task:-1, task].max() - scores[-1, task] for task in range(len(scores) - 1)]

@@ -32,8 +32,8 @@ class Subspaces:
     """OWM's state for each layer, named by its weight, after each task.
 
     Attributes:
-        frame: `layer`, `task`, `inputs` (D, with the bias), `alpha`, `free` (tr(αP)/D, from 1 down to 0),
-            `protected` (directions in which αP < ½) and `drift` (see `subspaces`).
+        frame: `layer`, `task`, `inputs` (D, with the bias), `alpha`, `free` (tr(αP)/D, from 1 down
+            to 0), `protected` (directions in which αP < ½) and `drift` (see `subspaces`).
         spectra: {(layer, task): Φ's eigenvalues, largest first}.
         bases: {(layer, task): (D, protected) orthonormal columns that span the protected subspace}.
     """
@@ -54,13 +54,17 @@ def subspaces(
 ) -> Subspaces:
     """Diagnose an OWM learner, or a list with its `snapshot()` after each task.
 
-    With the `tasks` that it learnt (a stream, or (x, y[, head]) tuples), `drift` is measured too: ‖ΔW·a‖ / ‖W·a‖
-    over the earlier tasks' inputs a to the layer, where ΔW is the change since the snapshot before.
+    With the `tasks` that it learnt (a stream, or (x, y[, head]) tuples), `drift` is measured too:
+    ‖ΔW·a‖ / ‖W·a‖ over the earlier tasks' inputs a to the layer, where ΔW is the change since the
+    snapshot before.
     """
-    rows, spectra, bases = [], {}, {}
+    rows = []
+    spectra = {}
+    bases = {}
     before: Learner | None = None
     for index, learner in as_snapshots(history).items():
-        model, posterior = learner.model, learner.carried
+        model = learner.model
+        posterior = learner.carried
         if not (
             isinstance(model, ModuleModel) and isinstance(posterior, Gaussian) and posterior.state
         ):
@@ -75,7 +79,8 @@ def subspaces(
             )
             passed = alpha / values.clamp_min(alpha)  # the eigenvalues of αP
             protected = passed < 0.5
-            spectra[layer.weight, index], bases[layer.weight, index] = values, vectors[:, protected]
+            spectra[layer.weight, index] = values
+            bases[layer.weight, index] = vectors[:, protected]
             figures = (float(passed.mean()), int(protected.sum()), drifts.get(layer, torch.nan))
             rows.append((layer.weight, index, len(values), alpha, *figures))
         before = learner
@@ -105,7 +110,10 @@ def _drifts(
 
 
 def spectrum(result: Subspaces) -> Figure:
-    """Φ's eigenvalues over α in each layer, darker for later tasks. Directions above the line are protected."""
+    """Φ's eigenvalues over α in each layer, darker for later tasks.
+
+    Directions above the line are protected.
+    """
     layers = result.frame.groupby("layer", sort=False)
     figure, axes = style.figure(1, len(layers), (3.2 * len(layers), 3), sharey=True)
     for axis, (layer, rows) in zip(axes, layers, strict=True):

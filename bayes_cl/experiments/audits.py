@@ -27,8 +27,10 @@ from bayes_cl.task import Task, as_task, count_rows
 
 FORMAT = 1
 USUAL_SCHEMES = ("vcl", "vcl:covariance=full", "laplace", "adf", "smc")
-_HEADER, _OUTPUTS = "audit.json", ("audit.csv", "references.csv", "report.html")
-_MOST_WORK = 20_000_000  # rows × values; a gradient takes about that many operations, and NUTS some 50,000 of them
+_HEADER = "audit.json"
+_OUTPUTS = ("audit.csv", "references.csv", "report.html")
+# Rows × values; a gradient takes about that many operations, and NUTS some 50,000 of them.
+_MOST_WORK = 20_000_000
 
 
 def audit(
@@ -44,18 +46,22 @@ def audit(
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
 ) -> Audit:
-    """After each task, set each scheme's posterior against the closed form, or else NUTS, on all the data so far.
+    """After each task, set each scheme's posterior against the truth on all the data so far.
+
+    The truth is the closed form, or else NUTS.
 
     Args:
         model: from `from_numpyro`, `from_pyro` or `from_module`, with at most 1,000 values.
-        schemes: a list of schemes or of specs such as "vcl:covariance=full", or a dict that names them.
+        schemes: a list of schemes or of specs such as "vcl:covariance=full", or a dict that names
+            them.
         tasks: a stream, or a list of (x, y) or (x, y, head).
         coreset: a coreset or its spec, for each scheme.
-        predictions_only: ignore the parameters, as symmetric weights require. By default, only for a
-            non-linear module; set it for a network that is written as a program.
+        predictions_only: ignore the parameters, as symmetric weights require. By default, only for
+            a non-linear module; set it for a network that is written as a program.
         orders: how many task orders to try: the given one, its reverse, and then random ones.
         chains: of NUTS.
-        draws: kept from each chain. By default 1,000 for NumPyro, and 400 for Pyro's slower sampler.
+        draws: kept from each chain. By default 1,000 for NumPyro, and 400 for Pyro's slower
+            sampler.
         seed: decides every random choice.
         out: a folder for audit.csv, references.csv and report.html.
     """
@@ -84,11 +90,11 @@ class AuditPlan:
         require_count(orders=orders, chains=chains, draws=draws)
         if chains < 2 or (draws or 20) < 20:
             raise InputError("R-hat needs 2 or more chains of 20 or more draws")
-        self.model, self.arms = model, name_arms(schemes, coreset, None)
+        self.model = model
+        self.arms = name_arms(schemes, coreset, None)
         for name, arm in self.arms.items():
-            Learner(
-                model, arm.scheme, arm.coreset
-            )  # refuses what is not a model, a scheme or a coreset
+            # Refuses what is not a model, a scheme or a coreset.
+            Learner(model, arm.scheme, arm.coreset)
             if name == EXACT or arm.model is not None:
                 raise InputError(
                     f"{name}: an audit has one model, and keeps the name {EXACT!r} for the truth"
@@ -102,11 +108,13 @@ class AuditPlan:
         self.probes = (
             [model.prepare(test) for _, test in pairs if test] if self.held_out else self.tasks
         )
-        size, rows = model.layout(self.tasks).size, count_rows(self.tasks)
+        size = model.layout(self.tasks).size
+        rows = count_rows(self.tasks)
         if size > SMALL or size * rows > _MOST_WORK:
             raise InputError(
-                f"{size:,} values and {rows:,} rows are too many for a reference by NUTS: the limits are {SMALL:,} "
-                f"values and {_MOST_WORK:,} values × rows; audit a smaller model, fewer rows, or a layer with select="
+                f"{size:,} values and {rows:,} rows are too many for a reference by NUTS: the "
+                f"limits are {SMALL:,} values and {_MOST_WORK:,} values × rows; audit a smaller "
+                "model, fewer rows, or a layer with select="
             )
         if predictions_only is None:
             predictions_only = isinstance(model, ModuleModel) and not model.is_linear(self.tasks)
@@ -174,9 +182,8 @@ class AuditPlan:
                 same = False
             if not same:
                 raise InputError(f"{folder} holds a different experiment; choose another folder")
-        folder.mkdir(
-            parents=True, exist_ok=True
-        )  # so that a path that cannot be written fails before the work
+        # A path that cannot be written fails before the work.
+        folder.mkdir(parents=True, exist_ok=True)
 
 
 def _read(index: int, task: Any) -> tuple[Task, Task | None]:
@@ -185,9 +192,11 @@ def _read(index: int, task: Any) -> tuple[Task, Task | None]:
         return as_task(*task), None
     if not (hasattr(task, "x") and hasattr(task, "y")):
         raise InputError(
-            f"task {index} must be (x, y) or (x, y, head), or have x and y, not {type(task).__name__}"
+            f"task {index} must be (x, y) or (x, y, head), or have x and y, "
+            f"not {type(task).__name__}"
         )
-    head, tested = getattr(task, "head", None), len(getattr(task, "test_y", ())) > 0
+    head = getattr(task, "head", None)
+    tested = len(getattr(task, "test_y", ())) > 0
     return as_task(task.x, task.y, head), as_task(
         task.test_x, task.test_y, head
     ) if tested else None

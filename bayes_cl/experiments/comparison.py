@@ -54,20 +54,28 @@ def compare(
     progress: bool = True,
     command: str | None = None,
 ) -> Results:
-    """Run each scheme on the stream under each seed. A run that fails is recorded, and the others finish.
+    """Run each scheme on the stream under each seed.
+
+    A run that fails is recorded, and the others finish.
 
     Args:
         data: a stream from `bayes_cl.data`, or the name of a standard one.
-        schemes: schemes, specs such as "laplace:covariance=kronecker", or `Arm`s; or a dict that names them.
-        model: a `Network` (the default), a model, a module, a Pyro or NumPyro program, a factory, or "file.py:name".
+        schemes: schemes, specs such as "laplace:covariance=kronecker", or `Arm`s; or a dict that
+            names them.
+        model: a `Network` (the default), a model, a module, a Pyro or NumPyro program, a factory,
+            or "file.py:name".
         coreset: a coreset or its spec, for each arm that has none of its own.
-        seeds: how many, from 0; or which. A seed decides the first weights, and all that the learner draws.
-        orders: how many task orders, the stream's own and then random ones; or the orders themselves.
-        validation: score on this fraction of the training rows, held out, and leave the test rows unread.
-        evaluate: after "each" task, or only after the "last", which is cheaper but measures no forgetting.
+        seeds: how many, from 0; or which. A seed decides the first weights, and all that the
+            learner draws.
+        orders: how many task orders, the stream's own and then random ones; or the orders
+            themselves.
+        validation: score on this fraction of the training rows, held out, and leave the test rows
+            unread.
+        evaluate: after "each" task, or only after the "last", which is cheaper but measures no
+            forgetting.
         device: a torch device.
-        out: a folder for results.csv, report.html and checkpoints. The same call goes on where it stopped,
-            and more seeds or schemes can be added.
+        out: a folder for results.csv, report.html and checkpoints. The same call goes on where it
+            stopped, and more seeds or schemes can be added.
         workers: runs at a time, each in its own process; None for as many as the cores allow.
         threads: for each run.
         scheduler: the address of a Dask scheduler, to use in place of local workers.
@@ -84,7 +92,7 @@ def compare(
 
 
 class Comparison:
-    """A checked experiment: everything that decides the figures, and nothing about where they are computed."""
+    """A checked experiment: all that decides the figures, but not where they are computed."""
 
     def __init__(
         self,
@@ -109,7 +117,8 @@ class Comparison:
         self.stream = stream = stream if validation is None else stream.validation(validation)
         if empty := [task.name for task in stream if not len(task.test)]:
             raise InputError(f"task {empty[0]!r} has no test rows to score")
-        self.seeds, orders = _seeds(seeds), _orders(orders, stream)
+        self.seeds = _seeds(seeds)
+        orders = _orders(orders, stream)
         if (count := len(self.arms) * len(self.seeds) * len(orders)) > MOST_RUNS:
             raise InputError(f"that would be {count:,} runs, and the limit is {MOST_RUNS:,}")
         self.config: dict[str, Any] = {
@@ -123,7 +132,7 @@ class Comparison:
         }
 
     def usual_folder(self) -> Path:
-        """The same for the same experiment and libraries, whatever the seeds, and another for any other."""
+        """A folder that only this experiment with these libraries has, whatever the seeds."""
         digest = configuration.digest([self.config | {"seeds": None}, configuration.versions()])
         return Path("results", f"{Path(self.stream.name).stem}-{digest[:6]}")
 
@@ -137,7 +146,8 @@ class Comparison:
         command: str | None = None,
     ) -> Results:
         require_count(workers=workers, threads=threads)
-        versions, place = configuration.versions(), (workers, threads, scheduler, progress)
+        versions = configuration.versions()
+        place = (workers, threads, scheduler, progress)
         if out is None:
             return Results(self.config, self._finish(None, *place), versions, command)
         folder = Folder(Path(out).expanduser().resolve())
@@ -163,12 +173,12 @@ class Comparison:
         settings = config["evaluate"], config["device"], threads, folder
         jobs = [
             Job(Run(*run.key), self.arms[run.scheme], config["orders"][run.order], *settings)
-            for run in sorted(
-                runs, key=lambda run: (run.seed, run.order)
-            )  # whatever ends first is already paired
+            # Whatever ends first is already paired.
+            for run in sorted(runs, key=lambda run: (run.seed, run.order))
             if not run.finished
         ]
-        latest, bars = {run.key: run for run in runs}, Bars(runs, len(self.stream), progress)
+        latest = {run.key: run for run in runs}
+        bars = Bars(runs, len(self.stream), progress)
         with bars.display, closing(self._perform(jobs, workers, scheduler, bars)) as ticks:
             for ended in ticks:
                 for run in ended:
@@ -181,7 +191,8 @@ class Comparison:
         if not any(run.finished for run in latest.values()):
             first = next(iter(latest.values()))
             error = InputError(
-                f"{first.scheme} failed{', as did all the others' * (len(self.arms) > 1)}: {first.error}"
+                f"{first.scheme} "
+                f"failed{', as did all the others' * (len(self.arms) > 1)}: {first.error}"
             )
             error.add_note(first.traceback or "")
             raise error
@@ -206,7 +217,8 @@ class Comparison:
                 ]
 
     def _describe_arms(self, device: str) -> dict[str, Any]:
-        models, described = {}, {}
+        models = {}
+        described = {}
         for name, arm in self.arms.items():
             if id(arm.model) not in models:
                 model = build_model(arm.model, self.stream, 0, device)
@@ -240,7 +252,8 @@ def _orders(orders: Orders, stream: Stream) -> list[list[int]]:
         listed = [list(map(int, order)) for order in orders if isinstance(order, Iterable)]
         if not listed or len(set(map(tuple, listed))) < len(orders):
             raise InputError(
-                "orders must be a count, or a list of different task orders such as [[0, 1], [1, 0]]"
+                "orders must be a count, or a list of different task "
+                "orders such as [[0, 1], [1, 0]]"
             )
         for order in listed:
             stream.reordered(order)
@@ -250,10 +263,9 @@ def _orders(orders: Orders, stream: Stream) -> list[list[int]]:
         raise InputError(
             f"{len(stream)} tasks can be run in at most {most:,} orders, not {orders:,}"
         )
-    generator, found = (
-        np.random.RandomState(0),
-        {tuple(range(len(stream))): None},
-    )  # its stream never changes
+    # RandomState's stream is the same in every version of NumPy.
+    generator = np.random.RandomState(0)
+    found = {tuple(range(len(stream))): None}
     while len(found) < orders:
         found[tuple(generator.permutation(len(stream)).tolist())] = None
     return [list(order) for order in found]

@@ -1,4 +1,7 @@
-"""Small problems for the audit. Each is made from a fixed seed, and shows one way for a posterior to go wrong."""
+"""Small problems for the audit.
+
+Each is made from a fixed seed, and shows one way for a posterior to go wrong.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +48,10 @@ def linear() -> Problem:
         x = random.normal(2.7 + 0.2 * task, 0.35, (count, 1))
         return x, random.normal(1 + 0.5 * x[:, 0], 0.5)
 
-    about = "Linear regression on an input that is not centred, so that intercept and slope are strongly correlated."
+    about = (
+        "Linear regression on an input that is not centred, so that intercept and "
+        "slope are strongly correlated."
+    )
     return Problem(from_numpyro(model), _stream("linear", rows, 4, 16), about)
 
 
@@ -53,17 +59,18 @@ def logistic() -> Problem:
     """The first posteriors are skewed, and what a Gaussian loses of them is inherited."""
 
     def model(x: Any, y: Any = None) -> None:
-        alpha, beta = (
-            numpyro.sample("alpha", dist.Normal(0, 3)),
-            numpyro.sample("beta", _normals(3, 2)),
-        )
+        alpha = numpyro.sample("alpha", dist.Normal(0, 3))
+        beta = numpyro.sample("beta", _normals(3, 2))
         _observe(dist.Bernoulli(logits=alpha + x @ beta), y)
 
     def rows(random: np.random.Generator, task: int, count: int) -> tuple[Any, Any]:
         x = random.normal([task - 1.5, 1.0 * task - 0.5], 0.8, (count, 2))
         return x, random.logistic(size=count) < 1.5 + x @ [2.5, -2.0]
 
-    about = "Logistic regression under covariate shift: the inputs drift from task to task, and the boundary stays."
+    about = (
+        "Logistic regression under covariate shift: the inputs drift from task to "
+        "task, and the boundary stays."
+    )
     return Problem(from_numpyro(model), _stream("logistic", rows, 4, 16), about)
 
 
@@ -72,10 +79,8 @@ def hierarchical() -> Problem:
     effects = np.array([1.6, -0.4, 0.9, 2.2, -1.3, 0.3, 1.1, -0.6])
 
     def model(x: Any, y: Any = None) -> None:
-        mu, tau = (
-            numpyro.sample("mu", dist.Normal(0, 2)),
-            numpyro.sample("tau", dist.HalfNormal(1.5)),
-        )
+        mu = numpyro.sample("mu", dist.Normal(0, 2))
+        tau = numpyro.sample("tau", dist.HalfNormal(1.5))
         _observe(dist.Normal(mu + tau * numpyro.sample("z", _normals(1, len(effects)))[x], 1.5), y)
 
     def rows(random: np.random.Generator, task: int, count: int) -> tuple[Any, Any]:
@@ -97,7 +102,10 @@ def bimodal() -> Problem:
         x = random.normal(0, [0.45, 0.35 * (task > 1)], (count, 2))
         return x, random.normal(x[:, 0] - x[:, 1] + 0.5, 1.0)
 
-    about = "y ~ Normal(w²x₀ + wx₁ + b, 1). In the first two tasks x₁ is zero, so w and −w fit equally well."
+    about = (
+        "y ~ Normal(w²x₀ + wx₁ + b, 1). In the first two tasks x₁ is zero, "
+        "so w and −w fit equally well."
+    )
     return Problem(from_numpyro(model), _stream("bimodal", rows, 4, 16), about)
 
 
@@ -118,7 +126,10 @@ def network() -> Problem:
         x = random.uniform(1.5 * task - 1.9, 1.5 * task - 1.1, (count, 1))
         return x, random.normal(np.sin(2 * x[:, 0]), 0.3)
 
-    about = f"A network of {units} tanh units on a sine curve, whose inputs arrive region by region, left to right."
+    about = (
+        f"A network of {units} tanh units on a sine curve, whose inputs arrive region "
+        "by region, left to right."
+    )
     return Problem(
         from_numpyro(model), _stream("network", rows, 3, 12), about, predictions_only=True
     )
@@ -135,7 +146,8 @@ def load(name: str) -> Problem:
 
 def regression(stream: Stream) -> Problem:
     """The usual model for data that come without one. Its priors suit standardised columns."""
-    inputs, outputs = math.prod(stream.input_shape), max(task.outputs for task in stream)
+    inputs = math.prod(stream.input_shape)
+    outputs = max(task.outputs for task in stream)
     columns: Sequence[str] = getattr(stream, "columns", ()) if inputs <= _MOST_NAMED_WEIGHTS else ()
     classifies = stream.kind == "classification"
     shape = (outputs - 1,) if classifies and outputs > 2 else ()

@@ -68,7 +68,10 @@ def reproduce(
     device: str = "cpu",
     command: str | None = None,
 ) -> Reproduction:
-    """Run a preset, or `only` some of its rows. With `out`, the same call goes on where it stopped."""
+    """Run a preset, or `only` some of its rows.
+
+    With `out`, the same call goes on where it stopped.
+    """
     require_choice("experiment", name, *PRESETS)
     preset = PRESETS[name]
     for row in only or ():

@@ -26,8 +26,8 @@ class Results:
     """What `compare` found. Summaries use finished runs only.
 
     Attributes:
-        config: "data" (its name, scenario, kind, task names, notes, …), "arms" (each scheme's full settings,
-            coreset and model, by name), "seeds", "orders", "evaluate" and "validation".
+        config: "data" (its name, scenario, kind, task names, notes, …), "arms" (each scheme's full
+            settings, coreset and model, by name), "seeds", "orders", "evaluate" and "validation".
         runs: in the order of the arms, then by seed.
         versions: of Python and of the libraries.
         command: the command line that made them, if one did.
@@ -77,14 +77,16 @@ class Results:
     @property
     def caption(self) -> str:
         """What the figures are figures of."""
-        config, data = self.config, self.config["data"]
+        config = self.config
+        data = self.config["data"]
         orders = f" × {len(config['orders'])} task orders" if len(config["orders"]) > 1 else ""
         runs = f"mean ± standard error over {_count(len(config['seeds']), 'paired seed')}{orders}"
         if len(config["seeds"]) == 1 and not orders:
             runs = "one seed"
         return (
-            f"{data['name']}: {data['kind']}, {self.scenario}-incremental, {_count(len(data['tasks']), 'task')}. "
-            f"On {'validation' if config['validation'] else 'test'} rows after the last task; {runs}."
+            f"{data['name']}: {data['kind']}, {self.scenario}-incremental, "
+            f"{_count(len(data['tasks']), 'task')}. On "
+            f"{'validation' if config['validation'] else 'test'} rows after the last task; {runs}."
         )
 
     @property
@@ -96,13 +98,17 @@ class Results:
             for message in messages + ([f"failed: {run.error}"] if run.error else []):
                 found.setdefault((run.scheme, message), set()).add(run.seed)
         return [
-            f"{scheme} (seed{'s' * (len(seeds) > 1)} {', '.join(map(str, sorted(seeds)))}) {message}"
+            f"{scheme} (seed{'s' * (len(seeds) > 1)} "
+            f"{', '.join(map(str, sorted(seeds)))}) {message}"
             for (scheme, message), seeds in found.items()
         ]
 
     @property
     def frame(self) -> pd.DataFrame:
-        """The rows of results.csv. Tasks count from 0, as they were met; `order` is there if there are several."""
+        """The rows of results.csv.
+
+        Tasks count from 0, as they were met; `order` is there if there are several.
+        """
         rows = [
             (run.scheme, run.seed, after, task, metric, value, run.order)
             for run in self.runs
@@ -158,7 +164,8 @@ class Results:
 
     def table(self) -> pd.DataFrame:
         """The summary as text, for reading."""
-        summary, percent = self.summary(), "accuracy" in self.metrics
+        summary = self.summary()
+        percent = "accuracy" in self.metrics
         styles = {
             "accuracy": ("accuracy %", 100, ".1f"),
             "rmse": ("RMSE", 1, ".4g"),
@@ -181,17 +188,20 @@ class Results:
         return pd.DataFrame(table)
 
     def matrices(self, scheme: str, metric: str | None = None) -> Array:
-        """(runs, after task, task), with NaN where nothing was evaluated. By default of the leading metric."""
+        """(runs, after task, task), with NaN where nothing was evaluated.
+
+        By default of the leading metric.
+        """
         require_choice("metric", metric, None, *self.metrics)
         tasks = len(self.config["data"]["tasks"])
         found = [run.matrix(metric or self.metrics[0]) for run in self.finished(scheme)]
         return np.reshape(found, (-1, tasks, tasks))
 
     def reliability(self) -> pd.DataFrame:
-        """scheme, rows, expected, observed: calibration after the last task, over all tasks and runs.
+        """scheme, rows, expected, observed: the final calibration over all tasks and runs.
 
-        For classifiers, each confidence bin's mean confidence and accuracy. For regression, the nominal and
-        the true coverage of central intervals.
+        For classifiers, each confidence bin's mean confidence and accuracy. For regression, the
+        nominal and the true coverage of central intervals.
         """
         rows = [
             (scheme, int(count), expected / count, observed / count)
@@ -203,7 +213,10 @@ class Results:
         return pd.DataFrame(rows, columns=["scheme", "rows", "expected", "observed"])
 
     def contraction(self) -> pd.DataFrame:
-        """scheme, seed, after_task, site, low, median, high: quantiles of posterior sds. Site "all" pools them."""
+        """scheme, seed, after_task, site, low, median, high: quantiles of posterior sds.
+
+        Site "all" pools them.
+        """
         rows = [
             (run.scheme, run.seed, after, site, *quantiles)
             for run in self.finished()

@@ -1,4 +1,7 @@
-"""A grid of settings: each scheme's best is chosen on validation rows, and only that one meets the test rows."""
+"""A grid of settings, chosen among on validation rows.
+
+Only the best of each scheme meets the test rows.
+"""
 
 from __future__ import annotations
 
@@ -56,11 +59,9 @@ def sweep(
     """
     plan = read_sweep(Path(path))
     with chdir(Path(path).parent):  # paths in the file are relative to it
-        stream, model, groups = (
-            open_stream(**plan.data.model_dump()),
-            _model(plan.model),
-            _candidates(plan),
-        )
+        stream = open_stream(**plan.data.model_dump())
+        model = _model(plan.model)
+        groups = _candidates(plan)
     metrics = ("accuracy", "nll", "ece") if stream.kind == "classification" else ("rmse", "nll")
     if (metric := plan.select or metrics[0]) not in metrics:
         raise InputError(
@@ -97,7 +98,8 @@ def _model(section: ModelSection) -> Any:
     settings = section.model_dump(exclude_none=True, exclude={"source"})
     if section.source and settings:
         raise InputError(
-            f"model.{next(iter(settings))} describes the built-in network, so it cannot go with a source"
+            f"model.{next(iter(settings))} describes the built-in network, so "
+            "it cannot go with a source"
         )
     return own_code.load(section.source) if section.source else Network(**settings)
 
@@ -115,10 +117,12 @@ def _candidates(plan: SweepFile) -> dict[str, dict[str, Arm]]:
         }
         if not 0 < (count := math.prod(map(len, grid.values()))) <= MOST_RUNS:
             raise InputError(
-                f"schemes.{spec} has {count:,} combinations of settings; it needs 1 to {MOST_RUNS:,}"
+                f"schemes.{spec} has {count:,} combinations of settings; "
+                f"it needs 1 to {MOST_RUNS:,}"
             )
         coreset = specs.parse_coreset(memory)
-        ending, arms = f"+{memory}" if coreset else "", {}
+        ending = f"+{memory}" if coreset else ""
+        arms = {}
         for values in itertools.product(*grid.values()):
             choice = dict(zip(grid, values, strict=True))
             scheme = specs.parse_scheme(spec, choice)
@@ -132,7 +136,7 @@ def _candidates(plan: SweepFile) -> dict[str, dict[str, Arm]]:
 
 
 def _select(validation: Results, groups: dict[str, dict[str, Arm]], metric: str) -> pd.DataFrame:
-    """A candidate with a failed run is never chosen, since its mean would be over its luckier seeds."""
+    """A candidate with a failed run is never chosen, since its mean would cover luckier seeds."""
     summary = validation.summary()
     if metric not in summary:
         raise InputError(
@@ -156,5 +160,6 @@ def _require_same_choice(folder: Folder, chosen: dict[str, Arm]) -> None:
     tested = folder.header()["config"]["arms"] if folder.holds_experiment() else ()
     if dropped := [name for name in tested if name not in chosen]:
         raise InputError(
-            f"{folder.path} holds {dropped[0]}, which is no longer chosen; move that folder and run again"
+            f"{folder.path} holds {dropped[0]}, which is no longer chosen; move "
+            "that folder and run again"
         )

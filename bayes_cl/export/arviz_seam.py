@@ -33,7 +33,10 @@ def assemble(groups: Mapping[str, Any]) -> Any:
 
 
 def rhat(chains: ArrayLike) -> NDArray[np.float64]:
-    """(chains, draws, …) → (…): rank-normalised split R-hat. It means something for Markov chains only."""
+    """(chains, draws, …) → (…): rank-normalised split R-hat.
+
+    It means something for Markov chains only.
+    """
     return _statistic(arviz().rhat, chains)
 
 
@@ -55,9 +58,8 @@ def pareto_k(log_ratios: ArrayLike) -> float:
         return math.inf
     ratios = np.maximum(ratios - ratios.max(), -700)  # exp must not underflow
     tail = math.ceil(min(len(ratios) / 5, 3 * math.sqrt(len(ratios))))
-    if (
-        np.sort(ratios)[-tail - 1] > -1e-2
-    ):  # what is left is rounding error, to which any k̂ might be fitted
+    # What is left is rounding error, to which any k̂ might be fitted.
+    if np.sort(ratios)[-tail - 1] > -1e-2:
         return -math.inf
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -66,9 +68,8 @@ def pareto_k(log_ratios: ArrayLike) -> float:
         else:
             from arviz_stats.base import array_stats
 
-            k = float(
-                array_stats.psislw(-ratios)[1]
-            )  # this one takes log-likelihoods, and negates them
+            # This one takes log-likelihoods, and negates them.
+            k = float(array_stats.psislw(-ratios)[1])
     return math.inf if math.isnan(k) else k
 
 

@@ -24,7 +24,7 @@ RESERVED = ("chain", "draw", "task", "row")
 
 @dataclass(frozen=True)
 class Selection:
-    """What is exported: each site's axes by name, and for each axis the indices that are kept, and their labels."""
+    """What is exported: the names of each site's axes, and each axis's kept indices and labels."""
 
     dims: dict[str, list[str]]
     indices: dict[str, np.ndarray]
@@ -72,7 +72,8 @@ def select(
         names[site] = [own] if isinstance(own, str) else list(own)
         if len(set(names[site])) != len(names[site]) or len(names[site]) != len(shapes[site]):
             raise InputError(
-                f"{site} has shape {shapes[site]}, so dims must give it {len(shapes[site])} distinct names"
+                f"{site} has shape {shapes[site]}, so dims must give it "
+                f"{len(shapes[site])} distinct names"
             )
     sizes: dict[str, int] = {}
     for site, shape in shapes.items():
@@ -81,7 +82,8 @@ def select(
                 raise InputError(f"dimension {dim!r} has size {sizes[dim]}, but {size} in {site}")
     if clash := [dim for dim in sizes if dim in RESERVED or dim in shapes]:
         raise InputError(
-            f"{clash[0]!r} cannot name a dimension, since it names something else; rename it with dims="
+            f"{clash[0]!r} cannot name a dimension, since it names something "
+            "else; rename it with dims="
         )
     for dim in (*units, *coords):
         if dim not in sizes:
@@ -100,7 +102,7 @@ def select(
 
 
 def _network_dims(model: ModuleModel, templates: Sequence[Task]) -> dict[str, list[str]]:
-    """A hidden layer's rows and its readers' columns share a name, so choosing a unit chooses both."""
+    """A hidden layer's rows and its readers' columns share a name, so a unit selects both."""
     weights = {
         site: value
         for template in templates

@@ -21,12 +21,14 @@ _VALUES_AT_ONCE = 2**23
 def chunks(
     model: Model, posterior: Posterior, templates: Sequence[Task], count: int, seed: int
 ) -> Iterator[tuple[slice, Sites]]:
-    """`count` equally weighted draws, in parts. Sites that the posterior has not met yet come from their prior."""
+    """`count` equally weighted draws, in parts.
+
+    Sites that the posterior has not met yet come from their prior.
+    """
     step = max(1, _VALUES_AT_ONCE // model.layout(templates).size)
     if isinstance(posterior, Particles):
-        with seeded(
-            seed
-        ):  # one systematic pass, so that each particle's share is its weight to within 1/count
+        # One systematic pass, so that each particle's share is its weight to within 1/count.
+        with seeded(seed):
             indices = systematic_resample(posterior.weights, count)[torch.randperm(count)]
     for start in range(0, count, step):
         part = slice(start, min(start + step, count))
@@ -76,7 +78,10 @@ def log_likelihood(model: Model, theta: Sites, tasks: Sequence[Task]) -> Tensor:
 
 
 def log_ratio(model: Model, posterior: Gaussian, theta: Sites, tasks: Sequence[Task]) -> Tensor:
-    """(S,): log p(θ, D) − log q(θ). Sites that q lacks were drawn from their prior, which cancels."""
+    """(S,): log p(θ, D) − log q(θ).
+
+    Sites that q lacks were drawn from their prior, which cancels.
+    """
     rows = model.chunk_size(count_draws(theta))
     fit = sum(
         model.log_likelihood(theta, batch).double().sum(1)

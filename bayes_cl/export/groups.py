@@ -44,17 +44,20 @@ def to_arviz(
     coords: Mapping[str, Any] | None = None,
     max_gib: float = 2.0,
 ) -> Any:
-    """An `InferenceData` under ArviZ 0.23, or a `DataTree` under 1.x, with one chain of equally weighted draws.
+    """An `InferenceData` under ArviZ 0.23, or a `DataTree` under 1.x.
+
+    It has one chain of equally weighted draws.
 
     Args:
         learner: a learner, or a list of `learner.snapshot()`s, which adds the dimension `task`.
-        x: inputs, for the predictive groups. Or a list of tasks that each have `x`, `y` and `head`, such as a stream.
+        x: inputs, for the predictive groups. Or a list of tasks that each have `x`, `y` and `head`,
+            such as a stream.
         y: their targets, for `observed_data`.
         head: their head, if the model has heads.
         draws: how many, of the posterior and of the prior.
         log_likelihood: add the pointwise log-likelihood, which `az.loo` and `az.compare` need.
-        pareto_k: judge a Gaussian by importance sampling. The rows must be all that the learner has seen;
-            a history needs them as a list of its tasks.
+        pareto_k: judge a Gaussian by importance sampling. The rows must be all that the learner has
+            seen; a history needs them as a list of its tasks.
         sites: names, prefixes or globs of the sites to keep.
         units: {dimension: indices or a slice} to keep, such as `{"unit_0": [3, 17]}`.
         dims: {site: names of its axes}. A network's layers have names already.
@@ -63,9 +66,11 @@ def to_arviz(
     """
     require_count(draws=draws)
     require_positive(max_gib=max_gib)
-    snapshots, history = as_snapshots(learner), isinstance(learner, Sequence)
+    snapshots = as_snapshots(learner)
+    history = isinstance(learner, Sequence)
     last = snapshots[max(snapshots)]
-    model, templates = last.model, [last.template(own) for own in last.heads]
+    model = last.model
+    templates = [last.template(own) for own in last.heads]
     tasks, labelled = _read(last, x, y, head)
     if (log_likelihood or pareto_k) and not labelled:
         raise InputError("log_likelihood and pareto_k need rows: give x and y, or a list of tasks")
@@ -116,7 +121,7 @@ def to_arviz(
 
 
 class _Arrays:
-    """{group: {variable: (1, draws, snapshots, …)}}, filled in place so that nothing is held twice."""
+    """{group: {variable: (1, draws, snapshots, …)}}, filled in place to hold nothing twice."""
 
     def __init__(self, draws: int, snapshots: int) -> None:
         self.shape = (1, draws, snapshots)
@@ -124,7 +129,8 @@ class _Arrays:
         self.facts: dict[str, list[Any]] = {}
 
     def put(self, group: str, name: str, part: slice, slot: int, values: Tensor) -> None:
-        array, own = values.cpu().numpy(), self.groups.setdefault(group, {})
+        array = values.cpu().numpy()
+        own = self.groups.setdefault(group, {})
         if name not in own:
             own[name] = np.empty(self.shape + array.shape[1:], array.dtype)
         own[name][0, part, slot] = array
@@ -163,8 +169,9 @@ class _Plan:
         if sum(sizes.values()) > max_gib:
             listed = ", ".join(f"{name} {size:.3g}" for name, size in sizes.items())
             raise InputError(
-                f"this export would take {sum(sizes.values()):.3g} GiB ({listed}), over max_gib={max_gib:g}; "
-                "choose sites= or units=, take fewer draws or rows, or raise max_gib"
+                f"this export would take {sum(sizes.values()):.3g} GiB ({listed}), "
+                f"over max_gib={max_gib:g}; choose sites= or units=, take fewer draws "
+                "or rows, or raise max_gib"
             )
 
     def fill(
@@ -176,7 +183,8 @@ class _Plan:
         seed: int,
         pointwise: bool,
     ) -> None:
-        model, tasks = self.model, self.tasks
+        model = self.model
+        tasks = self.tasks
         for part, theta in chunks(model, posterior, self.templates, self.draws, seed):
             with seeded(derive_seed(seed, "observations", part.start)):
                 for site, values in self.selection.pick(
@@ -207,7 +215,10 @@ class _Plan:
         k = arviz_seam.pareto_k(arrays.groups["sample_stats"]["log_ratio"][0, :, slot])
         arrays.note(pareto_k=k)
         if k > _RELIABLE_K:
-            message = f"Pareto k̂ is {k:.2f}, above {_RELIABLE_K}: the Gaussian misses mass that the posterior has"
+            message = (
+                f"Pareto k̂ is {k:.2f}, above {_RELIABLE_K}: the Gaussian misses "
+                "mass that the posterior has"
+            )
             warnings.warn(message, InferenceWarning, stacklevel=4)
 
     def datasets(self, arrays: _Arrays, after: list[int] | None) -> dict[str, Any]:
@@ -245,7 +256,8 @@ def _read(learner: LearnerLike, x: Any, y: Any, head: Head) -> tuple[list[Task],
             )
         tasks = [as_task(task.x, task.y, learner.template(task.head).head) for task in x]
     elif y is None:
-        template, x = learner.template(head), as_rows(x, "x")
+        template = learner.template(head)
+        x = as_rows(x, "x")
         return [
             learner.prepare(
                 Task(x, template.y[:1].expand(len(x), *template.y.shape[1:]), template.head)
@@ -256,7 +268,8 @@ def _read(learner: LearnerLike, x: Any, y: Any, head: Head) -> tuple[list[Task],
     tasks = [learner.prepare(task) for task in tasks]
     if len({(task.x.shape[1:], task.y.shape[1:]) for task in tasks}) > 1:
         raise InputError(
-            "the tasks' rows differ in shape, so they cannot share one export; give one head at a time"
+            "the tasks' rows differ in shape, so they cannot share one "
+            "export; give one head at a time"
         )
     return tasks, True
 

@@ -17,7 +17,7 @@ from bayes_cl.task import Task
 
 @dataclass(frozen=True)
 class Hidden:
-    """A layer of `size` units (or channels), each of which feeds its own columns of every reader's weight."""
+    """A layer of `size` units or channels, each feeding its own columns of every reader."""
 
     layer: Layer
     size: int
@@ -35,8 +35,9 @@ class Hidden:
 def hidden_layers(model: ModuleModel, templates: Sequence[Task]) -> list[Hidden]:
     """In the order of the forward pass, with the readers of every head.
 
-    A layer is left out if its units have no weights of their own to leave by: if something mixes them before
-    the next Bayesian layer, as LayerNorm does, or adds them to others, as a residual connection does.
+    A layer is left out if its units have no weights of their own to leave by: if something mixes
+    them before the next Bayesian layer, as LayerNorm does, or adds them to others, as a residual
+    connection does.
     """
     found: dict[Layer, Hidden] = {}
     refused: set[Layer] = set()
@@ -99,11 +100,16 @@ def _probe(model: ModuleModel, template: Task) -> dict[Layer, Hidden | None]:
 
 
 def _keeps_apart(layer: Layer, outputs: Tensor, reader: Layer, inputs: Tensor) -> bool:
-    """Whether the j-th run of the reader's columns depends on unit j alone. Any two units differ in some bit."""
-    size, columns = len(_units_first(layer, outputs)), _units_first(reader, inputs)
+    """Whether the j-th run of the reader's columns depends on unit j alone.
+
+    Any two units differ in some bit.
+    """
+    size = len(_units_first(layer, outputs))
+    columns = _units_first(reader, inputs)
     if len(columns) % size:
         return False
-    runs, index = columns.reshape(size, -1), torch.arange(size, device=outputs.device)
+    runs = columns.reshape(size, -1)
+    index = torch.arange(size, device=outputs.device)
     for bit in range(size.bit_length()):
         for chosen in (index >> bit & 1 == 0, index >> bit & 1 == 1):
             (slope,) = torch.autograd.grad(

@@ -27,7 +27,10 @@ def test_help_loads_no_heavy_library():
 
 
 def test_it_prints_a_table_and_writes_results_with_their_configuration(tmp_path, capsys):
-    line = "compare --schemes joint:epochs=2 laplace:epochs=2 --seeds 2 --tasks 2 --hidden 5 4 --workers 1"
+    line = (
+        "compare --schemes joint:epochs=2 laplace:epochs=2 --seeds 2 --tasks "
+        "2 --hidden 5 4 --workers 1"
+    )
     assert main(line.split()) == 0
     printed = capsys.readouterr().out
     for words in (
@@ -50,7 +53,10 @@ def test_it_prints_a_table_and_writes_results_with_their_configuration(tmp_path,
 
 def test_a_failed_run_fails_the_command_after_the_others_have_finished(tmp_path, capsys):
     own_file(tmp_path)
-    line = "compare line.csv --target y --tasks 2 --schemes mine.py:Broken laplace --hidden 0 --seeds 1 --workers 1"
+    line = (
+        "compare line.csv --target y --tasks 2 --schemes mine.py:Broken laplace "
+        "--hidden 0 --seeds 1 --workers 1"
+    )
     assert main([*line.split(), "--out", "out"]) == 1
     printed = capsys.readouterr()
     assert "RMSE" in printed.out and "ZeroDivisionError" in printed.out

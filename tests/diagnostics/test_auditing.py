@@ -185,11 +185,12 @@ SKEWED = [
 def test_nuts_and_its_evidence_match_quadrature_within_their_floors_and_clear_smc():
     result = bcl.audit(SQUARES, ["laplace", "smc"], SKEWED, orders=1)
     assert result.references.trusted.all()
+    # The step starts from a Gaussian.
     assert result.references.method.tolist() == [
         "NUTS",
         "NUTS",
         "closed form",
-    ]  # the step starts from a Gaussian
+    ]
     grid, (x, y) = np.linspace(-6, 14, 8001), map(np.concatenate, zip(*SKEWED, strict=True))
     density = stats.gumbel_r.pdf(grid) * stats.norm(np.outer(grid, x[:, 1])).pdf(y).prod(1)
     mean = np.average(grid, weights=density)
@@ -211,9 +212,8 @@ def test_nuts_and_its_evidence_match_quadrature_within_their_floors_and_clear_sm
 
 
 def test_a_broken_reference_is_flagged_and_never_used(tmp_path):
-    apart = [
-        (np.array([[9.0, 0.0]] * 2), np.array([4.0, 4.0]))
-    ]  # two modes, with a wall of 16 nats between
+    # Two modes, with a wall of 16 nats between.
+    apart = [(np.array([[9.0, 0.0]] * 2), np.array([4.0, 4.0]))]
     with pytest.warns(bcl.InferenceWarning, match="failed its checks.*R-hat"):
         result = bcl.audit(SQUARES, ["laplace"], apart, out=tmp_path)
     assert not result.references.trusted.any()

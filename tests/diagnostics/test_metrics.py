@@ -33,9 +33,8 @@ def test_accuracy_ece_and_rmse_equal_values_worked_on_paper():
     probs, y = [[0.9, 0.1], [0.1, 0.9], [0.62, 0.38], [0.0, 1.0]], [0, 0, 0, 1]
     assert metrics.accuracy(probs, y) == 0.75
     assert metrics.ece(probs, y) == pytest.approx((2 * 0.4 + 0.38 + 0) / 4)
-    assert metrics.rmse([[1.0], [5.0]], [4.0, 1.0]) == pytest.approx(
-        math.sqrt(12.5)
-    )  # no broadcasting
+    # No broadcasting.
+    assert metrics.rmse([[1.0], [5.0]], [4.0, 1.0]) == pytest.approx(math.sqrt(12.5))
 
 
 def test_intervals_of_a_calibrated_normal_have_their_coverage():

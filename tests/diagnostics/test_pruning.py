@@ -26,7 +26,10 @@ def run():
 
 
 def killed(module, dead):
-    """Random means; but for each (layer, reader, units), incoming weights at the prior and outgoing ones at zero."""
+    """Random means, except in each (layer, reader, units).
+
+    There, incoming weights are at the prior and outgoing ones at zero.
+    """
     means = {name: torch.randn_like(value) for name, value in module.named_parameters()}
     for layer, reader, units in dead:
         outgoing = means[f"{reader}.weight"]

@@ -66,9 +66,8 @@ def test_class_incremental_prediction_never_receives_the_task(monkeypatch):
     monkeypatch.setattr(bcl.Learner, "predict", watched)
     results = compare(blobs("class"), {"finetune": bcl.FineTune(epochs=10, batch_size=8, lr=0.05)})
     assert set(asked) == {(None, 6)}
-    assert (
-        results.summary().loc["finetune", "accuracy"] < 0.5
-    )  # told the task, it could not fall below a half
+    # Told the task, it could not fall below a half.
+    assert results.summary().loc["finetune", "accuracy"] < 0.5
     assert "class-incremental" in repr(results)
     assert results.summary().loc["finetune", ["scenario", "prediction"]].tolist() == [
         "class",

@@ -57,9 +57,8 @@ def test_the_test_rows_have_no_say_in_the_choice(tmp_path):
     before = bcl.sweep(path, progress=False)
     table = pd.read_csv(tmp_path / "line.csv")
     for task in bcl.data.table(table, "y", "site"):
-        table.loc[task.test.rows.numpy(), "y"] = (
-            1000 - table["y"]
-        )  # there, the fit that learns least is best
+        # there, the fit that learns least is best.
+        table.loc[task.test.rows.numpy(), "y"] = 1000 - table["y"]
     table.to_csv(tmp_path / "line.csv", index=False)
     after = bcl.sweep(path, progress=False)
     assert after.selection.equals(before.selection)

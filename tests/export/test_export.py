@@ -17,9 +17,8 @@ from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
 
 with seeded(0):
-    X = torch.randn(40, 1, dtype=torch.float64) + 0.05 * torch.randn(
-        40, 2, dtype=torch.float64
-    )  # nearly collinear
+    # Nearly collinear.
+    X = torch.randn(40, 1, dtype=torch.float64) + 0.05 * torch.randn(40, 2, dtype=torch.float64)
     Y = X.sum(1) + 0.5 * torch.randn(40, dtype=torch.float64)
 COVARIANCE = torch.linalg.inv(torch.eye(2) + X.T @ X / 0.25)
 MEAN = COVARIANCE @ X.T @ Y / 0.25
@@ -78,9 +77,8 @@ def test_loo_equals_exact_leave_one_out_and_compare_prefers_the_true_noise(expor
     wide = linear(bcl.Laplace(covariance="full"), noise=3.0).to_arviz(X, Y, log_likelihood=True)
     table = arviz().compare({"wide": wide, "true": exported})
     assert list(table.index) == ["true", "wide"]
-    assert table.filter(regex="^elpd(_loo)?$").iloc[0, 0] == pytest.approx(
-        truth, abs=0.5
-    )  # ArviZ 1.x rounds it
+    # ArviZ 1.x rounds it.
+    assert table.filter(regex="^elpd(_loo)?$").iloc[0, 0] == pytest.approx(truth, abs=0.5)
 
 
 def test_a_history_works_in_arviz_and_survives_netcdf(tmp_path):
@@ -190,9 +188,8 @@ def test_a_narrow_guide_gets_no_rhat_and_is_flagged_by_pareto_k(exported):
     with pytest.warns(bcl.InferenceWarning, match="Pareto"):
         narrow = linear(Given(mean_field)).to_arviz(X, Y, draws=4000, pareto_k=True)
     assert narrow["posterior"].attrs["pareto_k"] > 0.7 > exported["posterior"].attrs["pareto_k"]
-    assert (
-        narrow["posterior"].sizes["chain"] == 1
-    )  # cut into several, the draws would earn an R-hat of 1.00
+    # Cut into several, the draws would earn an R-hat of 1.00.
+    assert narrow["posterior"].sizes["chain"] == 1
     assert arviz().summary(narrow, round_to="none")["r_hat"].isna().all()
     evidence = stats.multivariate_normal.logpdf(Y, cov=X @ X.T + 0.25 * torch.eye(40))
     np.testing.assert_allclose(exported["sample_stats"]["log_ratio"], evidence, atol=1e-4)

@@ -1,4 +1,4 @@
-"""Any posterior, a reference's too, in the one form in which they are compared: equally weighted draws."""
+"""Any posterior, a reference's too, as equally weighted draws, in which form they are compared."""
 
 from __future__ import annotations
 
@@ -26,13 +26,17 @@ class Forecasts(NamedTuple):
     mean: Array
     square: Array  # of the mean
     noise: Array
-    probs: Array  # each row's class probabilities, over the number of rows; no columns unless it classifies
+    # Each row's class probabilities, over the number of rows; no columns unless it classifies.
+    probs: Array
     density: Array  # of each row's own target
 
 
 @dataclass(frozen=True, eq=False)
 class Belief:
-    """Draws in unconstrained space (S, size) and in the model's own (S, values), and their forecasts."""
+    """Draws and their forecasts.
+
+    `theta` (S, size) is in unconstrained space, and `values` (S, values) in the model's own.
+    """
 
     theta: Array
     values: Array
@@ -64,7 +68,10 @@ class Evaluator:
     """The sites of the tasks seen so far, and the rows on which predictions are compared."""
 
     def __init__(self, model: Model, seen: Sequence[Task], probes: Sequence[Task]) -> None:
-        self.model, self.seen, self.probes, self.layout = model, seen, probes, model.layout(seen)
+        self.model = model
+        self.seen = seen
+        self.probes = probes
+        self.layout = model.layout(seen)
         self.like = model.initial(Gaussian(), seen)[next(iter(self.layout))]
         self.shapes = {
             name: value.shape[1:]
@@ -87,10 +94,8 @@ class Evaluator:
         parts = []
         for probe in self.probes:
             if method == "sampled":
-                moments, log_density = (
-                    self.model.moments(theta, probe),
-                    self.model.log_likelihood(theta, probe),
-                )
+                moments = self.model.moments(theta, probe)
+                log_density = self.model.log_likelihood(theta, probe)
             else:
                 one = predict(self.model, posterior, probe, method, DRAWS)
                 probs = None if one.probs is None else one.probs[None]
@@ -122,9 +127,11 @@ class Evaluator:
             isinstance(posterior, Particles)
             and (posterior.log_weights == posterior.log_weights[0]).all()
         ):
-            count, theta = len(posterior), posterior.take(torch.arange(len(posterior)))
+            count = len(posterior)
+            theta = posterior.take(torch.arange(len(posterior)))
         else:
-            count, theta = DRAWS, posterior.sample(DRAWS)
+            count = DRAWS
+            theta = posterior.sample(DRAWS)
         return self.layout.flatten(self.model.sample_prior(theta, self.seen, count))
 
 
@@ -132,7 +139,8 @@ class Evaluator:
 def _sobol_normals(size: int) -> Tensor:
     """Quasi-random normal draws with exactly zero mean and unit covariance.
 
-    A Gaussian is then judged with next to no noise of its own, and two equal Gaussians give equal draws.
+    A Gaussian is then judged with next to no noise of its own, and two equal Gaussians give equal
+    draws.
     """
     uniform = torch.quasirandom.SobolEngine(size, scramble=True, seed=0).draw(
         DRAWS // 2, dtype=torch.float64
@@ -161,8 +169,6 @@ def _forecasts(parts: Sequence[tuple[Moments, Tensor]]) -> Forecasts:
         if len(probs) == len(every)
         else mean[:, :0]
     )
-    noise, log_density = (
-        joined([moments.noise for moments in every]),
-        joined([density for _, density in parts]),
-    )
+    noise = joined([moments.noise for moments in every])
+    log_density = joined([density for _, density in parts])
     return Forecasts(mean, mean**2 + spread, noise, shares, np.exp(log_density))

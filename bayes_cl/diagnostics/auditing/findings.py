@@ -1,4 +1,7 @@
-"""An audit's figures in words. An error is named only if it is large enough to matter and well clear of noise."""
+"""An audit's figures in words.
+
+An error is named only if it is large enough to matter and well clear of noise.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +41,8 @@ class Traits(NamedTuple):
 
 
 def truth_finding(rows: pd.DataFrame, references: pd.DataFrame, held_out: bool) -> str:
-    trusted, flagged = references[references.trusted], references[~references.trusted]
+    trusted = references[references.trusted]
+    flagged = references[~references.trusted]
     sentences = []
     if len(chains := trusted[trusted.method == "NUTS"]):
         sentences.append(
@@ -49,13 +53,14 @@ def truth_finding(rows: pd.DataFrame, references: pd.DataFrame, held_out: bool) 
         sentences.append(f"The truth is in closed form after {_tasks(closed)}.")
     if len(flagged):
         sentences.append(
-            f"The reference failed its checks after {_tasks(flagged)} ({flagged.problem.iloc[-1]}), "
-            "so nothing is compared with it there."
+            f"The reference failed its checks after {_tasks(flagged)} "
+            f"({flagged.problem.iloc[-1]}), so nothing is compared with it there."
         )
     if len(fall := _notable(rows[rows.metric == "forgetting"].tail(1))) and fall.value.iloc[0] > 0:
         sentences.append(
-            f"Even the exact posterior forgets: by task {fall.after_task.iloc[0]} the log density of earlier tasks "
-            f"has fallen by {fall.value.iloc[0]:.2f} nats a row. That is the model, not the inference."
+            f"Even the exact posterior forgets: by task {fall.after_task.iloc[0]} the log density "
+            f"of earlier tasks has fallen by {fall.value.iloc[0]:.2f} nats a row. That is the "
+            "model, not the inference."
         )
         sentences += ["Those are training rows, so part of the fall is a loss of overfitting."] * (
             not held_out
@@ -76,7 +81,8 @@ def scheme_finding(
     if task is None:
         sentences.append("There is no trusted reference, so its error is unknown.")
     else:
-        now, limits = rows[rows.after_task == task], exact[exact.after_task == task]
+        now = rows[rows.after_task == task]
+        limits = exact[exact.after_task == task]
         errors = _errors(now, limits, traits, predictions_only)
         sentences += [f"After task {task}, {errors[0][0].lower()}{errors[0][1:]}", *errors[1:]]
         sentences += _worse_before(
@@ -86,7 +92,8 @@ def scheme_finding(
             now[(now.source == "total") & (now.metric == "log_evidence_error")]
         ).iterrows():
             sentences.append(
-                f"Its log evidence ({row.subject}) is {abs(row.value):.1f} too {_high_or_low(row.value)}."
+                f"Its log evidence ({row.subject}) is {abs(row.value):.1f} too "
+                f"{_high_or_low(row.value)}."
             )
     if len(moved := _notable(rows[rows.source == "order"])):
         row = moved.sort_values(["metric", "value"], ascending=[True, False]).iloc[0]
@@ -101,8 +108,9 @@ def scheme_finding(
     steps = rows[(rows.metric == "pareto_k") & (rows.source == "step") & (rows.value > MOST_K)]
     if len(steps) and not predictions_only:  # no Gaussian covers the symmetric modes of a network
         sentences.append(
-            f"Pareto k̂ against the {steps.subject.iloc[0]} is above {MOST_K} at {_tasks(steps)} "
-            f"(up to {steps.value.max():.2f}): that target has mass where this Gaussian has too little."
+            f"Pareto k̂ against the {steps.subject.iloc[0]} is above {MOST_K} at "
+            f"{_tasks(steps)} (up to {steps.value.max():.2f}): that target has mass where "
+            "this Gaussian has too little."
         )
         measured = rows[
             (rows.metric == "distance")
@@ -146,7 +154,10 @@ def _all_clear(rows: pd.DataFrame, metric: str) -> str:
         return "Its error cannot be measured, since the predictions have no finite variance."
     row = rows[rows.metric == metric].iloc[0]
     unit = "reference sd" if metric == "distance" else "(Hellinger)"
-    figures = f"its distance from the truth is {row.value:.2g} {unit}, and the floor is {row.noise_floor:.2g}"
+    figures = (
+        f"its distance from the truth is {row.value:.2g} {unit}, and the "
+        f"floor is {row.noise_floor:.2g}"
+    )
     if (_sizes(rows) <= rows.noise_floor).all():
         return f"It is at the noise floor: {figures}."
     return f"No error is both large enough to matter and clear of noise: {figures}."
@@ -163,15 +174,20 @@ def _statement(row: Any) -> str:
         "mean_error": f"The mean of {row.subject} is {_amount(row)} too {_high_or_low(row.value)}",
         "prediction_error": f"The predicted means are off by {_amount(row)}",
         "correlation_error": f"The correlation of {row.subject} is off by {_amount(row)}",
-        "distance": f"Its shape is wrong: no mean or sd is clearly off, but its distance is {_amount(row)}",
-        "prediction_distance": f"The predictions are at a Hellinger distance of {_amount(row)} from the truth's",
+        "distance": (
+            f"Its shape is wrong: no mean or sd is clearly off, but its distance is {_amount(row)}"
+        ),
+        "prediction_distance": (
+            f"The predictions are at a Hellinger distance of {_amount(row)} from the truth's"
+        ),
     }[row.metric]
 
 
 def _amount(row: Any, unit: bool = True) -> str:
     if row.metric in RATIOS:
         factor = max(row.value, 1 / row.value) if row.value else math.inf
-        return f"{factor:.{2 if factor < 2 else 1 if factor < 10 else 0}f}×"
+        decimals = int(factor < 2) + int(factor < 10)
+        return f"{factor:.{decimals}f}×"
     in_sds = unit and row.metric in ("mean_error", "prediction_error", "distance")
     return f"{abs(row.value):.2f}" + " reference sd" * in_sds
 
@@ -190,13 +206,19 @@ def _cause(row: Any, rows: pd.DataFrame, limits: pd.DataFrame, traits: Traits) -
     if share["family"] > 0.5 and _is_mean_field(row, limits, traits):
         return f"; most of it is the mean-field family ({batch})."
     if share["family"] > 0.5 and not (traits.row_by_row and row.after_task):
-        return f"; most of it is the limit of this family and its way of fitting, not the sequence ({batch})."
+        return (
+            "; most of it is the limit of this family and its way of fitting, "
+            f"not the sequence ({batch})."
+        )
     lead = "" if traits.row_by_row else f"; it comes from learning in sequence ({batch})"
     if "step" not in parts or "inherited" not in parts:
         return f"{lead}."
     step, inherited = (_amount(parts[source], unit=False) for source in ("step", "inherited"))
     if min(share["step"], share["inherited"]) > max(share["step"], share["inherited"]) / 2:
-        blame = f"from both this step's projection ({step}) and error inherited from earlier ones ({inherited})"
+        blame = (
+            f"from both this step's projection ({step}) and error inherited from "
+            f"earlier ones ({inherited})"
+        )
     elif share["step"] > share["inherited"]:
         blame = f"mostly from this step's projection ({step}; inherited: {inherited})"
     else:
@@ -223,7 +245,8 @@ def _worse_before(rows: pd.DataFrame, task: int, metric: str) -> list[str]:
     totals = rows[(rows.source == "total") & (rows.metric == metric)]
     earlier = _notable(totals[totals.value > 2 * totals[totals.after_task == task].value.max()])
     return [
-        f"It was further from the truth after task {row.after_task}, at a distance of {_amount(row)}."
+        f"It was further from the truth after task {row.after_task}, at a "
+        f"distance of {_amount(row)}."
         for row in earlier.head(1).itertuples()
     ]
 
@@ -231,9 +254,8 @@ def _worse_before(rows: pd.DataFrame, task: int, metric: str) -> list[str]:
 def _signed(row: Any) -> float:
     if row.metric in RATIOS:
         return math.log(row.value) if row.value else -math.inf
-    return (
-        abs(row.value) if row.metric == "correlation_error" else row.value
-    )  # each source has its own worst pair
+    # Each source has its own worst pair.
+    return abs(row.value) if row.metric == "correlation_error" else row.value
 
 
 def _sizes(rows: pd.DataFrame) -> Any:
@@ -242,7 +264,8 @@ def _sizes(rows: pd.DataFrame) -> Any:
 
 def _notable(rows: pd.DataFrame) -> pd.DataFrame:
     """The rows that deserve a sentence, the worst first."""
-    sizes, least = _sizes(rows), rows.metric.map(MATTERS).to_numpy(float)
+    sizes = _sizes(rows)
+    least = rows.metric.map(MATTERS).to_numpy(float)
     ranked = rows.assign(severity=sizes / least)[
         (sizes > least) & (sizes > _CLEAR * rows.noise_floor.to_numpy(float))
     ]

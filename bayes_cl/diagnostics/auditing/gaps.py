@@ -23,7 +23,10 @@ class Row(NamedTuple):
 
 @np.errstate(all="ignore")
 def gaps(found: Summary, expected: Summary, parameters: bool) -> Gaps:
-    """Each metric of `found` against `expected`; zero if they agree. Those of the weights only if `parameters`."""
+    """Each metric of `found` against `expected`; zero if they agree.
+
+    Those of the weights only if `parameters`.
+    """
     result = _prediction_gaps(found.forecast, expected.forecast)
     if parameters:
         sd = spread(expected.values)
@@ -37,7 +40,10 @@ def gaps(found: Summary, expected: Summary, parameters: bool) -> Gaps:
 
 
 def spread(draws: Array) -> Array:
-    """Each column's sd; NaN for a constant, such as the corner of a correlation matrix, which is then left out."""
+    """Each column's sd.
+
+    A constant, such as the corner of a correlation matrix, gets NaN and is then left out.
+    """
     sd = draws.std(0)
     return np.where(sd > 1e-12 * np.abs(draws[0]), sd, np.nan)
 
@@ -50,9 +56,12 @@ def correlation(draws: Array) -> Array:
 
 
 def distance(one: Array, other: Array, units: Array) -> Array:
-    """The largest 1-D Wasserstein distance, in the sds of `units`, along a parameter or a principal axis of `units`.
+    """The largest 1-D Wasserstein distance along a parameter or a principal axis of `units`.
 
-    It sees shifts, widths, correlations and shapes, and one bad direction is not diluted by many good ones.
+    It is measured in the sds of `units`.
+
+    It sees shifts, widths, correlations and shapes, and one bad direction is not diluted by many
+    good ones.
     """
     variances, vectors = np.linalg.eigh(correlation(units))
     axes = np.concatenate(
@@ -66,7 +75,10 @@ def distance(one: Array, other: Array, units: Array) -> Array:
 
 
 def hellinger(one: Forecasts, other: Forecasts) -> Array:
-    """Root mean square over rows: between class probabilities, or else Gaussians with the predictive moments."""
+    """The root mean square over rows of the Hellinger distance.
+
+    It is between class probabilities, or else between Gaussians with the predictive moments.
+    """
     if one.probs.size:
         return np.sqrt(np.square(np.sqrt(one.probs) - np.sqrt(other.probs)).sum() / 2)
     first, second = (_model_variance(forecast) + forecast.noise for forecast in (one, other))
@@ -83,9 +95,8 @@ def _model_variance(forecast: Forecasts) -> Array:
 
 def _prediction_gaps(found: Forecasts, expected: Forecasts) -> Gaps:
     variance = _model_variance(expected)
-    unsure = (
-        variance > 1e-13 * expected.square
-    )  # rows that no parameter affects have no sd to measure in
+    # Rows that no parameter affects have no sd to measure in.
+    unsure = variance > 1e-13 * expected.square
     total = variance[unsure].sum()
     return {
         "prediction_distance": hellinger(found, expected),
@@ -98,15 +109,17 @@ def floor(replicates: Iterable[Gaps]) -> Gaps:
     """The mean size of each metric under noise alone, plus 3 sds: about its 99th percentile."""
     replicates = list(replicates)
     sizes = {name: np.abs([replicate[name] for replicate in replicates]) for name in replicates[0]}
-    if (
-        "correlation_error" in sizes
-    ):  # only the worst pair is reported, so its floor is that of the worst
+    # Only the worst pair is reported, so its floor is that of the worst.
+    if "correlation_error" in sizes:
         sizes["correlation_error"] = sizes["correlation_error"].max((1, 2))
     return {name: size.mean(0) + 3 * size.std(0) for name, size in sizes.items()}
 
 
 def rows(found: Gaps, floors: Sequence[Gaps], least: float, names: Sequence[str]) -> list[Row]:
-    """`found` as it is reported. Independent floors add in squares, with `least` for rounding error."""
+    """`found` as it is reported.
+
+    Independent floors add in squares, with `least` for rounding error.
+    """
     result = []
     for metric, values in found.items():
         noise = np.sqrt(sum((part[metric] ** 2 for part in floors), least**2))
@@ -116,10 +129,8 @@ def rows(found: Gaps, floors: Sequence[Gaps], least: float, names: Sequence[str]
                 continue
             first, second = np.triu_indices(len(names), 1)
             worst = np.abs(values[first, second]).argmax()
-            values, subjects = (
-                values[first[worst], second[worst]],
-                [f"{names[first[worst]]} and {names[second[worst]]}"],
-            )
+            values = values[first[worst], second[worst]]
+            subjects = [f"{names[first[worst]]} and {names[second[worst]]}"]
         values = np.exp(values) if metric in RATIOS else values
         result += [
             Row(metric, subject, float(value), float(bound))

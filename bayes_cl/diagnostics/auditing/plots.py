@@ -26,7 +26,10 @@ _MASSES = (0.95, 0.5)
 
 
 def audit_errors(audit: Audit) -> Figure:
-    """The distance against the task, with a panel for each source of error. Grey is the least noise floor."""
+    """The distance against the task, with a panel for each source of error.
+
+    Grey is the least noise floor.
+    """
     rows = audit.frame[audit.frame.metric == audit.metric]
     figure, axes = style.figure(1, len(_SOURCES), size=(10, 3.4), sharex=True, sharey=True)
     for axis, (source, title) in zip(axes, _SOURCES.items(), strict=True):
@@ -49,7 +52,10 @@ def audit_errors(audit: Audit) -> Figure:
 
 
 def audit_pareto(audit: Audit) -> Figure:
-    """Pareto k̂ against the task, for each of its two targets. Values below −0.5 or above 2 are drawn there."""
+    """Pareto k̂ against the task, for each of its two targets.
+
+    Values below −0.5 or above 2 are drawn there.
+    """
     rows = audit.frame[audit.frame.metric == "pareto_k"]
     rows = rows.assign(value=rows.value.clip(-0.5, 2))
     figure, axes = style.figure(1, 2, size=(8, 3.4), sharex=True, sharey=True)
@@ -70,8 +76,10 @@ def audit_contours(
 
     Args:
         audit: from `bayes_cl.audit`.
-        parameters: two names, such as "beta[0]". By default the worst fitted, and its closest correlate.
-        tasks: a row of panels after each of these. By default the first, the last, and the one with the worst error.
+        parameters: two names, such as "beta[0]". By default the worst fitted, and its closest
+            correlate.
+        tasks: a row of panels after each of these. By default the first, the last, and the one with
+            the worst error.
     """
     if audit.predictions_only:
         raise InputError(
@@ -96,10 +104,8 @@ def audit_contours(
                 axis.contour(*_density(draws), colors=style.colour(name), linewidths=1.3)
             axis.set_xlabel(style.plain(pair[0]))
         clouds = [audit.sketches[name, task].draws[pair] for name in (EXACT, *audit.schemes)]
-        low, high = (
-            np.min([c.quantile(0.01) for c in clouds], 0),
-            np.max([c.quantile(0.99) for c in clouds], 0),
-        )
+        low = np.min([c.quantile(0.01) for c in clouds], 0)
+        high = np.max([c.quantile(0.99) for c in clouds], 0)
         low, high = low - (high - low) / 8, high + (high - low) / 8
         row[0].set(
             xlim=(low[0], high[0]),
@@ -110,7 +116,7 @@ def audit_contours(
 
 
 def audit_curves(audit: Audit, tasks: Sequence[int] | None = None) -> Figure:
-    """For a model of one input: each scheme's predicted mean ± 2 model sds over the truth's, in grey."""
+    """For a model of one input: each scheme's mean ± 2 model sds, over the truth's in grey."""
     tasks = _tasks(audit, tasks)
     if not audit.has_curves:
         raise InputError("curves need a model with one real input and no heads")
@@ -175,15 +181,19 @@ def _telling_pair(audit: Audit, task: int) -> list[str]:
 
 
 def _density(draws: Array) -> tuple[Array, Array, Array, Array]:
-    """x, y, a kernel density estimate, and its levels. The grid follows the cloud, so thin ridges are resolved."""
+    """x, y, a kernel density estimate, and its levels.
+
+    The grid follows the cloud, so thin ridges are resolved.
+    """
     from scipy.ndimage import gaussian_filter
 
-    centre, (variances, vectors) = draws.mean(0), np.linalg.eigh(np.corrcoef(draws.T))
+    centre = draws.mean(0)
+    (variances, vectors) = np.linalg.eigh(np.corrcoef(draws.T))
     root = draws.std(0)[:, None] * vectors * np.sqrt(variances.clip(1e-12))
-    edges, width = np.linspace(-5, 5, 101), 0.8 * len(draws) ** (-1 / 6)
-    white = np.linalg.solve(root, (draws - centre).T) * np.sqrt(
-        1 - width**2
-    )  # so that smoothing adds no variance
+    edges = np.linspace(-5, 5, 101)
+    width = 0.8 * len(draws) ** (-1 / 6)
+    # So that smoothing adds no variance.
+    white = np.linalg.solve(root, (draws - centre).T) * np.sqrt(1 - width**2)
     density = gaussian_filter(
         np.histogram2d(white[0], white[1], edges)[0], width / (edges[1] - edges[0])
     ) / len(draws)

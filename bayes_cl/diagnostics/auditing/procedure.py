@@ -33,12 +33,17 @@ from bayes_cl.schemes import ADF, Info, Scheme
 from bayes_cl.task import Task, merge_by_head
 
 _PROBE_ROWS = 256
-_WHOLE, _STEP = "all the data so far", "previous posterior × new likelihood"  # the two targets
+# The two targets.
+_WHOLE = "all the data so far"
+_STEP = "previous posterior × new likelihood"
 
 
 @dataclass
 class Auditor:
-    """One audit of prepared `tasks`. Predictions are compared on rows of `probes`, which has a task for each."""
+    """One audit of prepared `tasks`.
+
+    Predictions are compared on rows of `probes`, which has a task for each.
+    """
 
     model: Model
     tasks: Sequence[Task]
@@ -81,17 +86,16 @@ class Auditor:
                 with seeded(derive_seed(self.seed, "orders")):
                     self._reorder(name, learners[-1], truth, evaluator)
         traits = {name: _traits(runs.get(name), self._remarks.get(name, [])) for name in schemes}
-        frame, references = (
-            pd.DataFrame(self._rows, columns=COLUMNS),
-            pd.DataFrame(self._references),
-        )
+        frame = pd.DataFrame(self._rows, columns=COLUMNS)
+        references = pd.DataFrame(self._references)
         return Audit(frame, references, not self.parameters, self.held_out, traits, self._sketches)
 
     def _learn_all(
         self, schemes: Mapping[str, tuple[Scheme, Coreset | None]]
     ) -> dict[str, list[Learner]]:
         """Each scheme's learner after each task. One that fails is left out, unless all do."""
-        runs, errors = {}, []
+        runs = {}
+        errors = []
         for name, (scheme, coreset) in schemes.items():
             self.progress(f"running {name}")
             try:
@@ -101,10 +105,10 @@ class Auditor:
                 self._remarks[name] = [str(error)]
         if not runs:
             raise errors[0]
-        like = next(iter(runs.values()))[
-            -1
-        ].prepare  # every task in the dtype and shapes of the first
-        self.tasks, self.probes = list(map(like, self.tasks)), list(map(like, self.probes))
+        # Every task in the dtype and shapes of the first.
+        like = next(iter(runs.values()))[-1].prepare
+        self.tasks = list(map(like, self.tasks))
+        self.probes = list(map(like, self.probes))
         return runs
 
     def _reference(self, name: str, index: int, target: Target, evaluator: Evaluator) -> Reference:
@@ -149,7 +153,8 @@ class Auditor:
     def _audit_step(
         self, name: str, learners: list[Learner], index: int, truth: Reference, evaluator: Evaluator
     ) -> None:
-        learner, before = learners[index], learners[index - 1] if index else None
+        learner = learners[index]
+        before = learners[index - 1] if index else None
         posterior, method = _predictive_posterior(learner)
         belief = evaluator.belief(posterior, method)
         self._sketch(name, index, evaluator, posterior, method, belief)
@@ -168,14 +173,11 @@ class Auditor:
         )
 
         prior = before.carried if before else Gaussian()
-        if isinstance(posterior, Gaussian) and isinstance(
-            prior, Gaussian
-        ):  # particles have no density
+        # Particles have no density.
+        if isinstance(posterior, Gaussian) and isinstance(prior, Gaussian):
             fresh = merge_by_head([*(before.memory if before else ()), self.tasks[index]])
-            step, whole = (
-                Target(self.model, prior, fresh),
-                Target(self.model, Gaussian(), evaluator.seen),
-            )
+            step = Target(self.model, prior, fresh)
+            whole = Target(self.model, Gaussian(), evaluator.seen)
             theta = posterior.sample(DRAWS)
             self._record(name, index, "step", _pareto(posterior, theta, step, _STEP))
             self._record(name, index, "total", _pareto(posterior, theta, whole, _WHOLE))
@@ -218,7 +220,10 @@ class Auditor:
         evaluator: Evaluator,
         own: list[gaps.Gaps] | None = None,
     ) -> list[Row]:
-        """Nothing if the reference is flagged. `own` is the noise of the belief, if it is a reference too."""
+        """Nothing if the reference is flagged.
+
+        `own` is the noise of the belief, if it is a reference too.
+        """
         if expected.checks.problem:
             return []
         if own is None:
@@ -229,7 +234,8 @@ class Auditor:
 
     def _reorder(self, name: str, learner: Learner, truth: Reference, evaluator: Evaluator) -> None:
         """The floor is twice what a change of seed alone does, in the given order."""
-        last, given = len(self.tasks) - 1, evaluator.belief(*_predictive_posterior(learner)).summary
+        last = len(self.tasks) - 1
+        given = evaluator.belief(*_predictive_posterior(learner)).summary
 
         def rerun(order: Iterable[int]) -> tuple[Belief, gaps.Gaps]:
             again = Learner(
@@ -246,7 +252,8 @@ class Auditor:
         try:
             noise = {metric: 2 * value for metric, value in rerun(range(last + 1))[1].items()}
             for order in _other_orders(last + 1, self.orders - 1, self.seed):
-                (belief, moved), label = rerun(order), " ".join(map(str, order))
+                (belief, moved) = rerun(order)
+                label = " ".join(map(str, order))
                 errors = [
                     row for row in self._compare(truth, belief, evaluator) if row.metric in moved
                 ]
@@ -263,7 +270,10 @@ class Auditor:
     def _forgetting(
         self, name: str, index: int, evaluator: Evaluator, densities: list[Array]
     ) -> list[Row]:
-        """The mean fall in earlier tasks' log density since each was learnt. `densities[1:]` give its noise."""
+        """The mean fall in earlier tasks' log density since each was learnt.
+
+        `densities[1:]` give its noise.
+        """
         heads = {probe.head for probe in evaluator.probes}
         owners = np.concatenate(
             [[t] * len(probe) for t, probe in enumerate(self.probes) if probe.head in heads]
@@ -292,11 +302,13 @@ class Auditor:
         method: str,
         own: Belief,
     ) -> None:
-        """Keep what the plots need: some draws, and with a single input, the curve that is predicted."""
-        curve, probe = None, evaluator.probes[0]
+        """Keep what the plots need: some draws and, with a single input, the predicted curve."""
+        curve = None
+        probe = evaluator.probes[0]
         if probe.x[0].numel() == 1 and probe.x.is_floating_point() and probe.head is None:
             inputs = torch.cat([task.x for task in self.tasks])
-            low, high = float(inputs.min()), float(inputs.max())
+            low = float(inputs.min())
+            high = float(inputs.max())
             x = torch.linspace(low - (high - low) / 8, high + (high - low) / 8, 64).to(inputs)
             grid = Task(x.view(-1, *inputs.shape[1:]), probe.y[[0] * len(x)])
             prediction = predict(self.model, posterior, grid, method)
@@ -324,9 +336,8 @@ def _predictive_posterior(learner: Learner) -> tuple[Posterior, str]:
     """The posterior that predictions use, and how they use it."""
     if learner.coreset is None:
         return learner.posterior, learner.history[-1].prediction
-    template = learner.template(
-        learner.heads[-1]
-    )  # the coreset may be refined on by a scheme of its own
+    # The coreset may be refined on by a scheme of its own.
+    template = learner.template(learner.heads[-1])
     return learner.posterior, learner.predict(template.x, template.head).method
 
 
@@ -338,7 +349,8 @@ def _evidence(updates: Sequence[Info], truth: Reference, evaluator: Evaluator) -
     estimates = [info.evidence for info in updates if info.evidence is not None]
     if not updates or len(estimates) < len(updates):
         return []
-    kind, total = updates[-1].evidence_kind or "", sum(estimates)
+    kind = updates[-1].evidence_kind or ""
+    total = sum(estimates)
     noise = truth.evidence_floor + _rounding(evaluator) * (1 + _rounding(evaluator) * abs(total))
     error = Row("log_evidence_error", kind, total - truth.log_evidence, noise)
     return [Row("log_evidence", kind, total, math.nan), *[error] * math.isfinite(error.value)]
@@ -346,7 +358,7 @@ def _evidence(updates: Sequence[Info], truth: Reference, evaluator: Evaluator) -
 
 @torch.no_grad()
 def _pareto(posterior: Gaussian, theta: Sites, target: Target, label: str) -> list[Row]:
-    """The floor is 2.6 asymptotic standard errors of k̂, which is fitted to the largest 3√S ratios."""
+    """The floor is 2.6 asymptotic standard errors of k̂, fitted to the largest 3√S ratios."""
     if set(posterior.loc) != set(target.layout):
         return []
     k = arviz_seam.pareto_k(
@@ -357,7 +369,8 @@ def _pareto(posterior: Gaussian, theta: Sites, target: Target, label: str) -> li
 
 def _other_orders(tasks: int, count: int, seed: int) -> list[tuple[int, ...]]:
     """The reverse order, and then distinct random ones."""
-    orders, generator = [tuple(range(tasks)), tuple(reversed(range(tasks)))], random.Random(seed)
+    orders = [tuple(range(tasks)), tuple(reversed(range(tasks)))]
+    generator = random.Random(seed)
     shuffles = (tuple(generator.sample(range(tasks), tasks)) for _ in itertools.count())
     while len(orders) < min(count + 1, math.factorial(tasks)):
         orders = list(dict.fromkeys([*orders, next(shuffles)]))
@@ -368,10 +381,8 @@ def _traits(learners: list[Learner] | None, remarks: list[str]) -> Traits:
     if learners is None:
         return Traits("failed", remarks=tuple(remarks))
     last = learners[-1]
-    posterior, own = (
-        last.posterior,
-        [f"it warned: {text}" for info in last.history for text in info.warnings],
-    )
+    posterior = last.posterior
+    own = [f"it warned: {text}" for info in last.history for text in info.warnings]
     if isinstance(posterior, Particles):
         form = "particles" if len(posterior) > 1 else "point"
     else:

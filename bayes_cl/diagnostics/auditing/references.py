@@ -19,9 +19,12 @@ from bayes_cl.export import arviz_seam
 from bayes_cl.models import Target
 from bayes_cl.posteriors import Full, Gaussian, Posterior
 
-MOST_R_HAT, LEAST_ESS = 1.01, 400  # Vehtari et al. (2021)
+# The thresholds of Vehtari et al. (2021).
+MOST_R_HAT = 1.01
+LEAST_ESS = 400
 _HOPELESS_R_HAT = 1.3
-_REPLICATES, _BLOCKS = 40, 10
+_REPLICATES = 40
+_BLOCKS = 10
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,10 @@ class Reference:
     _particle_floors: dict[int, gaps.Gaps] = field(default_factory=dict)
 
     def copies(self) -> Iterator[Summary]:
-        """Block-bootstrap copies of the chains, which keep their autocorrelation. A closed form has none."""
+        """Block-bootstrap copies of the chains, which keep their autocorrelation.
+
+        A closed form has none.
+        """
         if self.chains:
             blocks = np.array_split(np.arange(len(self.belief.theta)), self.chains * _BLOCKS)
             choices = np.random.default_rng(0).integers(
@@ -67,7 +73,10 @@ class Reference:
 
     @cached_property
     def floors(self) -> list[gaps.Gaps]:
-        """What an exact posterior would show against this reference. A copy plays the reference's part."""
+        """What an exact posterior would show against this reference.
+
+        A copy plays the reference's part.
+        """
         found = (gaps.gaps(self.belief.summary, copy, self.parameters) for copy in self.copies())
         return [gaps.floor(found)] if self.chains else []
 
@@ -95,7 +104,8 @@ def reference(
 ) -> Reference:
     """A run that fails narrowly is made once more, longer and with smaller steps.
 
-    The `whole` posterior also gets its evidence, and a wider search for modes than a step from one Gaussian needs.
+    The `whole` posterior also gets its evidence, and a wider search for modes than a step from one
+    Gaussian needs.
     """
     small = target.model.is_small(target.tasks)
     if small and target.is_gaussian():
@@ -105,8 +115,11 @@ def reference(
             exact = Gaussian.from_flat(target.layout, mode, precision)
             log_evidence = float(target.log_prob(mode[None])) - exact.log_normaliser
             return Reference(exact, evaluator.belief(exact), parameters, log_evidence=log_evidence)
-    searches = (8 if whole else 2) if small and parameters else 0
-    launch, compiled = nuts.plan_launch(target, chains, searches), nuts.is_compiled(target)
+    searches = 0
+    if small and parameters:
+        searches = 8 if whole else 2
+    launch = nuts.plan_launch(target, chains, searches)
+    compiled = nuts.is_compiled(target)
     effort = nuts.Effort(draws or (1000 if compiled else 400), acceptance=0.9 if compiled else 0.8)
     for _ in range(2):
         flat, divergences = nuts.sample(target, launch, effort)
@@ -143,15 +156,13 @@ def _check(belief: Belief, chains: int, divergences: int, parameters: bool) -> C
 def _bridge(target: Target, chains: Tensor) -> tuple[float, float]:
     """log ∫ target and its noise floor, by optimal bridge sampling (Meng and Wong, 1996).
 
-    The first half of each chain fits a Gaussian g, and the second is bridged with as many draws of g.
-    With r = log target − log g, log Z solves  E_g σ(r − log Z) = E_target σ(log Z − r).
+    The first half of each chain fits a Gaussian g, and the second is bridged with as many draws of
+    g. With r = log target − log g, log Z solves  E_g σ(r − log Z) = E_target σ(log Z − r).
     """
     from scipy.optimize import brentq
 
-    layout, (first, second) = (
-        target.layout,
-        (half.flatten(0, 1) for half in chains.tensor_split(2, 1)),
-    )
+    layout = target.layout
+    (first, second) = (half.flatten(0, 1) for half in chains.tensor_split(2, 1))
     covariance = Full(torch.atleast_2d(first.double().T.cov())).repaired()[0].matrix
     proposal = Gaussian.from_flat(layout, first.mean(0), Full.from_covariance(covariance))
     proposed, sampled = (
@@ -160,16 +171,15 @@ def _bridge(target: Target, chains: Tensor) -> tuple[float, float]:
         .numpy(force=True)
         for flat in (layout.flatten(proposal.sample(len(second))), second)
     )
-    middle, reach = (
-        np.median(sampled),
-        50 + 2 * np.ptp(sampled) + abs(proposed.max() - np.median(sampled)),
-    )
+    middle = np.median(sampled)
+    reach = 50 + 2 * np.ptp(sampled) + abs(proposed.max() - np.median(sampled))
     log_z = brentq(
         lambda z: expit(proposed - z).mean() - expit(z - sampled).mean(),
         middle - reach,
         middle + reach,
     )
-    left, right = expit(proposed - log_z), expit(log_z - sampled)
+    left = expit(proposed - log_z)
+    right = expit(log_z - sampled)
     effective = float(arviz_seam.ess(right.reshape(len(chains), -1), "mean"))
     return float(log_z), 2.6 * math.sqrt(
         left.var() / len(left) + right.var() / effective

@@ -20,9 +20,8 @@ class Sketch(NamedTuple):
     """What the plots show of one posterior."""
 
     draws: pd.DataFrame  # a column for each parameter, in the model's own space
-    curve: (
-        Array | None
-    )  # for a model of one input: a grid, and the mean and model sd that are predicted on it
+    # For a model of one input: a grid, and the mean and model sd that are predicted on it.
+    curve: Array | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,9 +29,10 @@ class Audit:
     """How far each scheme's posterior is from the truth, and why. Printing it gives the findings.
 
     Attributes:
-        frame: every figure, with the columns scheme, after_task, source, metric, subject, value and noise_floor.
-            Comparisons with a reference that failed its checks are absent.
-        references: each reference's target, method, R-hat, ESS and divergences, and whether it is trusted.
+        frame: every figure, with the columns scheme, after_task, source, metric, subject, value and
+            noise_floor. Comparisons with a reference that failed its checks are absent.
+        references: each reference's target, method, R-hat, ESS and divergences, and whether it is
+            trusted.
         predictions_only: whether the model was judged by its predictions alone, as networks are.
         held_out: whether predictions were compared on test rows, rather than on training rows.
     """
@@ -71,7 +71,10 @@ class Audit:
             if self.predictions_only
             else "The distance in reference sds"
         )
-        return f"{what}, after task {self.judged_task}. The columns are separate comparisons, and do not add up."
+        return (
+            f"{what}, after task {self.judged_task}. The columns are separate "
+            "comparisons, and do not add up."
+        )
 
     @property
     def flags(self) -> list[str]:
@@ -84,8 +87,9 @@ class Audit:
         for name, rows in self.references[~self.references.trusted].groupby("scheme", sort=False):
             whose = "the truth" if name == EXACT else f"the step of {name}"
             messages.append(
-                f"NUTS for {whose} failed its checks after task {', '.join(map(str, rows.after_task))} "
-                f"({rows.problem.iloc[-1]}), and is not used there; raise draws, or reparameterise the model"
+                f"NUTS for {whose} failed its checks after task "
+                f"{', '.join(map(str, rows.after_task))} ({rows.problem.iloc[-1]}), and is not "
+                "used there; raise draws, or reparameterise the model"
             )
         return messages
 
@@ -95,7 +99,7 @@ class Audit:
 
     @cached_property
     def findings(self) -> dict[str, str]:
-        """A few sentences for each scheme, computed from `frame`; and under "exact posterior", for the truth itself."""
+        """A few sentences from `frame` for each scheme, and for the "exact posterior" itself."""
         exact = self.frame[self.frame.scheme == EXACT]
         found = {
             EXACT: truth_finding(
@@ -110,7 +114,7 @@ class Audit:
         return found
 
     def table(self) -> pd.DataFrame:
-        """A row for each scheme: the distance from the truth after `judged_task`, and from each other source."""
+        """Each scheme's distance from the truth after `judged_task`, and from each other source."""
         rows = self.frame[
             (self.frame.after_task == self.judged_task) & (self.frame.metric == self.metric)
         ]

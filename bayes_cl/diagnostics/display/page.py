@@ -33,7 +33,9 @@ class Page:
     """
 
     def __init__(self, title: str, summary: str = "", command: str | None = None) -> None:
-        self.title, self.summary, self.command = title, summary, command
+        self.title = title
+        self.summary = summary
+        self.command = command
         self._blocks: list[dict[str, Any]] = []
 
     def section(self, heading: str, text: str = "") -> None:
@@ -56,7 +58,10 @@ class Page:
             self._blocks.append({"kind": "warnings", "messages": messages})
 
     def table(self, frame: pd.DataFrame, caption: str = "") -> None:
-        """The frame's columns, without its index. A column named "scheme" shows each scheme's colour."""
+        """The frame's columns, without its index.
+
+        A column named "scheme" shows each scheme's colour.
+        """
         numeric = [
             all(_is_figure(value) for value in frame.iloc[:, i]) for i in range(frame.shape[1])
         ]

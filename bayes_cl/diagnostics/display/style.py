@@ -13,9 +13,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-INK, MUTED, FAINT = "#222222", "#777777", "#DDDDDD"
+INK = "#222222"
+MUTED = "#777777"
+FAINT = "#DDDDDD"
 
-# From the colour-blind-safe palettes of Okabe and Ito, and of Paul Tol. References are black or grey.
+# From the colour-blind-safe palettes of Okabe and Ito, and of Paul Tol. References are black or
+# grey.
 _COLOURS = {
     "vcl": "#0072B2",
     "laplace": "#D55E00",
@@ -36,14 +39,17 @@ _MARKERS = "os^DvPX"
 
 
 def colour(label: str) -> str:
-    """The colour of a scheme, from a label that starts with its name, such as "laplace:covariance=full"."""
+    """A scheme's colour, from a label that starts with its name, as "vcl:covariance=full" does."""
     words = re.findall(r"[^\W_]+", str(label).lower()) or [""]
     known = _COLOURS.get("".join(words[:2])) or _COLOURS.get(words[0])
     return known or _SPARE[zlib.crc32(words[0].encode()) % len(_SPARE)]
 
 
 def looks(labels: Iterable[str]) -> dict[str, dict[str, Any]]:
-    """Keywords of `Axes.plot` for each label. Labels that share a colour differ in line and marker."""
+    """Keywords of `Axes.plot` for each label.
+
+    Labels that share a colour differ in line and marker.
+    """
     seen: Counter[str] = Counter()
     result = {}
     for label in dict.fromkeys(labels):
@@ -80,7 +86,8 @@ def png(canvas: Figure, dpi: int = 144) -> bytes:
     """The figure as a PNG file. `savefig` would draw it twice, once only to lay it out."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-    buffer, own = io.BytesIO(), (canvas.canvas, canvas.dpi)
+    buffer = io.BytesIO()
+    own = (canvas.canvas, canvas.dpi)
     try:
         canvas.set_dpi(dpi)
         FigureCanvasAgg(canvas).print_png(buffer, metadata={"Software": None})

@@ -29,14 +29,13 @@ def ranked(results: Any, metric: str | None = None, schemes: Schemes = None) -> 
 
 
 def ranking(results: Any, metric: str | None = None, *, schemes: Schemes = None) -> Figure:
-    """The mean over the tasks after the last one, ± a standard error over the runs, which are the small dots."""
-    metric, names = _metric(results, metric), ranked(results, metric, schemes)
+    """The mean over the tasks after the last one, ± a standard error over the runs (small dots)."""
+    metric = _metric(results, metric)
+    names = ranked(results, metric, schemes)
     figure, (axis,) = style.figure(size=(7.5, 0.9 + 0.36 * len(names)))
     for row, name in enumerate(names):
-        runs, look = (
-            factor(metric) * results.matrices(name, metric)[:, -1].mean(1),
-            _look(results, name),
-        )
+        runs = factor(metric) * results.matrices(name, metric)[:, -1].mean(1)
+        look = _look(results, name)
         axis.plot(runs, np.full(len(runs), row), ".", color=look["color"], alpha=0.35, markersize=5)
         axis.errorbar(runs.mean(), row, xerr=_error(runs), capsize=3, **look | {"linestyle": ""})
     _name_rows(axis, results, names)
@@ -45,16 +44,22 @@ def ranking(results: Any, metric: str | None = None, *, schemes: Schemes = None)
 
 
 def curves(results: Any, metric: str | None = None, *, schemes: Schemes = None) -> Figure:
-    """After each task, the mean over the tasks so far, and the first task alone. Bands are ± a standard error."""
-    metric, names = _metric(results, metric), ranked(results, metric, schemes)
+    """After each task, the mean over the tasks so far, and the first task alone.
+
+    Bands are ± a standard error.
+    """
+    metric = _metric(results, metric)
+    names = ranked(results, metric, schemes)
     figure, axes = style.figure(1, 2, size=(10, 3.4), sharey=True)
     for name in names:
-        scores, look = factor(metric) * results.matrices(name, metric), _look(results, name)
+        scores = factor(metric) * results.matrices(name, metric)
+        look = _look(results, name)
         after = np.flatnonzero(~np.isnan(scores[0, :, 0]))
         for axis, runs in zip(
             axes, (np.nanmean(scores[:, after], 2), scores[:, after, 0]), strict=True
         ):
-            mean, error = runs.mean(0), _error(runs)
+            mean = runs.mean(0)
+            error = _error(runs)
             axis.plot(after, mean, markersize=4, markevery=math.ceil(len(after) / 15), **look)
             axis.fill_between(
                 after, mean - error, mean + error, color=look["color"], alpha=0.15, linewidth=0
@@ -70,14 +75,21 @@ def curves(results: Any, metric: str | None = None, *, schemes: Schemes = None) 
 
 
 def matrices(results: Any, metric: str | None = None, *, schemes: Schemes = None) -> Figure:
-    """Each task's score after each later task, averaged over the runs. Forgetting shows down a column."""
-    metric, names = _metric(results, metric), ranked(results, metric, schemes)
+    """Each task's score after each later task, averaged over the runs.
+
+    Forgetting shows down a column.
+    """
+    metric = _metric(results, metric)
+    names = ranked(results, metric, schemes)
     means = np.stack([factor(metric) * results.matrices(name, metric).mean(0) for name in names])
     rows = math.ceil(len(names) / 4)
-    columns, finite = math.ceil(len(names) / rows), means[np.isfinite(means)]
+    columns = math.ceil(len(names) / rows)
+    finite = means[np.isfinite(means)]
     figure, axes = style.figure(rows, columns, size=(1 + 2.3 * columns, 0.2 + 2.4 * rows))
     limits = {"vmin": finite.min(), "vmax": finite.max()} if finite.size else {}
-    form = "" if means.shape[1] > 6 else ".0f" if metric == "accuracy" else ".2g"
+    form = ".0f" if metric == "accuracy" else ".2g"
+    if means.shape[1] > 6:
+        form = ""  # the cells are too small for text
     for axis, name, values in zip(axes, names, means, strict=False):
         image = heatmap(
             axis,
@@ -102,7 +114,8 @@ def matrices(results: Any, metric: str | None = None, *, schemes: Schemes = None
 
 def calibration(results: Any, *, schemes: Schemes = None) -> Figure:
     """A reliability diagram after the last task. Bins of under 10 rows are left out."""
-    names, table = ranked(results, None, schemes), results.reliability()
+    names = ranked(results, None, schemes)
+    table = results.reliability()
     figure, (axis,) = style.figure(size=(7.5, 3.9))
     for name in names:
         own = table[(table["scheme"] == name) & (table["rows"] >= 10)]

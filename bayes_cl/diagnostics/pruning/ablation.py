@@ -1,4 +1,4 @@
-"""What happens to predictions when units are removed, that is, when their outgoing weights are set to zero."""
+"""What happens to predictions when units are removed, by setting their outgoing weights to zero."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def ablate(
     tasks: Sequence[Task],
     draws: int,
 ) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
-    """The tables `removal`, `ablation` and `transfer` of `UnitUsage`, from the `last` rows of its `units`."""
+    """The tables `removal`, `ablation` and `transfer`, from the `last` rows of `units`."""
     units = {hidden: last[last["layer"] == hidden.name] for hidden in layers}
     pruned = {hidden: own["unit"][~own["active"]].to_numpy() for hidden, own in units.items()}
     marginals = Marginals.of(gaussian_of(learner, learner.heads[-1]))
@@ -72,7 +72,9 @@ def ablate(
     scored = [_scores(model, learner, task, cuts, draws) for task in tasks]
     metric = scored[0][0]
     scores = np.stack([values for _, values in scored], 1)  # (cuts, tasks, metric and NLL)
-    whole, along, without = scores[0], scores[2 : 2 + len(curves)], scores[2 + len(curves) :]
+    whole = scores[0]
+    along = scores[2 : 2 + len(curves)]
+    without = scores[2 + len(curves) :]
 
     removal = pd.DataFrame(
         np.concatenate([whole, scores[1]], 1),
@@ -105,7 +107,10 @@ def without_units(point: Sites, cut: Cut) -> Sites:
 def _scores(
     model: ModuleModel, learner: Learner, task: Task, cuts: Sequence[Cut], draws: int
 ) -> tuple[str, np.ndarray]:
-    """(cuts, 2): accuracy or RMSE, and NLL. Every cut sees the same draws, so that differences are exact."""
+    """(cuts, 2): accuracy or RMSE, and NLL.
+
+    Every cut sees the same draws, so that differences are exact.
+    """
     posterior = gaussian_of(learner, task.head).split(model.layout([task]))[0]
     example = learner.predict(task.x[:1], task.head, draws=2)
     first = model.layers([task])[0].weight
@@ -116,7 +121,8 @@ def _scores(
         if example.method == "sampled":
             with seeded(derive_seed(learner.seed, "ablation", draw)):
                 point = {name: value[0] for name, value in posterior.sample(1).items()}
-        parts, theta = [], one_draw(point)
+        parts = []
+        theta = one_draw(point)
         for batch in task.batches(model.chunk_size(1)):
             hooks = {first: partial(_cached, [])}
             parts.append(
@@ -130,14 +136,16 @@ def _scores(
         outputs = torch.cat(parts, 1)
         sums = sums + model.likelihood.moments(outputs, theta, task.y).mean
         densities = densities.logaddexp(model.likelihood.log_prob(outputs, theta, task.y))
-    mean, nll = sums / count, math.log(count) - densities.double().mean(1)
+    mean = sums / count
+    nll = math.log(count) - densities.double().mean(1)
     if example.probs is None:
-        name, score = "rmse", (mean - task.y).double().square().flatten(1).mean(1).sqrt()
+        name = "rmse"
+        score = (mean - task.y).double().square().flatten(1).mean(1).sqrt()
     else:
-        guess = (
-            mean.argmax(-1) if mean.dim() > task.y.dim() + 1 else mean > 0.5
-        )  # categorical, or Bernoulli
-        name, score = "accuracy", (guess == task.y).double().flatten(1).mean(1)
+        # A categorical mean has an axis of classes, and a Bernoulli one has none.
+        guess = mean.argmax(-1) if mean.dim() > task.y.dim() + 1 else mean > 0.5
+        name = "accuracy"
+        score = (guess == task.y).double().flatten(1).mean(1)
     return name, torch.stack([score, nll], 1).cpu().numpy()
 
 

@@ -43,12 +43,16 @@ def pruning(
     """Measure which hidden units (or channels) of a network a Gaussian posterior uses.
 
     Args:
-        history: a `learner.snapshot()` from after each task; or one learner, which cannot tell who recruited a unit.
-        tasks: held-out rows for each task learnt, for the ablations: a stream, whose test rows are used,
-            or a list of `(x, y)` or `(x, y, head)`.
-        threshold: a unit is active if the mean KL of its incoming weights from their prior is above this many nats,
-        snr: and some outgoing weight's mean is this many sds from zero. With 0, the KL alone decides.
-        draws: posterior draws in each ablation. A scheme that does not predict by sampling is scored at its mean.
+        history: a `learner.snapshot()` from after each task; or one learner, which cannot tell who
+            recruited a unit.
+        tasks: held-out rows for each task learnt, for the ablations: a stream, whose test rows are
+            used, or a list of `(x, y)` or `(x, y, head)`.
+        threshold: a unit is active if the mean KL of its incoming weights from their prior is above
+            this many nats,
+        snr: and some outgoing weight's mean is this many sds from zero. With 0, the KL alone
+            decides.
+        draws: posterior draws in each ablation. A scheme that does not predict by sampling is
+            scored at its mean.
     """
     require_positive(threshold=threshold, snr=snr or None)
     require_count(draws=draws)
@@ -72,14 +76,15 @@ def prunable_layers(model: Any, templates: Sequence[Task]) -> list[Hidden]:
         raise InputError("pruning needs the layers of a network, so a model from from_module")
     if not (layers := hidden_layers(model, templates)):
         raise InputError(
-            "pruning finds no hidden layer: it needs a Bayesian linear or convolutional layer whose units feed "
-            "another, one by one, with no LayerNorm or residual sum between them"
+            "pruning finds no hidden layer: it needs a Bayesian linear or convolutional layer "
+            "whose units feed another, one by one, with no LayerNorm or residual sum between them"
         )
     return layers
 
 
 def _held_out(learner: Learner, tasks: Sequence[Any]) -> list[Task]:
-    count, result = len(learner.history), []
+    count = len(learner.history)
+    result = []
     if len(tasks) < count:
         raise InputError(
             f"the learner has seen {count} tasks, but held-out rows were given for {len(tasks)}"

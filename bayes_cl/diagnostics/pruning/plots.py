@@ -1,4 +1,7 @@
-"""Plots of what `pruning` returns. `layer` is a hidden layer's name, or its place among `result.layers`."""
+"""Plots of what `pruning` returns.
+
+`layer` is a hidden layer's name, or its place among `result.layers`.
+"""
 
 from __future__ import annotations
 
@@ -25,11 +28,13 @@ _MOST_DENSITIES = 10
 def incoming(
     result: UnitUsage, layer: int | str = 0, *, units: int = 12, shape: Sequence[int] | None = None
 ) -> Figure:
-    """The means and sds of the weights into each of `units` units, as tiles: active units, then pruned ones.
+    """Tiles of the incoming means and sds of `units` units: active units, then pruned ones.
 
     A tile has `shape` (height, width); by default it is as square as the number of weights allows.
     """
-    hidden, final, posterior = result._layer(layer), result.final(layer), result.learner.posterior
+    hidden = result._layer(layer)
+    final = result.final(layer)
+    posterior = result.learner.posterior
     shown = _showcase(final, units)
     mean, variance = (
         part[hidden.layer.weight][shown].cpu().numpy()
@@ -75,16 +80,20 @@ def incoming(
 
 
 def outgoing(result: UnitUsage, layer: int | str = 0, *, units: int = 12) -> Figure:
-    """ArviZ's density of each unit's outgoing weights, for the ten whose means are largest. Pruned units are grey."""
-    hidden, final, learner = result._layer(layer), result.final(layer), result.learner
+    """ArviZ's density of each unit's outgoing weights, for the ten whose means are largest.
+
+    Pruned units are grey.
+    """
+    hidden = result._layer(layer)
+    final = result.final(layer)
+    learner = result.learner
     shown = _showcase(final, units)
     mean, variance = Marginals.of(gaussian_of(learner, learner.heads[-1])).outgoing(
         hidden, hidden.readers
     )
     noise = np.random.default_rng(0).normal(size=2000)
-    grid, heights = arviz_seam.density(
-        np.concatenate([noise, -noise])
-    )  # the marginals differ by shift and scale only
+    # The marginals differ by shift and scale only.
+    grid, heights = arviz_seam.density(np.concatenate([noise, -noise]))
     columns = min(len(shown), 6)
     rows = math.ceil(len(shown) / columns)
     figure, axes = style.figure(
@@ -105,7 +114,7 @@ def outgoing(result: UnitUsage, layer: int | str = 0, *, units: int = 12) -> Fig
 
 
 def unit_map(result: UnitUsage, layer: int | str = 0) -> Figure:
-    """Units × tasks: active units' incoming KL after each task, with a dot where that task uses the unit."""
+    """Units × tasks: active units' incoming KL, with a dot where the task uses the unit."""
     from matplotlib.colors import LinearSegmentedColormap, LogNorm, to_rgba
 
     own = result.units[result.units["layer"] == result._layer(layer).name]
@@ -149,9 +158,13 @@ def unit_map(result: UnitUsage, layer: int | str = 0) -> Figure:
 
 
 def sensitivity(result: UnitUsage) -> Figure:
-    """How many units count as active under each threshold. A plateau means that the count is no artefact."""
+    """How many units count as active under each threshold.
+
+    A plateau means that the count is no artefact.
+    """
     thresholds = list(result.threshold * np.geomspace(0.01, 100, 201))
-    table, alone = result.sensitivity(thresholds), result.sensitivity(thresholds, snr=0)
+    table = result.sensitivity(thresholds)
+    alone = result.sensitivity(thresholds, snr=0)
     figure, axes = _panels(result)
     for axis, name in zip(axes, result.layers, strict=False):
         axis.step(
@@ -170,8 +183,9 @@ def sensitivity(result: UnitUsage) -> Figure:
 
 
 def ablation(result: UnitUsage) -> Figure:
-    """The mean score as one layer's units are removed in order of KL, of incoming magnitude, or at random."""
-    table, metric = _measured(result.ablation), result.metric
+    """The mean score as a layer's units are removed by KL, by incoming magnitude, or at random."""
+    table = _measured(result.ablation)
+    metric = result.metric
     orders = {
         "kl": ("least KL first", "-", _colour(result)),
         "magnitude": ("smallest first", "--", style.INK),
@@ -201,8 +215,12 @@ def ablation(result: UnitUsage) -> Figure:
 
 
 def transfer(result: UnitUsage) -> Figure:
-    """What each task loses without the units that one task recruited. Right of the diagonal is forward transfer."""
-    table, metric = _measured(result.transfer), result.metric
+    """What each task loses without the units that one task recruited.
+
+    Right of the diagonal is forward transfer.
+    """
+    table = _measured(result.transfer)
+    metric = result.metric
     tasks = range(len(result.learner.history))
     figure, axes = _panels(result, height=3.6)
     for axis, name in zip(axes, result.layers, strict=False):
@@ -213,15 +231,10 @@ def transfer(result: UnitUsage) -> Figure:
             -100 if metric == "accuracy" else 1
         )
         limit = float(np.abs(np.nan_to_num(loss)).max()) or 1.0
-        form = (
-            ""
-            if len(tasks) > 10
-            else ".2g"
-            if metric == "rmse"
-            else ".1f"
-            if len(tasks) <= 6
-            else ".0f"
-        )
+        points = ".1f" if len(tasks) <= 6 else ".0f"
+        form = ".2g" if metric == "rmse" else points
+        if len(tasks) > 10:
+            form = ""  # the cells are too small for text
         image = heatmap(axis, loss, form, cmap="RdBu_r", vmin=-limit, vmax=limit)
         axis.set(xlabel="task that is scored", ylabel="without the units recruited by")
         label = "points of accuracy lost" if metric == "accuracy" else "rise in RMSE"
@@ -231,7 +244,8 @@ def transfer(result: UnitUsage) -> Figure:
 
 def _panels(result: UnitUsage, height: float = 3.0) -> tuple[Figure, np.ndarray]:
     count = len(result.layers)
-    rows, columns = math.ceil(count / 2), min(count, 2)
+    rows = math.ceil(count / 2)
+    columns = min(count, 2)
     figure, axes = style.figure(rows, columns, size=(2.4 + 3.8 * columns, height * rows))
     for axis, name in zip(axes, result.layers, strict=False):
         axis.set_title(f"layer {style.plain(name)}", size=10)
@@ -241,10 +255,14 @@ def _panels(result: UnitUsage, height: float = 3.0) -> tuple[Figure, np.ndarray]
 
 
 def _showcase(final: pd.DataFrame, count: int) -> list[int]:
-    """Each task's strongest units, taken in turn, and typical pruned ones: a sixth of the places, or what is left."""
+    """Each task's strongest units, taken in turn, and then typical pruned ones.
+
+    The pruned ones get a sixth of the places, or what is left.
+    """
     require_count(units=count)
     ranked = final.sort_values("kl", ascending=False)
-    active, pruned = ranked[ranked["active"]], ranked.index[~ranked["active"]]
+    active = ranked[ranked["active"]]
+    pruned = ranked.index[~ranked["active"]]
     turns = active.groupby("recruited_by").cumcount().sort_values(kind="stable")
     chosen = active.loc[turns.index[: count - min(len(pruned), count // 6)]].sort_values(
         "recruited_by", kind="stable"

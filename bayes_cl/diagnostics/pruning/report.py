@@ -24,8 +24,8 @@ def write_pruning(
         page.section(f"Layer {name}")
         page.figure(
             plots.incoming(result, name),
-            "Incoming weights after the last task, labelled with the task that recruited each unit. "
-            "A pruned unit's are at or near the prior.",
+            "Incoming weights after the last task, labelled with the task that recruited each "
+            "unit. A pruned unit's are at or near the prior.",
         )
         page.figure(
             plots.unit_map(result, name),
@@ -35,8 +35,8 @@ def write_pruning(
             counts[counts["layer"] == name]
             .drop(columns="layer")
             .rename(columns={"after_task": "after task"}),
-            "Reused units were recruited by an earlier task, and contribute to this one at least a tenth of what "
-            "its largest unit does. Free units are the capacity that is left.",
+            "Reused units were recruited by an earlier task, and contribute to this one at least "
+            "a tenth of what its largest unit does. Free units are the capacity that is left.",
         )
         page.figure(
             plots.outgoing(result, name),
@@ -71,7 +71,8 @@ def write_pruning(
         page.section("Transfer")
         page.figure(
             plots.transfer(result),
-            "Right of the diagonal, later tasks rely on a task's units; left of it, earlier tasks do.",
+            "Right of the diagonal, later tasks rely on a task's units; "
+            "left of it, earlier tasks do.",
         )
     page.section("Setup")
     page.facts(

@@ -17,22 +17,28 @@ from bayes_cl.models.networks.module import ModuleModel
 
 @dataclass(frozen=True, eq=False)
 class UnitUsage:
-    """What `pruning` found. Tasks count from 0. The last three tables are None without held-out rows.
+    """What `pruning` found.
+
+    Tasks count from 0. The last three tables are None without held-out rows.
 
     Attributes:
         learner: the last snapshot.
         threshold: a unit is active if its `kl` is above this,
         snr: and its `outgoing_snr` is at least this.
-        units: a row for each `layer`, `after_task` and `unit`. `kl` and `kl_previous` are nats for each incoming
-            weight, from the original prior and from the previous task's posterior. `snr` is ‖μ‖/‖σ‖ of those weights.
-            `outgoing_mass` is Σ μ² + σ² of its outgoing weights, and `outgoing_snr` their largest |μ|/σ.
-            `contribution` is the sd over that task's rows of its first-order effect on the outputs (without rows,
-            ‖μ‖ of its weights towards that task's head), relative to the layer's largest.
-            A unit is `used` if it is `active` and its contribution is 0.1 or more.
-            `recruited_by` is the task since which it has been active.
-        removal: for each task, accuracy (or rmse) and nll, with all units and without the pruned ones.
-        ablation: their means over the tasks when only `kept` units of one `layer` stay, for each `order`.
-        transfer: how they change on each `task` without the units that were `recruited_by` one task.
+        units: a row for each `layer`, `after_task` and `unit`. `kl` and `kl_previous` are nats for
+            each incoming weight, from the original prior and from the previous task's posterior.
+            `snr` is ‖μ‖/‖σ‖ of those weights. `outgoing_mass` is Σ μ² + σ² of its outgoing weights,
+            and `outgoing_snr` their largest |μ|/σ. `contribution` is the sd over that task's rows
+            of its first-order effect on the outputs (without rows, ‖μ‖ of its weights towards that
+            task's head), relative to the layer's largest. A unit is `used` if it is `active` and
+            its contribution is 0.1 or more. `recruited_by` is the task since which it has been
+            active.
+        removal: for each task, accuracy (or rmse) and nll, with all units and without the pruned
+            ones.
+        ablation: their means over the tasks when only `kept` units of one `layer` stay, for each
+            `order`.
+        transfer: how they change on each `task` without the units that were `recruited_by` one
+            task.
     """
 
     learner: Learner
@@ -65,7 +71,10 @@ class UnitUsage:
             if self.snr
             else ""
         )
-        return f"A unit is active if its incoming weights' mean KL from the prior is over {self.threshold:g} nats{signal}."
+        return (
+            "A unit is active if its incoming weights' mean KL from the prior is over "
+            f"{self.threshold:g} nats{signal}."
+        )
 
     @property
     def summary(self) -> str:
@@ -79,9 +88,11 @@ class UnitUsage:
             return text
         before, after = (self.removal[self.metric + end].mean() for end in ("", "_pruned"))
         if self.metric == "rmse":
-            change, harmful = f"RMSE from {before:.4g} to {after:.4g}", after > 1.1 * before
+            change = f"RMSE from {before:.4g} to {after:.4g}"
+            harmful = after > 1.1 * before
         else:
-            change, harmful = f"accuracy from {before:.2%} to {after:.2%}", after < before - 0.02
+            change = f"accuracy from {before:.2%} to {after:.2%}"
+            harmful = after < before - 0.02
         verdict = (
             ", so they are not idle, and the count understates what this posterior uses"
             if harmful
@@ -90,7 +101,7 @@ class UnitUsage:
         return f"{text} Removing the others takes the mean {change}{verdict}."
 
     def final(self, layer: int | str = 0) -> pd.DataFrame:
-        """The rows of `units` after the last task, for one layer, by its name or its place among `layers`."""
+        """One layer's rows of `units` after the last task, by its name or place in `layers`."""
         own = self.units[self.units["layer"] == self._layer(layer).name]
         return own[own["after_task"] == own["after_task"].max()].set_index("unit")
 
@@ -99,7 +110,7 @@ class UnitUsage:
         return self.final(layer).query("active").index.tolist()
 
     def counts(self) -> pd.DataFrame:
-        """For each layer and task: units that are active, that it recruited, that it reuses, and that are free."""
+        """For each layer and task, how many units are active, recruited, reused and free."""
         units = self.units
         new = (units["recruited_by"] == units["after_task"]).fillna(False).astype(bool)
         flags = units.assign(recruited=new, reused=units["used"] & ~new, free=~units["active"])
@@ -111,7 +122,7 @@ class UnitUsage:
     def sensitivity(
         self, thresholds: Sequence[float] | None = None, snr: float | None = None
     ) -> pd.DataFrame:
-        """Each layer's active units after the last task, under thresholds from a tenth to ten times the one used.
+        """Each layer's active units after the last task, at 0.1 to 10 times the threshold.
 
         `snr` replaces the rule's own; with 0, the KL alone decides.
         """

@@ -32,7 +32,8 @@ def shrink(model: ModuleModel, mean: Sites, cut: Cut, templates: Sequence[Task])
     expected = [module(*arguments) for arguments in calls]
     try:
         for hidden, units in cut.items():
-            # torch has no empty convolution, so a layer that is all pruned keeps one unit, which nothing reads.
+            # torch has no empty convolution, so a layer that is all pruned keeps one unit, which
+            # nothing reads.
             kept = np.setdiff1d(
                 np.arange(hidden.size), units[1:] if len(units) == hidden.size else units
             )
@@ -54,9 +55,8 @@ def _narrow(
         _take(*_owner(module, site), 0, kept)
     producer = _owner(module, hidden.layer.weight)[0]
     readers = [_owner(module, reader.weight) for reader in hidden.readers]
-    if (
-        "bias" in dict(producer.named_parameters(recurse=False)) and hidden.layer.bias is None
-    ):  # a frozen bias
+    # A frozen bias.
+    if "bias" in dict(producer.named_parameters(recurse=False)) and hidden.layer.bias is None:
         _take(producer, "bias", 0, kept)
     for owner, name in readers:
         _take(

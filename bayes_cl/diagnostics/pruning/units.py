@@ -2,10 +2,12 @@
 
     kl = mean over the unit's incoming weights and bias of  KL[ N(μ, σ²) ‖ N(μ₀, σ₀²) ]
 
-Against an independent prior, their sum is the joint KL of a mean-field posterior, and a lower bound on any other's.
+Against an independent prior, their sum is the joint KL of a mean-field posterior, and a lower bound
+on any other's.
 
-A unit is active if kl > threshold and some outgoing weight has |μ|/σ ≥ snr. The first test alone is not enough:
-a fit can also be rid of a ReLU by moving its incoming means just far enough down that it never fires.
+A unit is active if kl > threshold and some outgoing weight has |μ|/σ ≥ snr. The first test alone is
+not enough: a fit can also be rid of a ReLU by moving its incoming means just far enough down that
+it never fires.
 """
 
 from __future__ import annotations
@@ -28,7 +30,8 @@ from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.posteriors import Gaussian, Sites
 from bayes_cl.task import Head, Task
 
-USED = 0.1  # a task uses an active unit that contributes at least this share of what the layer's largest does
+# A task uses an active unit that contributes at least this share of what the layer's largest does.
+USED = 0.1
 
 
 class Marginals(NamedTuple):
@@ -67,7 +70,8 @@ def gaussian_of(learner: Learner, head: Head) -> Gaussian:
     posterior = learner.posterior_for(head)
     if not isinstance(posterior, Gaussian):
         raise InputError(
-            f"pruning needs a Gaussian posterior, and {type(learner.scheme).__name__} does not give one"
+            "pruning needs a Gaussian posterior, and "
+            f"{type(learner.scheme).__name__} does not give one"
         )
     return posterior
 
@@ -103,9 +107,8 @@ def unit_table(
             else:
                 effects = now.outgoing(hidden, own)[0].norm(dim=1)
             contribution = (effects / effects.max().clamp_min(1e-300)).numpy()
-            signal = F.pad(out_mean.abs() / out_variance.sqrt(), (0, 1)).amax(
-                1
-            )  # 0 before any reader exists
+            # The padding makes it 0 before any reader exists.
+            signal = F.pad(out_mean.abs() / out_variance.sqrt(), (0, 1)).amax(1)
             active = ((kl > threshold) & (signal >= snr)).numpy()
             recruiters[hidden] = np.where(
                 active, np.where(recruiters[hidden] < 0, task, recruiters[hidden]), -1
@@ -140,9 +143,10 @@ def _divergence(
 
 
 def _effects(model: ModuleModel, hidden: Hidden, mean: Sites, task: Task) -> Tensor:
-    """√(Σₖ Var over rows of ∂fₖ/∂g), where g = 1 multiplies the unit's output and f is the network at its mean.
+    """√(Σₖ Var over rows of ∂fₖ/∂g), for the network f at its mean and a gate g = 1 on the unit.
 
-    In the last hidden layer this is the sd of the unit's output times the norm of its outgoing weights.
+    In the last hidden layer this is the sd of the unit's output times the norm of its outgoing
+    weights.
     """
 
     def gated(

@@ -36,7 +36,7 @@ ArmLike = str | Scheme | Arm
 def name_arms(
     schemes: ArmLike | Iterable[ArmLike] | Mapping[str, ArmLike], coreset: Any, model: Any
 ) -> dict[str, Arm]:
-    """Arms by name, with their specs parsed, their own code loaded, and the shared coreset and model filled in."""
+    """Arms by name, with specs parsed, own code loaded, and the shared coreset and model set."""
     if isinstance(schemes, Mapping):
         given: list[tuple[Any, ArmLike]] = list(schemes.items())
     else:
@@ -65,7 +65,8 @@ def _resolved(arm: Arm, coreset: Any, model: Any) -> Arm:
     scheme, attached = (
         specs.split_arm(arm.scheme) if isinstance(arm.scheme, str) else (arm.scheme, None)
     )
-    coreset, model = attached or arm.coreset or coreset, model if arm.model is None else arm.model
+    coreset = attached or arm.coreset or coreset
+    model = model if arm.model is None else arm.model
     return Arm(
         specs.parse_scheme(scheme) if isinstance(scheme, str) else scheme,
         specs.parse_coreset(coreset) if isinstance(coreset, str) else coreset,
@@ -75,7 +76,7 @@ def _resolved(arm: Arm, coreset: Any, model: Any) -> Arm:
 
 
 def _spec(part: str | Scheme | Coreset) -> str:
-    """A scheme or a coreset as the command line would name it: with the settings that are not the defaults."""
+    """A scheme or a coreset as the command line names it, without its default settings."""
     if isinstance(part, str):
         return part.strip()
     kind = type(part)

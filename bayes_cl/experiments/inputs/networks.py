@@ -20,11 +20,11 @@ from bayes_cl.randomness import derive_seed, seeded
 
 @dataclass(frozen=True)
 class Network:
-    """A ReLU network that fits itself to a stream, with a head for each task if the scenario reveals the task.
+    """A ReLU network sized to a stream, with a head for each task if the scenario reveals it.
 
     Attributes:
-        hidden: the hidden layers' widths; none makes a linear model. By default 200 for split MNIST and
-            Fashion-MNIST, 100 and 100 for permuted ones, and 50 for anything else.
+        hidden: the hidden layers' widths; none makes a linear model. By default 200 for split MNIST
+            and Fashion-MNIST, 100 and 100 for permuted ones, and 50 for anything else.
         prior_scale: the prior sd of each weight, or "fan_in".
     """
 
@@ -65,7 +65,7 @@ class Network:
 def as_model(
     module: nn.Module, stream: Stream, prior_scale: float | str, device: str
 ) -> ModuleModel:
-    """The module under the stream's usual likelihood: categorical, or Gaussian with inferred noise."""
+    """The module under the usual likelihood: categorical, or Gaussian with inferred noise."""
     likelihood = (
         likelihoods.Categorical() if stream.kind == "classification" else likelihoods.Gaussian()
     )

@@ -61,9 +61,8 @@ def _run(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"there is no file {path}")
     source = path.read_bytes()
-    name = (
-        PREFIX + hashlib.sha256(source).hexdigest()[:12]
-    )  # so that results know which version made them
+    # The digest tells results which version made them.
+    name = PREFIX + hashlib.sha256(source).hexdigest()[:12]
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path.resolve())

@@ -26,9 +26,10 @@ def build_model(source: Any, stream: Stream, seed: int = 0, device: str = "cpu")
     """A model for the stream.
 
     Args:
-        source: None or a `Network`; a model; an `nn.Module`; a Pyro or NumPyro program `fn(x, y=None)`;
-            a factory of a module or a model, which is called under the seed with whichever of `inputs`,
-            `outputs`, `stream` and `device` it names; or `file.py:name` for any of these.
+        source: None or a `Network`; a model; an `nn.Module`; a Pyro or NumPyro program
+            `fn(x, y=None)`; a factory of a module or a model, which is called under the seed with
+            whichever of `inputs`, `outputs`, `stream` and `device` it names; or `file.py:name` for
+            any of these.
     """
     name = source if isinstance(source, str) else getattr(source, "__name__", type(source).__name__)
     if isinstance(source, str):
@@ -59,11 +60,13 @@ def build_model(source: Any, stream: Stream, seed: int = 0, device: str = "cpu")
         return as_model(copy.deepcopy(source), stream, 1.0, device)
     if not isinstance(source, Model):
         raise InputError(
-            f"{name} must give a module, a model or a program fn(x, y=None), not {type(source).__name__}"
+            f"{name} must give a module, a model or a program fn(x, y=None), "
+            f"not {type(source).__name__}"
         )
     if source.device.type != device.partition(":")[0] != "cpu":
         raise InputError(
-            f"{name} is on {source.device}, not on {device}; make it in a function that takes device"
+            f"{name} is on {source.device}, not on {device}; make it in a "
+            "function that takes device"
         )
     return source
 
@@ -104,7 +107,8 @@ def _samples_in_numpyro(fn: Callable[..., Any]) -> bool:
     }
     if len(libraries) > 1:
         raise InputError(
-            f"cannot tell whether {function.__name__} is Pyro or NumPyro; give from_pyro(…) or from_numpyro(…) of it"
+            f"cannot tell whether {function.__name__} is Pyro or NumPyro; give "
+            "from_pyro(…) or from_numpyro(…) of it"
         )
     return libraries == {"numpyro"}
 

@@ -12,7 +12,10 @@ _NAMED_SETTINGS = ("data_dir", "scenario", "tasks")
 
 
 def open_stream(source: str | os.PathLike[str], **settings: Any) -> data.Stream:
-    """`data.load` or `data.table`, whichever `source` calls for. Settings that are None are left out."""
+    """`data.load` or `data.table`, whichever `source` calls for.
+
+    Settings that are None are left out.
+    """
     settings = {key: value for key, value in settings.items() if value is not None}
     name = str(source).lower().replace("_", "-")
     if name in NAMES:

@@ -1,4 +1,7 @@
-"""Schemes and coresets as text: `laplace:covariance=kronecker,curvature_weight=6`, `k-center:40`, `file.py:Name`."""
+"""Schemes and coresets as text.
+
+Examples are `laplace:covariance=kronecker,curvature_weight=6`, `k-center:40` and `file.py:Name`.
+"""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ class _Section(BaseModel):
 
 
 class DataSection(_Section):
-    """`source` is a standard name or a table's path; the rest are the settings of `data.load` and `data.table`."""
+    """A standard name or a table's path, with the settings of `data.load` and `data.table`."""
 
     source: str
     data_dir: str | None = None

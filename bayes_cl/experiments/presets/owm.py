@@ -71,7 +71,8 @@ PRESETS = {
         {"owm": (Claim(95.21, "OWM", checked=True),)},
     ),
     "owm-random-features": Preset(
-        "Class-incremental split MNIST in one pass: an exact readout of 4,096 fixed random convolutional features.",
+        "Class-incremental split MNIST in one pass: an exact readout of 4,096 fixed "
+        "random convolutional features.",
         partial(data.split_mnist, scenario="class"),
         _random_features,
         {"owm": OWM(alpha=0.01)},

@@ -17,7 +17,8 @@ _FIVE = {
 
 PRESETS = {
     f"scenario-{scenario}": Preset(
-        f"The five schemes, untuned, on {scenario}-incremental split MNIST: 50 hidden units, prior N(0, 0.3²).",
+        f"The five schemes, untuned, on {scenario}-incremental split MNIST: 50 "
+        "hidden units, prior N(0, 0.3²).",
         partial(data.split_mnist, scenario=scenario),
         Network([50], 0.3),
         _FIVE,

@@ -31,7 +31,8 @@ _AS_IN_2019 = replace(
 
 PRESETS = {
     "split-mnist": Preset(
-        "Five pairs of digits, a head for each, 200 hidden units, prior N(0, 1); for ADF, N(0, 0.1²).",
+        "Five pairs of digits, a head for each, 200 hidden units, prior "
+        "N(0, 1); for ADF, N(0, 0.1²).",
         data.split_mnist,
         Network(),
         {
@@ -47,7 +48,8 @@ PRESETS = {
         },
     ),
     "permuted-mnist": Preset(
-        "Ten permutations, one head, 2×100 hidden units. Mean-field VCL has the prior N(0, 1), the rest N(0, 0.1²).",
+        "Ten permutations, one head, 2×100 hidden units. Mean-field VCL has the prior "
+        "N(0, 1), the rest N(0, 0.1²).",
         data.permuted_mnist,
         _NARROW,
         {

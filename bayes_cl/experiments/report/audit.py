@@ -10,10 +10,11 @@ from bayes_cl.diagnostics.auditing.result import EXACT
 from bayes_cl.diagnostics.display.page import Page
 
 _SOURCES = (
-    "Total is the scheme against the truth. Step is the scheme against the exact product of its own previous "
-    "posterior and the new likelihood, and inherited is that product against the truth. Family is the scheme fitted "
-    "to all the data at once. Order is the furthest that another task order moves the final posterior. Each is a "
-    "separate comparison: they do not add up. Particles have no density, and so no step, inherited error or k̂."
+    "Total is the scheme against the truth. Step is the scheme against the exact product of its "
+    "own previous posterior and the new likelihood, and inherited is that product against the "
+    "truth. Family is the scheme fitted to all the data at once. Order is the furthest that "
+    "another task order moves the final posterior. Each is a separate comparison: they do not "
+    "add up. Particles have no density, and so no step, inherited error or k̂."
 )
 _MOST_PARAMETERS = 12
 
@@ -56,8 +57,9 @@ def audit_page(
     if (audit.frame.metric == "pareto_k").any():
         page.section(
             "Pareto k̂",
-            "This needs no reference. Above 0.7, the target has mass where the Gaussian has too little. A low value "
-            "does not clear a scheme: k̂ sees neither a mode that the Gaussian never visits, nor too great a width.",
+            "This needs no reference. Above 0.7, the target has mass where the Gaussian has too "
+            "little. A low value does not clear a scheme: k̂ sees neither a mode that the "
+            "Gaussian never visits, nor too great a width.",
         )
         page.figure(
             plots.audit_pareto(audit),
@@ -65,8 +67,9 @@ def audit_page(
         )
     page.section(
         "References",
-        f"NUTS is trusted with R-hat ≤ {MOST_R_HAT}, bulk and tail ESS ≥ {LEAST_ESS} and no divergences, over every "
-        f"{'prediction' if audit.predictions_only else 'parameter'}. These judge the chains, never a scheme.",
+        f"NUTS is trusted with R-hat ≤ {MOST_R_HAT}, bulk and tail ESS ≥ {LEAST_ESS} and no "
+        f"divergences, over every {'prediction' if audit.predictions_only else 'parameter'}. "
+        "These judge the chains, never a scheme.",
     )
     shown = audit.references.drop(columns="problem").rename(
         columns={"after_task": "after task", "r_hat": "R-hat"}

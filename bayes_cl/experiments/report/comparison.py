@@ -19,10 +19,8 @@ def write_comparison(results: Results, path: str | os.PathLike[str]) -> None:
     data = results.config["data"]
     page = Page(f"Schemes compared on {data['name']}", results.caption, results.command)
     page.section("Ranking")
-    table, forgetting = (
-        ranked_table(results),
-        "Forgetting is the mean fall of the earlier tasks from their best scores.",
-    )
+    table = ranked_table(results)
+    forgetting = "Forgetting is the mean fall of the earlier tasks from their best scores."
     page.table(table, forgetting if table.columns.str.startswith("forgetting").any() else "")
     if results.finished():
         page.figure(
@@ -71,14 +69,16 @@ def _add_plots(page: Page, results: Results) -> None:
     page.section("Calibration")
     page.figure(
         plots.calibration(results, schemes=best),
-        "After the last task, over all tasks and runs, in bins of 10 rows or more. Below the line is overconfident.",
+        "After the last task, over all tasks and runs, in bins of 10 rows or more. Below "
+        "the line is overconfident.",
     )
     if results.contraction()["scheme"].isin(best).any():
         page.section("Posterior contraction")
         page.figure(
             plots.contraction(results, schemes=best),
-            "Marginal sds of the carried posterior, over the sites that the task uses. A narrow weight can learn "
-            "little more. Point estimates have no sd, and that of EWC, SI or OWM only says how it guards a weight.",
+            "Marginal sds of the carried posterior, over the sites that the task uses. A narrow "
+            "weight can learn little more. Point estimates have no sd, and that of EWC, SI or "
+            "OWM only says how it guards a weight.",
         )
     page.section("Time and stored data")
     page.figure(

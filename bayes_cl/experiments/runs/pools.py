@@ -1,7 +1,7 @@
 """Runs in other processes: on this machine, or on a Dask cluster.
 
-Both pools yield, twice a second, the runs that have ended since. A worker that dies is replaced, and its run goes on
-from its checkpoint.
+Both pools yield, twice a second, the runs that have ended since. A worker that dies is replaced,
+and its run goes on from its checkpoint.
 """
 
 from __future__ import annotations
@@ -34,7 +34,8 @@ _THREAD_SETTINGS = (
     "VECLIB_MAXIMUM_THREADS",
 )
 
-# Pyro's handlers and the random generators belong to the process, and a Dask worker may have many threads.
+# Pyro's handlers and the random generators belong to the process, and a Dask worker may have many
+# threads.
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -47,15 +48,15 @@ def usual_workers(stream: Stream, threads: int, device: str) -> int:
 
 
 def on_processes(jobs: list[Job], stream: Stream, workers: int) -> Iterator[list[Run]]:
-    def start() -> (
-        loky.ProcessPoolExecutor
-    ):  # a pool for each worker, since a death breaks its whole pool
+    # A pool for each worker, since a death breaks its whole pool.
+    def start() -> loky.ProcessPoolExecutor:
         environment = dict.fromkeys(_THREAD_SETTINGS, str(jobs[0].threads))
         return loky.ProcessPoolExecutor(
             1, initializer=_end_with, initargs=(os.getpid(),), env=environment
         )
 
-    data, waiting = _pack(stream), deque((job, _pack(job), False) for job in jobs)
+    data = _pack(stream)
+    waiting = deque((job, _pack(job), False) for job in jobs)
     idle = [start() for _ in range(workers)]
     busy: dict[futures.Future, tuple[loky.ProcessPoolExecutor, Job, bytes, bool]] = {}
     try:
@@ -94,7 +95,8 @@ def on_cluster(
         warnings.filterwarnings("ignore", "Sending large graph")
         if not client.nthreads():
             say(f"Waiting for workers; `dask worker {address}` starts one.")
-        # Submitted and not scattered, so that the scheduler can send it again if the workers that hold it die.
+        # Submitted and not scattered, so that the scheduler can send it again if the workers that
+        # hold it die.
         data = client.submit(bytes, _pack(stream), pure=False)
         busy = {
             client.submit(_perform_packed, _pack(job), data, pure=False, priority=-index): job
@@ -154,7 +156,7 @@ def _lost(job: Job, error: Exception) -> Run:
 
 
 def _end_with(parent: int) -> None:
-    """After a kill -9 of the command, its workers must not go on writing beside those of the next one."""
+    """After a kill -9 of the command, its workers must not write beside those of the next one."""
 
     def watch() -> None:
         while os.getppid() == parent and psutil.pid_exists(parent):

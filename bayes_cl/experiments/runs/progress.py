@@ -13,7 +13,7 @@ _MOST_BARS = 12
 
 
 class Bars:
-    """A bar for each scheme, or one for all if they are many, which counts the tasks of all its runs."""
+    """A bar that counts finished tasks for each scheme, or one for all if they are many."""
 
     def __init__(self, runs: Sequence[Run], tasks: int, show: bool) -> None:
         console = Console(
@@ -33,7 +33,8 @@ class Bars:
         self.display = Progress(
             *columns, console=console, transient=True, disable=not (show and console.is_terminal)
         )
-        self.tasks, self.ended = tasks, {run.key for run in runs if run.finished}
+        self.tasks = tasks
+        self.ended = {run.key for run in runs if run.finished}
         self.done = {run.key: len(run.steps) for run in runs}
         few = len({run.scheme for run in runs}) <= _MOST_BARS
         groups: dict[str, list[tuple[str, int, int]]] = {}
@@ -62,5 +63,6 @@ class Bars:
             order = f", order {run.order}" * bool(run.order)
             outcome = "failed" if run.error else f"{sum(step.seconds for step in run.steps):.1f} s"
             self.say(
-                f"[{len(self.ended)}/{len(self.done)}] {run.scheme}, seed {run.seed}{order}: {outcome}"
+                f"[{len(self.ended)}/{len(self.done)}] {run.scheme}, seed "
+                f"{run.seed}{order}: {outcome}"
             )

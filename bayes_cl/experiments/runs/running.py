@@ -69,13 +69,13 @@ def failed(run: Run, error: BaseException) -> Run:
 def _learn(
     job: Job, run: Run, stream: Stream, folder: Folder | None
 ) -> Iterator[tuple[Run, Learner]]:
-    arm, stream = job.arm, stream.reordered(job.order)
+    arm = job.arm
+    stream = stream.reordered(job.order)
     model = build_model(arm.model, stream, run.seed, job.device)
     learner = Learner(model, arm.scheme, arm.coreset, run.seed)
     if folder and run.steps:
-        with suppress(
-            InputError
-        ):  # without its checkpoint the run begins again, and comes to the same figures
+        # Without its checkpoint the run begins again, and comes to the same figures.
+        with suppress(InputError):
             learner = Learner.load(folder.checkpoint(run), model, arm.scheme, arm.coreset)
     steps = run.steps[: len(learner.history)]
     for index in range(len(steps), len(stream)):
@@ -86,18 +86,21 @@ def _learn(
 
 def _step(learner: Learner, seen: Stream, evaluate: bool, draws: int | None) -> Step:
     """Learn the last of `seen`, and score them all."""
-    x, y, head = seen[-1].x, seen[-1].y, seen[-1].head
+    x = seen[-1].x
+    y = seen[-1].y
+    head = seen[-1].head
     with _inference_warnings() as messages:
         began = time.perf_counter()
         info = learner.update(x, y, head)
         for known in learner.heads if evaluate else ():
-            learner.posterior_for(
-                known
-            )  # refining on the coreset is training, and is timed as such
+            # Refining on the coreset is training, and is timed as such.
+            learner.posterior_for(known)
         seconds = time.perf_counter() - began
-        scores, bins, method = [], [], None
+        scores = []
+        bins = []
+        method = None
         for task in seen if evaluate else ():
-            # Outside the task scenario there is no head, so nothing tells the learner which task this is.
+            # Outside the task scenario there is no head, so the learner is not told the task.
             prediction = learner.predict(task.test_x, task.head, draws=draws)
             figures, counts = metrics.score(prediction, task.test_y)
             scores.append(_in_users_units(figures, seen))
@@ -120,14 +123,14 @@ def _in_users_units(figures: dict[str, float], stream: Stream) -> dict[str, floa
         raise InputError("the predictions are not numbers; the fit has diverged")
     if "rmse" not in figures:
         return figures
-    scale = float(
-        getattr(stream, "target_scale", 1.0)
-    )  # a table's target may have been standardised
+    # A table's target may have been standardised.
+    scale = float(getattr(stream, "target_scale", 1.0))
     return {"rmse": figures["rmse"] * scale, "nll": figures["nll"] + math.log(scale)}
 
 
 def _sds(learner: Learner, head: Head) -> dict[str, list[float]]:
-    posterior, sites = learner.carried, learner.model.layout([learner.template(head)])
+    posterior = learner.carried
+    sites = learner.model.layout([learner.template(head)])
     if isinstance(posterior, Particles):
         variances = {
             name: value for name, value in posterior.variance.items() if name in posterior.values

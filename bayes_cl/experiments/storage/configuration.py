@@ -55,7 +55,7 @@ def describe_stream(stream: Stream) -> dict[str, Any]:
 
 
 def describe_model(source: Any, model: Model, stream: Stream) -> dict[str, Any]:
-    """Also tries the model on the first task, so that one that does not fit is refused before any training."""
+    """Also tries the model on the first task, so that a misfit is refused before any training."""
     if source is None or isinstance(source, Network):
         return {"hidden": (source or Network()).widths(stream), **describe(model.describe())}
     try:
@@ -70,9 +70,8 @@ def describe_model(source: Any, model: Model, stream: Stream) -> dict[str, Any]:
         raise InputError(
             f"the model does not fit {stream.name}: {own_code.one_line(error)}"
         ) from error
-    if (
-        stream.kind == "classification" and not classifies
-    ):  # counts, say, would have been renumbered as labels
+    # Counts, say, would have been renumbered as labels.
+    if stream.kind == "classification" and not classifies:
         raise InputError(
             "the target was read as classes, but the model gives no class probabilities; "
             "for a table of numbers or counts, use --kind regression --no-scale"
@@ -88,7 +87,10 @@ def describe_model(source: Any, model: Model, stream: Stream) -> dict[str, Any]:
 
 
 def describe(value: Any, depth: int = 6) -> Any:
-    """Any value in JSON's terms. Code is known by its name and a digest of its source, and an array by its digest."""
+    """Any value in JSON's terms.
+
+    Code is known by its name and a digest of its source, and an array by its digest.
+    """
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | str):
@@ -119,7 +121,8 @@ def describe(value: Any, depth: int = 6) -> Any:
 
 
 def _code(value: Any) -> str:
-    module, name = str(value.__module__), value.__qualname__
+    module = str(value.__module__)
+    name = value.__qualname__
     if module.startswith(own_code.PREFIX):
         return f"{name} {module.removeprefix(own_code.PREFIX)}"
     if module.partition(".")[0] in ("bayes_cl", "torch", "pyro", "numpyro"):

@@ -1,4 +1,7 @@
-"""An experiment's output folder. docs/compare.md describes it; a change means a new `FORMAT` and a new fixture."""
+"""An experiment's output folder, as docs/compare.md describes it.
+
+A change means a new `FORMAT` and a new fixture.
+"""
 
 from __future__ import annotations
 
@@ -63,7 +66,10 @@ class Folder:
     def claimed(
         self, config: dict[str, Any], versions: dict[str, str], command: str | None
     ) -> Iterator[None]:
-        """Begin this experiment here, or go on with it, perhaps with more seeds or arms. Refuse any other."""
+        """Begin this experiment here, or go on with it, perhaps with more seeds or arms.
+
+        Refuse any other.
+        """
         if self.path.is_file():
             raise InputError(f"{self.path} is a file; the output goes in a folder")
         if not self.holds_experiment() and (
@@ -163,9 +169,8 @@ def _also(earlier: str, now: str) -> str:
 def _difference(old: Any, new: Any, place: str = "") -> str | None:
     """The first setting that differs, in words."""
     if isinstance(old, dict) and isinstance(new, dict):
-        old = (
-            _DEFAULTS.get(old.get("class", ""), {}) | old
-        )  # a later release may have added a setting
+        # A later release may have added a setting.
+        old = _DEFAULTS.get(old.get("class", ""), {}) | old
         found = (_difference(old.get(key), new.get(key), f"{place} {key}") for key in old | new)
         return next(filter(None, found), None)
     return None if old == new else f"{place.strip()} was {old!s:.60}, and is now {new!s:.60}"

@@ -20,8 +20,8 @@ class Step:
         info: the fields of the update's `Info`.
         seconds: the update, and any refinement on the coreset. Prediction is left out.
         warnings: those of the update and of the refinement.
-        sds: the 5%, 50% and 95% quantiles of the carried posterior's marginal sds, for each site that the task
-            uses and for "all" of them. Empty for a point estimate.
+        sds: the 5%, 50% and 95% quantiles of the carried posterior's marginal sds, for each site
+            that the task uses and for "all" of them. Empty for a point estimate.
         scores: {metric: value} for each task so far. Empty if nothing was evaluated now.
         prediction: how those predictions were made: "sampled", "linearised" or "mean".
         bins: calibration over all tasks so far: (rows, expected hits, observed hits) for each bin.
@@ -55,9 +55,8 @@ class Run:
     traceback: str | None = None
 
     def __repr__(self) -> str:
-        state = (
-            "finished" if self.finished else f"failed: {self.error}" if self.error else "unfinished"
-        )
+        stopped = f"failed: {self.error}" if self.error else "unfinished"
+        state = "finished" if self.finished else stopped
         return f"Run({self.scheme!r}, seed {self.seed}, {len(self.steps)} tasks, {state})"
 
     @property
@@ -72,7 +71,7 @@ class Run:
         return values
 
     def final(self) -> dict[str, float]:
-        """A finished run's figures: each metric's mean over the tasks, and what it forgot and cost."""
+        """A finished run's figures: each metric's mean over the tasks, forgetting and cost."""
         last = self.steps[-1]
         figures = {name: float(self.matrix(name)[-1].mean()) for name in last.scores[0]}
         merit = self.matrix("accuracy") if "accuracy" in figures else -self.matrix("rmse")

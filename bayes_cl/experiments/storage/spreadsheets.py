@@ -8,7 +8,10 @@ from bayes_cl.files import write_atomically
 
 
 def write_csv(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
-    """Write the columns, atomically. Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+    """Write the columns, atomically.
+
+    Text that a spreadsheet would take for a formula gets a leading apostrophe.
+    """
     safe = frame.rename(columns=_as_text)
     for name in safe.select_dtypes(exclude="number"):
         safe[name] = safe[name].map(_as_text)
