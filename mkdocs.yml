@@ -22,4 +22,4 @@ nav:
   - Experiments: [compare.md, sweeps.md, reports.md]
   - Diagnostics: [audit.md, arviz.md, pruning.md, gotchas.md]
   - Figures: [reproduce.md, benchmarks.md]
-  - Reference: [api.md, checkpoints.md, architecture.md]
+  - Reference: [api.md, limits.md, checkpoints.md, architecture.md]

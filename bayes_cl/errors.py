@@ -3,6 +3,18 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+# The largest value of each count, by the name of its setting. docs/limits.md lists them.
+LIMITS = {
+    **dict.fromkeys(["chains", "threads", "grid"], 10**3),
+    "workers": 10**4,
+    **dict.fromkeys(["tasks", "seeds", "orders", "runs"], 10**5),
+    **dict.fromkeys(["hidden", "filters", "samples", "moves", "passes"], 10**6),
+    **dict.fromkeys(["epochs", "particles", "in_features", "out_features"], 10**7),
+    **dict.fromkeys(["draws", "count"], 10**8),
+    "batch_size": 2**63 - 1,  # a huge batch is a way to ask for all the rows, and costs nothing
+}
+OTHER_LIMIT = 10**9
+
 
 class InputError(ValueError):
     """Data, a setting, a model or a file cannot be used. The message names the cause."""
@@ -41,12 +53,14 @@ def require_positive(**settings: object) -> None:
 
 
 def require_count(**settings: object) -> None:
-    """Each setting is None or a whole number above zero."""
+    """Each setting is None, or a whole number from 1 to the limit for its name."""
     for name, value in settings.items():
-        if value is not None and (
-            not isinstance(value, int) or isinstance(value, bool) or value < 1
-        ):
+        if value is None:
+            continue
+        if not isinstance(value, int) or isinstance(value, bool) or value < 1:
             raise InputError(f"{name} must be a positive whole number, not {value!r}")
+        if value > (limit := LIMITS.get(name, OTHER_LIMIT)):
+            raise InputError(f"{name} would be {value:,}, and the limit is {limit:,}")
 
 
 def require_below_one(**values: object) -> None:

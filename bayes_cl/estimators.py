@@ -17,6 +17,7 @@ from torch import nn
 from bayes_cl.continual import Learner
 from bayes_cl.continual.coresets import Coreset
 from bayes_cl.errors import InputError, require_count, require_positive, unknown
+from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
 from bayes_cl.models.networks import likelihoods
 from bayes_cl.models.networks.module import from_module
@@ -77,8 +78,10 @@ class _Continual(BaseEstimator):
         self, inputs: int, outputs: int, likelihood: likelihoods.Likelihood, seed: int
     ) -> Model:
         sizes = [inputs, *np.atleast_1d(self.hidden).tolist(), outputs]
-        for width in sizes:
+        for width in sizes[1:-1]:
             require_count(hidden=width)
+        weights = sum(before * after for before, after in itertools.pairwise(sizes))
+        require_memory(f"a network of {weights:,} weights", 8 * weights, "use narrower layers")
         with seeded(seed):
             linear = [nn.Linear(*pair, dtype=torch.float64) for pair in itertools.pairwise(sizes)]
         layers = [part for layer in linear for part in (layer, nn.ReLU())]

@@ -14,7 +14,7 @@ import typer
 from typer.core import TyperCommand
 
 from bayes_cl.cli import audit, compare, pruning, reproduce, sweep
-from bayes_cl.errors import InputError
+from bayes_cl.errors import LIMITS, InputError, require_count
 
 COMMANDS = (compare.compare, sweep.sweep, audit.audit, pruning.pruning, reproduce.reproduce)
 
@@ -33,6 +33,13 @@ class _Command(TyperCommand):
                 spread.append(flag)
             spread.append(word)
         return super().parse_args(ctx, spread)
+
+    def invoke(self, ctx: Any) -> Any:
+        """Refuse a count that is over its limit before torch or any data load."""
+        for name, value in ctx.params.items():
+            if name in LIMITS and isinstance(value, int):
+                require_count(**{name: value})
+        return super().invoke(ctx)
 
 
 def _show_version(asked: bool) -> None:

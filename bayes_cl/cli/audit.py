@@ -63,7 +63,9 @@ def audit(
     """
     from bayes_cl.cli.display import print_table
     from bayes_cl.experiments.audits import USUAL_SCHEMES, AuditPlan
+    from bayes_cl.experiments.inputs.arms import name_arms
 
+    name_arms(schemes or USUAL_SCHEMES, coreset, None)  # refuses a bad spec before any data load
     problem = _problem(data, model, seed, **options.data_settings(ctx))
     notes = [problem.description, *problem.tasks.notes]
     print(*notes, sep="\n", file=sys.stderr)

@@ -52,9 +52,11 @@ def compare(
     goes on from the last finished task.
     """
     from bayes_cl.cli.display import print_results, require_success
-    from bayes_cl.experiments.comparison import USUAL_SCHEMES, Comparison
+    from bayes_cl.experiments.comparison import USUAL_SCHEMES, Comparison, require_runs
+    from bayes_cl.experiments.inputs.arms import name_arms
 
     source = options.model_source(model, hidden, prior_scale)
+    require_runs(len(name_arms(schemes or USUAL_SCHEMES, coreset, None)), range(seeds), orders)
     stream = options.load_stream(data, scenario=scenario, **options.data_settings(ctx))
     for note in stream.notes:
         print(note, file=sys.stderr)

@@ -75,6 +75,9 @@ def pruning(
     require_positive(threshold=threshold, snr=snr or None)
     require_device(device)
     spec, attached = split_arm(scheme or _USUAL)
+    # A bad spec is refused before any data load.
+    parse_scheme(spec, {"epochs": epochs} if epochs else None)
+    policy = parse_coreset(attached or coreset or "none")
     source = options.model_source(model, hidden, prior_scale)
     stream = options.load_stream(
         data,
@@ -90,7 +93,7 @@ def pruning(
     learner = Learner(
         build_model(source, stream, seed, device),
         parse_scheme(spec, {"epochs": epochs} if epochs else None),
-        parse_coreset(attached or coreset or "none"),
+        policy,
         seed,
     )
     analysis.prunable_layers(learner.model, [learner.prepare(_first_rows(stream))])

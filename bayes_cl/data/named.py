@@ -25,18 +25,21 @@ def split_fashion(data_dir: Folder = None, scenario: str = "task", classes: Clas
 
 
 def permuted_digits(tasks: int = 10, scenario: str = "domain", seed: int = 0) -> Stream:
+    require_count(tasks=tasks)
     return permuted(*images.digits(), tasks, scenario, seed, "permuted-digits")
 
 
 def permuted_mnist(
     data_dir: Folder = None, tasks: int = 10, scenario: str = "domain", seed: int = 0
 ) -> Stream:
+    require_count(tasks=tasks)
     return permuted(*images.mnist(data_dir), tasks, scenario, seed, "permuted-mnist")
 
 
 def permuted_fashion(
     data_dir: Folder = None, tasks: int = 10, scenario: str = "domain", seed: int = 0
 ) -> Stream:
+    require_count(tasks=tasks)
     return permuted(*images.fashion(data_dir), tasks, scenario, seed, "permuted-fashion")
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bayes_cl.data.stream import Stream, StreamTask, View
 from bayes_cl.errors import InputError, require_choice, require_count
+from bayes_cl.memory import require_memory
 from bayes_cl.randomness import derive_seed
 from bayes_cl.task import as_task
 
@@ -76,6 +77,8 @@ def permuted(
     require_choice("scenario", scenario, *SCENARIOS)
     require_count(tasks=tasks)
     parts, count = _labelled(train, test)
+    each = 8 * (parts[0][0][0].numel() + count)  # a permutation, and new labels
+    require_memory(f"a stream of {tasks:,} permutations", tasks * each, "use fewer tasks", copies=2)
     generator = torch.Generator().manual_seed(derive_seed(seed, "permutations"))
     rows = [torch.arange(len(y)) for _, y in parts]
     result = []

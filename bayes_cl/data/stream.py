@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bayes_cl.errors import InputError
+from bayes_cl.memory import require_memory
 from bayes_cl.randomness import derive_seed
 from bayes_cl.task import Head
 
@@ -130,6 +131,9 @@ class Stream(Sequence[StreamTask]):
         """A stream for tuning: a share of each task's training rows replaces its test rows."""
         if not 0 < fraction < 1:
             raise InputError(f"the validation fraction must lie between 0 and 1, not {fraction!r}")
+
+        indices = sum(task.train.rows.nbytes for task in self)
+        require_memory(f"a split of {len(self):,} tasks", indices, "use fewer tasks", copies=2)
 
         def carve(task: StreamTask) -> StreamTask:
             if len(task.train) < 2:

@@ -20,6 +20,7 @@ from bayes_cl.experiments.report.audit import audit_page
 from bayes_cl.experiments.storage import configuration
 from bayes_cl.experiments.storage.spreadsheets import write_csv
 from bayes_cl.files import write_atomically
+from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL
 from bayes_cl.models.networks.module import ModuleModel
@@ -116,6 +117,8 @@ class AuditPlan:
                 f"limits are {SMALL:,} values and {_MOST_WORK:,} values × rows; audit a smaller "
                 "model, fewer rows, or a layer with select="
             )
+        kept = chains * (draws or 1000)
+        require_memory(f"a reference of {kept:,} draws", 8 * kept * size, "use fewer draws")
         if predictions_only is None:
             predictions_only = isinstance(model, ModuleModel) and not model.is_linear(self.tasks)
         self.settings: dict[str, Any] = {

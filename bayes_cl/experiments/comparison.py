@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import warnings
@@ -14,7 +15,7 @@ import numpy as np
 
 from bayes_cl.continual import Learner
 from bayes_cl.data import Stream
-from bayes_cl.errors import InferenceWarning, InputError, require_choice, require_count
+from bayes_cl.errors import LIMITS, InferenceWarning, InputError, require_choice, require_count
 from bayes_cl.experiments import report
 from bayes_cl.experiments.inputs.arms import ArmLike, name_arms
 from bayes_cl.experiments.inputs.networks import require_device
@@ -30,7 +31,6 @@ from bayes_cl.experiments.storage.records import Run
 from bayes_cl.experiments.storage.spreadsheets import write_csv
 
 USUAL_SCHEMES = ("finetune", "joint", "vcl", "laplace", "adf", "smc", "owm")
-MOST_RUNS = 100_000
 
 Schemes = ArmLike | Iterable[ArmLike] | Mapping[str, ArmLike]
 Orders = int | Sequence[Sequence[int]]
@@ -82,6 +82,7 @@ def compare(
         progress: whether to show it.
         command: the command line to record with the results.
     """
+    require_count(workers=workers, threads=threads)
     comparison = Comparison(
         data, schemes, model, coreset, seeds, orders, validation, evaluate, device
     )
@@ -109,6 +110,8 @@ class Comparison:
         require_choice("evaluate", evaluate, "each", "last")
         require_device(device := str(device))
         self.arms = name_arms(schemes, coreset, model)
+        self.seeds = list_seeds(seeds)
+        require_runs(len(self.arms), self.seeds, orders)
         stream = open_stream(data) if isinstance(data, str) else data
         if not isinstance(stream, Stream) or not len(stream):
             raise InputError(
@@ -117,10 +120,7 @@ class Comparison:
         self.stream = stream = stream if validation is None else stream.validation(validation)
         if empty := [task.name for task in stream if not len(task.test)]:
             raise InputError(f"task {empty[0]!r} has no test rows to score")
-        self.seeds = _seeds(seeds)
         orders = _orders(orders, stream)
-        if (count := len(self.arms) * len(self.seeds) * len(orders)) > MOST_RUNS:
-            raise InputError(f"that would be {count:,} runs, and the limit is {MOST_RUNS:,}")
         self.config: dict[str, Any] = {
             "validation": validation,
             "data": configuration.describe_stream(stream),
@@ -233,15 +233,20 @@ class Comparison:
         return described
 
 
-def _seeds(seeds: int | Iterable[int]) -> list[int]:
+def require_runs(arms: int, seeds: Sequence[int], orders: Orders) -> None:
+    """Refuse too many runs. It needs no data, so it comes before any are read."""
+    count = len(orders) if isinstance(orders, Iterable) else orders
+    require_count(orders=count)
+    require_count(runs=arms * len(seeds) * count)
+
+
+def list_seeds(seeds: int | Iterable[int]) -> list[int]:
     if not isinstance(seeds, Iterable):
         require_count(seeds=seeds)
-        if seeds > MOST_RUNS:
-            raise InputError(
-                f"seeds is how many to run, and {seeds:,} is over the limit of {MOST_RUNS:,}"
-            )
         return list(range(seeds))
-    listed = list(seeds)
+    listed = list(itertools.islice(seeds, LIMITS["seeds"] + 1))
+    if len(listed) > LIMITS["seeds"]:
+        raise InputError(f"seeds lists more than the limit of {LIMITS['seeds']:,}")
     if not listed or not all(isinstance(seed, int | np.integer) and seed >= 0 for seed in listed):
         raise InputError(f"seeds must be a count, or a list of whole numbers from 0, not {seeds!r}")
     return sorted(set(map(int, listed)))
@@ -258,8 +263,7 @@ def _orders(orders: Orders, stream: Stream) -> list[list[int]]:
         for order in listed:
             stream.reordered(order)
         return listed
-    require_count(orders=orders)
-    if orders > (most := min(math.factorial(len(stream)), MOST_RUNS)):
+    if orders > (most := math.factorial(len(stream))):
         raise InputError(
             f"{len(stream)} tasks can be run in at most {most:,} orders, not {orders:,}"
         )

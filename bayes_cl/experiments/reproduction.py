@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import pandas as pd
 
 from bayes_cl.data.images import Folder
-from bayes_cl.errors import require_choice
-from bayes_cl.experiments.comparison import Comparison
+from bayes_cl.errors import require_choice, require_count
+from bayes_cl.experiments.comparison import Comparison, list_seeds, require_runs
 from bayes_cl.experiments.presets import PRESETS, Preset
 from bayes_cl.experiments.results import Results
 
@@ -77,6 +77,8 @@ def reproduce(
     for row in only or ():
         require_choice("row", row, *preset.arms)
     arms = {row: preset.arms[row] for row in only or preset.arms}
+    require_count(workers=workers, threads=threads)
+    require_runs(len(arms), list_seeds(seeds), 1)
     comparison = Comparison(
         preset.stream(data_dir), arms, preset.model, seeds=seeds, evaluate="last", device=device
     )

@@ -15,8 +15,8 @@ from typing import Any
 
 import pandas as pd
 
-from bayes_cl.errors import InputError
-from bayes_cl.experiments.comparison import MOST_RUNS, Comparison
+from bayes_cl.errors import LIMITS, InputError, require_count
+from bayes_cl.experiments.comparison import Comparison, list_seeds, require_runs
 from bayes_cl.experiments.inputs import own_code, specs
 from bayes_cl.experiments.inputs.arms import Arm
 from bayes_cl.experiments.inputs.networks import Network
@@ -57,11 +57,12 @@ def sweep(
 
     `out` gets two comparisons, validation/ and test/.
     """
+    require_count(workers=workers, threads=threads)
     plan = read_sweep(Path(path))
     with chdir(Path(path).parent):  # paths in the file are relative to it
-        stream = open_stream(**plan.data.model_dump())
         model = _model(plan.model)
         groups = _candidates(plan)
+        stream = open_stream(**plan.data.model_dump())
     metrics = ("accuracy", "nll", "ece") if stream.kind == "classification" else ("rmse", "nll")
     if (metric := plan.select or metrics[0]) not in metrics:
         raise InputError(
@@ -106,7 +107,8 @@ def _model(section: ModelSection) -> Any:
 
 def _candidates(plan: SweepFile) -> dict[str, dict[str, Arm]]:
     """For each scheme and coreset, the arms to choose among, each named by its spec."""
-    groups = {}
+    groups: dict[str, dict[str, Arm]] = {}
+    seeds = list_seeds(plan.seeds)
     for (spec, settings), memory in itertools.product(plan.schemes.items(), plan.coresets):
         if misplaced := sorted(settings.keys() & (SweepFile.model_fields.keys() - {"select"})):
             raise InputError(
@@ -115,12 +117,13 @@ def _candidates(plan: SweepFile) -> dict[str, dict[str, Arm]]:
         grid = {
             key: value if isinstance(value, list) else [value] for key, value in settings.items()
         }
-        if not 0 < (count := math.prod(map(len, grid.values()))) <= MOST_RUNS:
+        if not 0 < (count := math.prod(map(len, grid.values()))) <= LIMITS["runs"]:
             raise InputError(
                 f"schemes.{spec} has {count:,} combinations of settings; "
-                f"it needs 1 to {MOST_RUNS:,}"
+                f"it needs 1 to {LIMITS['runs']:,}"
             )
         coreset = specs.parse_coreset(memory)
+        require_runs(sum(map(len, groups.values())) + count, seeds, plan.orders)
         ending = f"+{memory}" if coreset else ""
         arms = {}
         for values in itertools.product(*grid.values()):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import random
 import warnings
@@ -369,12 +368,11 @@ def _pareto(posterior: Gaussian, theta: Sites, target: Target, label: str) -> li
 
 def _other_orders(tasks: int, count: int, seed: int) -> list[tuple[int, ...]]:
     """The reverse order, and then distinct random ones."""
-    orders = [tuple(range(tasks)), tuple(reversed(range(tasks)))]
+    orders = dict.fromkeys([tuple(range(tasks)), tuple(reversed(range(tasks)))])
     generator = random.Random(seed)
-    shuffles = (tuple(generator.sample(range(tasks), tasks)) for _ in itertools.count())
     while len(orders) < min(count + 1, math.factorial(tasks)):
-        orders = list(dict.fromkeys([*orders, next(shuffles)]))
-    return orders[1:]
+        orders[tuple(generator.sample(range(tasks), tasks))] = None
+    return list(orders)[1:]
 
 
 def _traits(learners: list[Learner] | None, remarks: list[str]) -> Traits:

@@ -12,6 +12,7 @@ from torch import nn
 
 from bayes_cl.data import Stream
 from bayes_cl.errors import InputError, require_count, require_positive
+from bayes_cl.memory import require_memory
 from bayes_cl.models.networks import likelihoods
 from bayes_cl.models.networks.heads import MultiHead
 from bayes_cl.models.networks.module import ModuleModel, from_module
@@ -48,6 +49,10 @@ class Network:
         """The model, with first weights that depend on `seed` alone."""
         sizes = [math.prod(stream.input_shape), *self.widths(stream)]
         outputs = {task.head: task.outputs for task in stream}
+
+        shapes = itertools.pairwise([*sizes, sum(outputs.values())])
+        weights = sum(before * after for before, after in shapes)
+        require_memory(f"a network of {weights:,} weights", 4 * weights, "use narrower layers")
 
         def make_head(head: int | str | None) -> nn.Module:
             with seeded(derive_seed(seed, "head", head)):

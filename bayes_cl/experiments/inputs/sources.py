@@ -6,7 +6,7 @@ from typing import Any
 
 from bayes_cl import data
 from bayes_cl.data.named import NAMES
-from bayes_cl.errors import InputError, unknown
+from bayes_cl.errors import InputError, require_count, unknown
 
 _NAMED_SETTINGS = ("data_dir", "scenario", "tasks")
 
@@ -17,6 +17,7 @@ def open_stream(source: str | os.PathLike[str], **settings: Any) -> data.Stream:
     Settings that are None are left out.
     """
     settings = {key: value for key, value in settings.items() if value is not None}
+    require_count(tasks=settings.get("tasks"))
     name = str(source).lower().replace("_", "-")
     if name in NAMES:
         if others := [key for key in settings if key not in _NAMED_SETTINGS]:
