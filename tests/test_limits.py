@@ -2,13 +2,16 @@ import itertools
 import re
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from toy_runs import blobs
 
 import bayes_cl as bcl
+from bayes_cl import memory
 from bayes_cl.cli import main
 from bayes_cl.errors import LIMITS, require_count
+from bayes_cl.experiments.runs.pools import usual_workers
 
 HUGE = 10**12
 
@@ -86,3 +89,37 @@ def test_widths_that_fit_only_one_by_one_are_refused():
         bcl.Network(widths).build(blobs())
     with pytest.raises(bcl.InputError, match="narrower"):
         bcl.ContinualRegressor(hidden=widths).fit(torch.eye(3).numpy(), [0.0, 1.0, 2.0])
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/", {"memory.max": 2**30}),
+        ("0::/job/step", {"job/memory.max": 2**30, "job/step/memory.max": "max"}),
+        ("5:cpu:/other\n4:memory:/job\n0::/", {"memory/job/memory.limit_in_bytes": 2**30}),
+        ("4:memory:/docker/unseen", {"memory/memory.limit_in_bytes": 2**30}),
+    ],
+)
+def test_the_memory_guard_heeds_a_container(membership, files, tmp_path, monkeypatch):
+    for name, text in {"membership": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    memory.require_memory("a matrix", 2**29, "shrink it", copies=2)
+    with pytest.raises(bcl.InputError, match=r"container allows 1\.0 GiB"):
+        memory.require_memory("a matrix", 2**29, "shrink it", copies=3)
+    assert usual_workers(blobs(), 1, "cpu") == 1
+
+
+@pytest.mark.skipif(not hasattr(psutil, "RLIMIT_AS"), reason="the system has no such limit")
+def test_the_memory_guard_heeds_ulimit():
+    process = psutil.Process()
+    before = process.rlimit(psutil.RLIMIT_AS)
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + 2**30, before[1]))
+    try:
+        memory.require_memory("a matrix", 2**28, "shrink it", copies=2)
+        with pytest.raises(bcl.InputError, match="ulimit -v leaves"):
+            memory.require_memory("a matrix", 2**28, "shrink it", copies=5)
+    finally:
+        process.rlimit(psutil.RLIMIT_AS, before)

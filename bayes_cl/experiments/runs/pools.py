@@ -24,6 +24,7 @@ from bayes_cl.data import Stream
 from bayes_cl.errors import InputError
 from bayes_cl.experiments.runs.running import Job, failed, perform
 from bayes_cl.experiments.storage.records import Run
+from bayes_cl.memory import container_limits
 
 _TICK = 0.5  # seconds
 _CONNECT_TIMEOUT = 10  # seconds
@@ -44,7 +45,8 @@ def usual_workers(stream: Stream, threads: int, device: str) -> int:
     if device != "cpu":
         return 1
     each = 2**30 + 6 * stream[0].train.inputs.nbytes  # torch, and a few copies of the data
-    return max(1, min(loky.cpu_count() // threads, psutil.virtual_memory().available // each))
+    memory = min([psutil.virtual_memory().available, *container_limits()])
+    return max(1, min(loky.cpu_count() // threads, memory // each))
 
 
 def on_processes(jobs: list[Job], stream: Stream, workers: int) -> Iterator[list[Run]]:
