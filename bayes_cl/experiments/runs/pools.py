@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import sys
 import threading
 import time
 import warnings
@@ -54,7 +55,7 @@ def on_processes(jobs: list[Job], stream: Stream, workers: int) -> Iterator[list
     def start() -> loky.ProcessPoolExecutor:
         environment = dict.fromkeys(_THREAD_SETTINGS, str(jobs[0].threads))
         return loky.ProcessPoolExecutor(
-            1, initializer=_end_with, initargs=(os.getpid(),), env=environment
+            1, initializer=_start_worker, initargs=(os.getpid(),), env=environment
         )
 
     data = _pack(stream)
@@ -155,6 +156,13 @@ def _outcome(job: Job, future: Any) -> Run:
 
 def _lost(job: Job, error: Exception) -> Run:
     return failed(job.folder.read(job.run) if job.folder else job.run, error)
+
+
+def _start_worker(parent: int) -> None:
+    # loky retires a worker that has grown by 300 MB since its first job, and has no setting for it.
+    # That is no leak here: a later run may load JAX, or hold a larger posterior.
+    loky.process_executor._MAX_MEMORY_LEAK_SIZE = sys.maxsize
+    _end_with(parent)
 
 
 def _end_with(parent: int) -> None:
