@@ -3,7 +3,7 @@
 `programs` makes models of Pyro and NumPyro functions, and `networks` of torch modules.
 """
 
-from bayes_cl.models.base import Model, Moments
+from bayes_cl.models.base import Model, Moments, NetworkModel
 from bayes_cl.models.target import Target
 
-__all__ = ["Model", "Moments", "Target"]
+__all__ = ["Model", "Moments", "NetworkModel", "Target"]

@@ -7,28 +7,25 @@ A `point` is {site: shape}: one value.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bayes_cl.errors import InputError
 from bayes_cl.memory import require_memory
+from bayes_cl.models.moments import Moments as Moments
+from bayes_cl.models.networks.anatomy import Anatomy
+from bayes_cl.models.networks.layers import Hook
+from bayes_cl.models.networks.likelihoods import Likelihood
 from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Layout, Sites
-from bayes_cl.task import Task
+from bayes_cl.task import Head, Task
 
 SMALL = 1000  # the most values for which dense matrices and Newton's method are the default
 
-
-class Moments(NamedTuple):
-    """The observation's distribution for each draw and row: tensors of shape (S, N, …)."""
-
-    mean: Tensor
-    noise: Tensor  # its variance, given the draw
-    probs: Tensor | None = None  # (S, N, classes), for classifiers
-    spread: Tensor | float = 0.0  # model variance that was integrated out rather than drawn
+Selector = str | Sequence[str] | Callable[[str], bool] | None
 
 
 class Model(ABC):
@@ -39,7 +36,7 @@ class Model(ABC):
 
     @abstractmethod
     def prepare(self, task: Task) -> Task:
-        """The task on the model's device and in its dtype. Raises `InputError` if it does not fit."""
+        """The task on the model's device and in its dtype; `InputError` if it does not fit."""
 
     @abstractmethod
     def layout(self, tasks: Sequence[Task]) -> Layout:
@@ -81,6 +78,23 @@ class Model(ABC):
     def describe(self) -> dict[str, Any]:
         """Plain facts about the model, for results and checkpoints."""
 
+    def anatomy(self, tasks: Sequence[Task]) -> Anatomy:
+        """The layers and other structure that these tasks' rows meet. A program has none."""
+        return Anatomy()
+
+    @property
+    def network(self) -> NetworkModel | None:
+        """The model itself if it is a network, with what only a network can do."""
+        return None
+
+    def require_network(self, purpose: str) -> NetworkModel:
+        """`network`, or an `InputError` that names what needs it."""
+        if self.network is None:
+            raise InputError(
+                f"{purpose} needs the layers of a model from from_module; a program has none"
+            )
+        return self.network
+
     def hyperparameters(self, tasks: Sequence[Task]) -> dict[str, list[str]]:
         """For each site with a hierarchical prior, the sites on which that prior depends."""
         return {}
@@ -98,12 +112,12 @@ class Model(ABC):
         return max(16, 2**20 // draws)
 
     def extend(self, prior: Gaussian, tasks: Sequence[Task]) -> Gaussian:
-        """`prior`, joined by the declared Gaussian priors of the sites that it does not cover yet."""
+        """`prior`, joined by the declared Gaussian priors of the sites that it lacks."""
         added = self.gaussian_prior(tasks).split(prior.loc)[1]
         return prior | replace(added, new=frozenset(added.loc))
 
     def curvature(self, point: Sites, tasks: Sequence[Task], structure: str) -> list[Block]:
-        """Minus the Hessian of the log-likelihood, or a stand-in for it, over the sites of `point`."""
+        """Minus the Hessian of the log-likelihood, or a stand-in, over the sites of `point`."""
         if structure == "kronecker":
             raise InputError(
                 'covariance="kronecker" needs the layers of a module; use "diagonal" or "full"'
@@ -132,6 +146,35 @@ class Model(ABC):
         require_dense(layout.size)
         gradient = torch.func.grad(lambda flat: log_density(layout.unflatten(flat[None])).sum())
         return torch.func.jacrev(gradient, chunk_size=64)(layout.flatten(point)).double()
+
+
+class NetworkModel(Model):
+    """A model in which a module gives outputs, and a likelihood explains the targets by them."""
+
+    module: nn.Module
+    likelihood: Likelihood
+
+    @property
+    def network(self) -> NetworkModel:
+        return self
+
+    @abstractmethod
+    def weights(self, head: Head) -> Sites:
+        """The module's own values of the Bayesian parameters that this head uses."""
+
+    @abstractmethod
+    def forward(
+        self, point: Sites, x: Tensor, head: Head, hooks: Mapping[str, Hook] | None = None
+    ) -> Tensor:
+        """(N, K) outputs at one point. `hooks` take over the layers whose weights they name."""
+
+    @abstractmethod
+    def outputs(self, theta: Sites, task: Task) -> Tensor:
+        """(S, N, K)."""
+
+    @abstractmethod
+    def restricted(self, select: Selector, point: Sites) -> NetworkModel:
+        """This model with only `select` Bayesian, and with the parameters of `point` set to it."""
 
 
 def require_dense(size: int) -> None:

@@ -24,7 +24,10 @@ class Then(nn.Module):
         (nn.Linear(3, 2), None, True),
         (nn.Linear(3, 2, bias=False), None, True),
         (mlp(3, 4, 2), "last", True),
-        (nn.Linear(3, 2), "weight", False),
+        (nn.Linear(3, 2), "weight", True),
+        (Then(lambda outputs, x: outputs[:, None].squeeze(1).contiguous().to(x.dtype)), None, True),
+        (Then(lambda outputs, x: outputs.clamp(-50, 50)), None, False),
+        (Then(lambda outputs, x: outputs.detach()), None, False),
         (mlp(3, 4, 2), "0", False),
         (Then(lambda outputs, x: outputs + 1e-6 * x[:, :1]), None, False),
         (Then(lambda outputs, x: outputs.add_(x[:, :1] > 1)), None, False),
@@ -45,7 +48,7 @@ def test_a_readouts_draws_in_one_product_equal_those_made_one_by_one(net, select
         for s in range(4)
     ]
     assert_close(model.outputs(theta, task), torch.stack(expected))
-    assert (model._anatomy(task).readout is not None) == fast
+    assert bool(model.anatomy([task]).readouts) == fast
 
 
 def test_random_features_are_drawn_again_for_each_draw():

@@ -1,90 +1,235 @@
-"""What kind of function a module is, found by running it on a few rows. Simple kinds have fast paths."""
+"""What kind of function a module is, read from the operations of one forward pass."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
-from bayes_cl.models.networks.chain import RESHAPES, Calls, Link, find_chain
-from bayes_cl.models.networks.layers import Hook, Layer, Operation, Survey
+from bayes_cl.models.networks.chain import RELU, TANH, Activation, Link
+from bayes_cl.models.networks.layers import OPERATIONS, Layer
 from bayes_cl.posteriors import Sites
 from bayes_cl.randomness import seeded
+from bayes_cl.task import Head
 
+Forward = Callable[[Sites, Tensor], Tensor]  # (weights, x) → (N, K)
+Chain = tuple[Link, ...]
 
-class Forward(Protocol):
-    def __call__(
-        self, point: Sites, x: Tensor, *, hooks: Mapping[str, Hook] | None = None
-    ) -> Tensor: ...
+_IDENTITY = Activation(lambda z: z, torch.ones_like)
+_PROBE_VALUES = (1e4, -1e4, 1.0, -1.0, 1e-3, -1e-3)
 
 
 @dataclass(frozen=True)
 class Anatomy:
-    layers: list[Layer]
-    linear: bool  # whether the outputs are affine in the Bayesian parameters
-    chain: list[Link] | None  # the layers, if the module is no more than dense layers in a row
-    readout: (
-        Layer | None
-    )  # the only Bayesian layer, if it is dense and its outputs are the module's
+    """The structure that some tasks' rows meet. A program's is empty.
+
+    Attributes:
+        layers: the Bayesian dense and convolutional layers, in the order of the forward pass.
+        other_sites: the Bayesian parameters outside them: tied, embedding, normalisation and so on.
+        heads: the tasks' heads, if the module has heads.
+        linear: whether this is a module whose outputs are affine in its Bayesian parameters.
+        hidden_layers: whether this is any other module.
+        stochastic: whether two forward passes differ, as with a dropout that is always on.
+        tails: for each task, the Bayesian dense layers that lead straight to the outputs, with
+            no more than a ReLU or a tanh after each. Their biases may be frozen.
+        chains: the same if they are the whole module, biases included, for every task; else empty.
+    """
+
+    layers: tuple[Layer, ...] = ()
+    other_sites: tuple[str, ...] = ()
+    heads: tuple[Head, ...] = ()
+    linear: bool = False
+    hidden_layers: bool = False
+    stochastic: bool = False
+    tails: tuple[Chain, ...] = ()
+    chains: tuple[Chain, ...] = ()
+
+    @property
+    def readouts(self) -> list[Link]:
+        """The last layer of each task in which it is dense and its outputs are the module's."""
+        return [tail[-1] for tail in self.tails if tail and tail[-1].activation is None]
+
+    @property
+    def relu_network(self) -> bool:
+        """Whether all that is Bayesian is dense layers with ReLUs between, up to the outputs."""
+        dense = {link.layer for tail in self.tails for link in tail if not link.layer.convolution}
+        return (
+            len(self.readouts) == len(self.tails) > 0
+            and dense == set(self.layers)
+            and not self.other_sites
+            and all(link.activation is RELU for tail in self.tails for link in tail[:-1])
+        )
+
+    @classmethod
+    def join(cls, parts: Sequence[Anatomy]) -> Anatomy:
+        """The anatomy of several tasks, from that of each."""
+        chains = tuple(chain for part in parts for chain in part.chains)
+        return cls(
+            layers=tuple(dict.fromkeys(layer for part in parts for layer in part.layers)),
+            other_sites=tuple(dict.fromkeys(site for part in parts for site in part.other_sites)),
+            heads=tuple(dict.fromkeys(head for part in parts for head in part.heads)),
+            linear=all(part.linear for part in parts),
+            hidden_layers=any(part.hidden_layers for part in parts),
+            stochastic=any(part.stochastic for part in parts),
+            tails=tuple(tail for part in parts for tail in part.tails),
+            chains=chains if len(chains) == len(parts) else (),
+        )
 
 
-def examine(forward: Forward, weights: Sites, x: Tensor) -> Anatomy:
-    with Survey(weights, len(x)) as survey:
-        forward(weights, x)
-    layers = survey.layers()
-    chain = find_chain(lambda rows: forward(weights, rows), weights, x)
-    reads_out = len(layers) == 1 and _gives_outputs(forward, layers[0], weights, x)
-    return Anatomy(layers, _is_affine(forward, weights, x), chain, layers[0] if reads_out else None)
+def examine(forward: Forward, weights: Sites, x: Tensor, head: Head) -> Anatomy:
+    """The anatomy of one head, from a few rows `x`."""
+    with seeded(0):
+        linear = _is_affine(forward, weights, x)
+        with _Recorder() as recorder:
+            outputs = forward(weights, x)
+        layers = _find_layers(recorder.calls, weights, len(x))
+        tail, source = _find_tail(recorder.calls, layers, outputs)
+        stochastic = not _same(forward(weights, x), outputs)
+    layered = {site for layer in layers.values() for site in layer.sites}
+    whole = source is x and 2 * len(tail) == len(weights)
+    plain = all(link.layer.bias and not link.layer.convolution for link in tail)
+    return Anatomy(
+        layers=tuple(layers.values()),
+        other_sites=tuple(site for site in weights if site not in layered),
+        heads=() if head is None else (head,),
+        linear=linear,
+        hidden_layers=not linear,
+        stochastic=stochastic,
+        tails=(tail,),
+        chains=(tail,) if whole and plain else (),
+    )
 
 
-def read_out(forward: Forward, layer: Layer, weights: Sites, theta: Sites, x: Tensor) -> Tensor:
-    """(S, N, K) outputs by one product for all the draws, which is many times faster than a batch of thin ones."""
-    weight, features = theta[layer.weight], _features(forward, layer, weights, x)
-    outputs = (weight.flatten(0, 1) @ features.T).unflatten(0, weight.shape[:2])
-    return (outputs if layer.bias is None else outputs + theta[layer.bias][..., None]).mT
+class _Call(NamedTuple):
+    func: Any
+    args: Any
+    kwargs: dict[str, Any]
+    result: Any
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.args[2] if len(self.args) > 2 else self.kwargs.get("bias")
+
+    def on(self, x: Tensor) -> Tensor:
+        """The same operation on another first argument."""
+        return self.func(x, *self.args[1:], **self.kwargs)
+
+
+class _Recorder(TorchFunctionMode):
+    """Records each operation that does more than read a tensor's shape, dtype or device."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[_Call] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if type(result) not in (int, torch.Size, torch.dtype, torch.device):
+            self.calls.append(_Call(func, args, kwargs or {}, result))
+        return result
+
+
+def _find_layers(calls: Sequence[_Call], weights: Sites, rows: int) -> dict[int, Layer]:
+    """The layers, by their places among the calls. Tied weights form no layer."""
+    names = {id(value): name for name, value in weights.items()}
+    uses = Counter(
+        names.get(id(argument))
+        for call in calls
+        if _tensors(call.result)
+        for argument in _tensors((call.args, call.kwargs))
+    )
+    layers = {}
+    for place, call in enumerate(calls):
+        if call.func not in OPERATIONS or len(call.args) < 2 or id(call.args[1]) not in names:
+            continue
+        x, weight = call.args[:2]
+        convolution = call.func is not F.linear
+        grouped = convolution and x.shape[1] != weight.shape[1]
+        if weight.dim() > 1 and x.dim() > 1 and len(x) == rows and not grouped:
+            shared = call.result[0].numel() > len(weight)
+            layer = Layer(names[id(weight)], names.get(id(call.bias)), convolution, shared)
+            if all(uses[site] == 1 for site in layer.sites):
+                layers[place] = layer
+    return layers
+
+
+def _find_tail(
+    calls: Sequence[_Call], layers: dict[int, Layer], outputs: Tensor
+) -> tuple[Chain, Tensor | None]:
+    """Walk back from the outputs, while each call takes the result of the one before.
+
+    Returns the dense layers on the way, and what enters them if no other operation came first.
+    """
+    tail: list[Link] = []
+    activation = None
+    source = outputs
+    start = len(calls)
+    for place, call in reversed(list(enumerate(calls))):
+        if call.result is not source:
+            break
+        if place in layers and not layers[place].shared:
+            if call.bias is not None and call.bias.shape != call.args[1].shape[:1]:
+                break
+            frozen_bias = None if layers[place].bias else call.bias
+            tail.insert(0, Link(layers[place], activation, frozen_bias))
+            activation = None
+        elif (found := _activation(call)) is not _IDENTITY:
+            if found is None or activation is not None:
+                break
+            activation = found
+        source = call.args[0]
+        start = place
+    replayed = source.clone()
+    for call in calls[start:]:  # compiled code runs unseen, so the outputs are checked as well
+        replayed = call.on(replayed)
+    if not _same(replayed, outputs):
+        return (), None
+    return tuple(tail), source if start == 0 and activation is None else None
+
+
+def _activation(call: _Call) -> Activation | None:
+    """What a call does to each element of its only tensor, however it is spelt or reshapes it."""
+    tensors = _tensors((call.args, call.kwargs))
+    if len(tensors) != 1 or not call.args or call.args[0] is not tensors[0]:
+        return None
+    x = tensors[0]
+    if not x.is_floating_point() or call.result.shape[:1] != x.shape[:1]:
+        return None
+    with torch.inference_mode(False), torch.enable_grad():  # so that `detach` is no identity
+        scales = x.new_tensor(_PROBE_VALUES)
+        probes = [scale * (1 + torch.rand_like(x, requires_grad=True)) for scale in scales]
+        try:
+            results = torch.stack([call.on(probe.clone()) for probe in probes]).flatten()
+        except (RuntimeError, IndexError):
+            return None
+    for known in (_IDENTITY, RELU, TANH):
+        expected = known.apply(torch.stack(probes).detach()).flatten()
+        if results.requires_grad and results.equal(expected):
+            return known
+    return None
 
 
 def _is_affine(forward: Forward, weights: Sites, x: Tensor) -> bool:
     """An affine f has f(θ) + f(−θ) = 2f(0) and f(2θ) + f(0) = 2f(θ)."""
-    with seeded(0):
-        far = {name: 3 * torch.randn_like(value) for name, value in weights.items()}
+    far = {name: 3 * torch.randn_like(value) for name, value in weights.items()}
     minus, zero, one, two = (
         forward({name: factor * value for name, value in far.items()}, x)
         for factor in (-1, 0, 1, 2)
     )
-    bend = (one + minus - 2 * zero).abs().max() + (two + zero - 2 * one).abs().max()
-    return bool(bend <= 1e-4 * two.abs().max())
+    second_difference = (one + minus - 2 * zero).abs().max() + (two + zero - 2 * one).abs().max()
+    return bool(second_difference <= 1e-4 * two.abs().max())
 
 
-def _gives_outputs(forward: Forward, layer: Layer, weights: Sites, x: Tensor) -> bool:
-    """Whether nothing but reshapes follows the layer, and nothing random comes before it."""
-    if layer.convolution or set(layer.sites) != set(weights):
-        return False
-    with Calls() as watched:
-        outputs = forward(weights, x)
-    func, args, _ = [call for call in watched.calls if call[0] not in RESHAPES][-1]
-    if func is not F.linear or [*map(id, args[1:])] != [
-        id(weights[layer.weight]),
-        id(weights.get(layer.bias or "")),
-    ]:
-        return False
-    features = _features(forward, layer, weights, x)
-    return (
-        args[0].dim() == 2
-        and features.equal(args[0])
-        and F.linear(features, *args[1:]).equal(outputs)
-    )
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def _features(forward: Forward, layer: Layer, weights: Sites, x: Tensor) -> Tensor:
-    """The layer's inputs."""
-    seen = []
-
-    def record(operation: Operation, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        seen.append(inputs)
-        return operation(inputs, weight, bias)
-
-    forward(weights, x, hooks={layer.weight: record})
-    return seen[0]
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first.nan_to_num().equal(second.nan_to_num())

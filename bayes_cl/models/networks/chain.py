@@ -1,19 +1,19 @@
 """The commonest network, dense layers one after another, with its gradient derived by hand.
 
-It is `noise.independent_noise` in every layer, without the cost of running the module and recording its operations.
+It is `noise.independent_noise` in every layer, without the cost of running the module and
+recording its operations.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from bayes_cl.posteriors import Layout, Sites
+from bayes_cl.models.networks.layers import Layer
+from bayes_cl.posteriors import Layout
 
 
 class Activation(NamedTuple):
@@ -23,69 +23,20 @@ class Activation(NamedTuple):
     slope: Callable[[Tensor], Tensor]
 
 
+RELU = Activation(Tensor.relu_, Tensor.sign_)
+TANH = Activation(Tensor.tanh_, lambda h: 1 - h * h)
+
+
 class Link(NamedTuple):
-    weight: str
-    bias: str
-    activation: Activation | None = None
+    """A dense layer, and the activation that follows it."""
 
+    layer: Layer
+    activation: Activation | None
+    frozen_bias: Tensor | None
 
-_ACTIVATIONS: dict[Any, Activation] = {
-    **dict.fromkeys([F.relu, torch.relu, Tensor.relu], Activation(Tensor.relu_, Tensor.sign_)),
-    **dict.fromkeys([torch.tanh, Tensor.tanh], Activation(Tensor.tanh_, lambda h: 1 - h * h)),
-}
-RESHAPES = (torch.flatten, torch.reshape, Tensor.flatten, Tensor.reshape, Tensor.view)
-
-
-class Calls(TorchFunctionMode):
-    """Records each operation that does more than read a shape or pass through a dropout that is off."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[tuple[Any, Any, Any]] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if type(result) not in (int, torch.Size) and not (
-            func is F.dropout and not kwargs["training"]
-        ):
-            self.calls.append((func, args, result))
-        return result
-
-
-def find_chain(forward: Callable[[Tensor], Tensor], weights: Sites, x: Tensor) -> list[Link] | None:
-    """The layers, if all that `forward` does is pass rows through dense layers that use each of `weights` once."""
-    with Calls() as watched:
-        outputs = forward(x)
-    h = x.reshape(len(x), -1)
-    unused = {id(value): name for name, value in weights.items()}
-    chain: list[Link] = []
-    for func, args, result in watched.calls:
-        if not args or args[0] is not x:
-            return None
-        sites = [unused.pop(id(arg), "") for arg in args[1:]]
-        if (
-            func is F.linear
-            and x.dim() == 2
-            and len(sites) == 2
-            and all(sites)
-            and args[2].shape == result.shape[1:]
-        ):
-            chain.append(Link(sites[0], sites[1]))
-        elif func in _ACTIVATIONS and chain and chain[-1].activation is None:
-            chain[-1] = chain[-1]._replace(activation=_ACTIVATIONS[func])
-        elif func not in RESHAPES or result.shape[:1] != x.shape[:1]:
-            return None
-        x = result
-    if outputs is not x or 2 * len(chain) != len(weights):
-        return None
-    for (
-        weight,
-        bias,
-        activation,
-    ) in chain:  # compiled code runs unseen, so the outputs are checked as well
-        h = F.linear(h, weights[weight], weights[bias])
-        h = activation.apply(h) if activation else h
-    return chain if h.equal(outputs) else None
+    @property
+    def bias(self) -> str | None:
+        return self.layer.bias
 
 
 class _Dense(NamedTuple):
@@ -96,22 +47,21 @@ class _Dense(NamedTuple):
 class NoisyChain:
     """A chain under local reparameterisation:  z = m + √v·ε,  m = Wh + b,  v = var(W)·h² + var(b).
 
-    It reads the weights' means and variances from the two rows of `moments`, and writes their gradients to those of
-    `gradients`. Rows of data are held as columns, which makes the products faster.
+    It reads the weights' means and variances from the two rows of `moments`, and writes their
+    gradients to those of `gradients`. Rows of data are held as columns, for faster products.
     """
 
     def __init__(
         self, chain: Sequence[Link], layout: Layout, moments: Tensor, gradients: Tensor, draws: int
     ) -> None:
         sites = [layout.unflatten(flat) for flat in (*moments, *gradients)]
-        self.layers = [
-            (
-                link.activation,
-                [_Dense(part[link.weight], part[link.bias][:, None]) for part in sites],
-            )
-            for link in chain
-        ]
-        self.widths, self.draws = [layout[link.bias][0] for link in chain], draws
+        self.layers = []
+        for link in chain:
+            weight, bias = link.layer.sites
+            parts = [_Dense(part[weight], part[bias][:, None]) for part in sites]
+            self.layers.append((link.activation, parts))
+        self.widths = [layout[link.layer.weight][0] for link in chain]
+        self.draws = draws
         self.kept: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
 
     def forward(self, x: Tensor) -> Tensor:
@@ -121,13 +71,13 @@ class NoisyChain:
             self.widths
         )
         for (activation, (means, variances, _, _)), slope in zip(self.layers, noise, strict=True):
-            mean, squares = torch.addmm(means.bias, means.weight, h), h * h
+            mean = torch.addmm(means.bias, means.weight, h)
+            squares = h * h
             spread = torch.addmm(variances.bias, variances.weight, squares)
             if self.draws > 1 and not self.kept:  # all the draws share the first layer's products
                 mean, spread = mean.repeat(1, self.draws), spread.repeat(1, self.draws)
-            z = mean.addcmul_(
-                spread, slope.mul_(spread.rsqrt()), value=2
-            )  # the slope is now ∂z/∂v = ε / 2√v
+            slope.mul_(spread.rsqrt())  # ∂z/∂v = ε / 2√v
+            z = mean.addcmul_(spread, slope, value=2)
             self.kept.append((h, squares, slope, z))
             h = activation.apply(z) if activation else z
         return h.view(h.shape[0], self.draws, -1).permute(1, 2, 0)
@@ -158,6 +108,6 @@ class NoisyChain:
 
 
 def half_noise(units: int, columns: int, like: Tensor) -> Tensor:
-    """ε / 2. Columns come in antithetic pairs, which halves the cost and leaves their sums unbiased."""
+    """ε / 2. Columns come in antithetic pairs, which halves the cost and biases no sum."""
     noise = like.new_empty(units, (columns + 1) // 2).normal_(0, 0.5)
     return torch.cat([noise, -noise[:, : columns // 2]], 1)

@@ -8,37 +8,34 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.func import jacrev, vmap
 
 from bayes_cl.errors import InputError
-from bayes_cl.models.base import require_dense
+from bayes_cl.models.base import NetworkModel, require_dense
 from bayes_cl.models.networks.layers import Layer, Operation, join_matrix, split_matrix
-from bayes_cl.models.networks.likelihoods import NOISE
 from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Kronecker, Layout, Sites
 from bayes_cl.task import Task, count_rows
-
-if TYPE_CHECKING:
-    from bayes_cl.models.networks.module import ModuleModel
 
 
 class Sensitivity:
     """One forward pass over a batch, from which derivatives of its outputs can be had row by row."""
 
-    def __init__(self, model: ModuleModel, point: Sites, batch: Task) -> None:
-        self.model, self.point, self.batch = model, point, batch
-        self.layers = model.layers([batch])
+    def __init__(self, model: NetworkModel, point: Sites, batch: Task) -> None:
+        self.model = model
+        self.point = point
+        self.batch = batch
+        anatomy = model.anatomy([batch])
+        self.layers = anatomy.layers
+        self.others = anatomy.other_sites
         self.inputs: dict[Layer, Tensor] = {}  # (N, positions, D)
         self.layer_outputs: dict[Layer, Tensor] = {}
         hooks = {layer.weight: partial(self._record, layer) for layer in self.layers}
         with torch.enable_grad():
             self._outputs = model.forward(point, batch.x, batch.head, hooks)
         self.outputs = self._outputs.detach()
-        layered = {site for layer in self.layers for site in layer.sites}
-        self.others = [site for site in model.weights(batch.head) if site not in layered]
 
     def gradients(self, directions: Tensor) -> dict[Layer, Tensor]:
         """For directions (N, K, C) in output space, each layer's g as (N, C, positions, units)."""
@@ -126,7 +123,7 @@ def gram(rows: Tensor) -> Tensor:
 
 
 def gauss_newton(
-    model: ModuleModel, point: Sites, tasks: Sequence[Task], structure: str
+    model: NetworkModel, point: Sites, tasks: Sequence[Task], structure: str
 ) -> list[Block]:
     """Σₙ JₙᵀHₙJₙ, with H the likelihood's Hessian in the outputs. This is the Fisher information.
 
@@ -143,18 +140,21 @@ def gauss_newton(
     for batch in (
         batch for task in tasks for batch in task.batches(rows_at_once(model, task, structure))
     ):
-        view = Sensitivity(model, point, batch)
-        roots = model.likelihood.hessian_root(view.outputs, point)
-        if model.infers_noise:
-            diagonals[NOISE] += 2 * view.outputs.numel()
+        sensitivity = Sensitivity(model, point, batch)
+        roots = model.likelihood.hessian_root(sensitivity.outputs, point)
+        for site, information in model.likelihood.site_information(
+            sensitivity.outputs, point
+        ).items():
+            diagonals[site] += information
         if structure == "full":
-            matrix += view.jacobian_gram(roots, layout)
+            matrix += sensitivity.jacobian_gram(roots, layout)
             continue
         squares = {
-            site: part.square().sum((0, 1)) for site, part in view.other_jacobians(roots).items()
+            site: part.square().sum((0, 1))
+            for site, part in sensitivity.other_jacobians(roots).items()
         }
-        for layer, gradients in view.gradients(roots).items():
-            inputs = view.inputs[layer]
+        for layer, gradients in sensitivity.gradients(roots).items():
+            inputs = sensitivity.inputs[layer]
             if structure == "kronecker":
                 terms = [
                     gram(gradients),
@@ -166,7 +166,7 @@ def gauss_newton(
             elif layer.shared:
                 squares |= {
                     s: j.square().sum((0, 1))
-                    for s, j in view.layer_jacobians(layer, gradients).items()
+                    for s, j in sensitivity.layer_jacobians(layer, gradients).items()
                 }
             else:
                 squares |= split_matrix(
@@ -188,33 +188,34 @@ def gauss_newton(
     ]
 
 
-def rows_at_once(model: ModuleModel, task: Task, structure: str) -> int:
+def rows_at_once(model: NetworkModel, task: Task, structure: str) -> int:
     """A batch size that keeps the explicit Jacobians, where there are any, near 2²⁵ numbers."""
     layout = model.layout([task])
-    implicit = [layer for layer in model.layers([task]) if not layer.shared and structure != "full"]
+    layers = model.anatomy([task]).layers
+    implicit = [layer for layer in layers if not layer.shared and structure != "full"]
     explicit = layout.size - layout.only(site for layer in implicit for site in layer.sites).size
     outputs = model.forward(model.weights(task.head), task.template().x, task.head).shape[1]
     return max(1, min(model.chunk_size(1), count_rows([task]), 2**25 // (outputs * explicit + 1)))
 
 
-def linearise(model: ModuleModel, posterior: Gaussian, batch: Task) -> tuple[Tensor, Tensor]:
+def linearise(model: NetworkModel, posterior: Gaussian, batch: Task) -> tuple[Tensor, Tensor]:
     """The mean (N, K) and covariance JΣJᵀ (N, K, K) of the outputs, linearised at the posterior's mean."""
-    view = Sensitivity(model, posterior.loc, batch)
-    directions = torch.diag_embed(torch.ones_like(view.outputs))
+    sensitivity = Sensitivity(model, posterior.loc, batch)
+    directions = torch.diag_embed(torch.ones_like(sensitivity.outputs))
     posterior = posterior.split(model.weights(batch.head))[0]
     if posterior.structure == "full":
-        jacobian = view.jacobian(directions, posterior.layout)
+        jacobian = sensitivity.jacobian(directions, posterior.layout)
         parts = [
             (jacobian[..., posterior.layout.positions(sites)], precision)
             for sites, precision in posterior.blocks
         ]
-        return view.outputs, sum(
+        return sensitivity.outputs, sum(
             (part @ precision.solve(part).mT for part, precision in parts), 0 * directions
         )
     precisions = dict(posterior.blocks)
-    jacobians, covariance = view.other_jacobians(directions), torch.zeros_like(directions)
-    for layer, gradients in view.gradients(directions).items():
-        inputs, precision = view.inputs[layer], precisions.get(layer.sites)
+    jacobians, covariance = sensitivity.other_jacobians(directions), torch.zeros_like(directions)
+    for layer, gradients in sensitivity.gradients(directions).items():
+        inputs, precision = sensitivity.inputs[layer], precisions.get(layer.sites)
         if isinstance(precision, Kronecker):  # Σ is diagonal in the factors' eigenvectors
             left, right, values = precision.eigen(inputs.dtype)
             gradients, inputs = gradients @ left, inputs @ right
@@ -231,4 +232,4 @@ def linearise(model: ModuleModel, posterior: Gaussian, batch: Task) -> tuple[Ten
     for site, jacobian in jacobians.items():
         jacobian = jacobian.reshape(*jacobian.shape[:2], -1)
         covariance += jacobian @ precisions[(site,)].solve(jacobian).mT
-    return view.outputs, covariance
+    return sensitivity.outputs, covariance

@@ -1,8 +1,7 @@
-"""Seeing, and stepping into, a module's linear and convolutional layers without changing the module."""
+"""Stepping into a module's linear and convolutional layers, without changing the module."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,18 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from bayes_cl.posteriors import Sites
 
-_OPERATIONS = (F.linear, F.conv1d, F.conv2d, F.conv3d)
+OPERATIONS = (F.linear, F.conv1d, F.conv2d, F.conv3d)
 
-Operation = Callable[
-    [Tensor, Tensor, Tensor | None], Tensor
-]  # (x, weight, bias), with stride etc. bound
-Hook = Callable[
-    [Operation, Tensor, Tensor, Tensor | None], Tensor
-]  # computes the layer's output instead
+# (x, weight, bias) → outputs, with the stride and other options bound.
+Operation = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+# (operation, x, weight, bias) → what stands for the layer's outputs.
+Hook = Callable[[Operation, Tensor, Tensor, Tensor | None], Tensor]
 
 
 @dataclass(frozen=True)
@@ -44,10 +40,9 @@ class Layer:
         return outputs.reshape(len(outputs), -1, outputs.shape[-1])
 
     def patches(self, operation: Operation, x: Tensor, weight: Tensor) -> Tensor:
-        """(N, positions, D): the vectors that [W | b] multiplies, so with a last 1 if there is a bias."""
-        if (
-            self.convolution
-        ):  # convolving with the identity unfolds, for any stride, padding and dilation
+        """(N, positions, D): the vectors that [W | b] multiplies, with a last 1 for a bias."""
+        if self.convolution:
+            # Convolving with the identity unfolds, for any stride, padding and dilation.
             size = weight[0].numel()
             x = operation(x, torch.eye(size).to(x).view(size, *weight.shape[1:]), None)
         x = self.by_position(x)
@@ -76,46 +71,9 @@ class Intercept(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _OPERATIONS and len(args) > 1 and id(args[1]) in self.hooks:
+        if func in OPERATIONS and len(args) > 1 and id(args[1]) in self.hooks:
             options = {name: value for name, value in kwargs.items() if name != "bias"}
             bias = args[2] if len(args) > 2 else kwargs.get("bias")
             hook = self.hooks[id(args[1])]
             return hook(lambda x, w, b: func(x, w, b, *args[3:], **options), args[0], args[1], bias)
         return func(*args, **kwargs)
-
-
-class Survey(TorchFunctionMode):
-    """Watches one forward pass of `rows` rows, to find which sites form layers."""
-
-    def __init__(self, point: Sites, rows: int) -> None:
-        super().__init__()
-        self.names = {id(value): name for name, value in point.items()}
-        self.rows = rows
-        self.uses: Counter[str] = Counter()
-        self.calls: list[Layer] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        if any(
-            isinstance(leaf, Tensor) for leaf in tree_leaves(result)
-        ):  # reading `.shape` is no use
-            self.uses.update(
-                self.names[id(leaf)]
-                for leaf in tree_leaves((args, kwargs))
-                if id(leaf) in self.names
-            )
-        if func in _OPERATIONS and len(args) > 1 and id(args[1]) in self.names:
-            x, weight, convolution = args[0], args[1], func is not F.linear
-            grouped = convolution and x.shape[1] != weight.shape[1]
-            if weight.dim() > 1 and x.dim() > 1 and len(x) == self.rows and not grouped:
-                bias = args[2] if len(args) > 2 else kwargs.get("bias")
-                shared = result[0].numel() > len(weight)
-                self.calls.append(
-                    Layer(self.names[id(weight)], self.names.get(id(bias)), convolution, shared)
-                )
-        return result
-
-    def layers(self) -> list[Layer]:
-        """In the order of the forward pass. Tied weights form no layer."""
-        return [layer for layer in self.calls if all(self.uses[site] == 1 for site in layer.sites)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -16,18 +16,15 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
 from bayes_cl.errors import InputError, require_positive, unknown
-from bayes_cl.models.base import SMALL, Model, Moments, count_draws
-from bayes_cl.models.networks import likelihoods
-from bayes_cl.models.networks.anatomy import Anatomy, examine, read_out
+from bayes_cl.models.base import SMALL, Moments, NetworkModel, Selector, count_draws
+from bayes_cl.models.networks.anatomy import Anatomy, examine
 from bayes_cl.models.networks.chain import Link
 from bayes_cl.models.networks.curvature import gauss_newton
 from bayes_cl.models.networks.heads import MultiHead
-from bayes_cl.models.networks.layers import Hook, Intercept, Layer
-from bayes_cl.models.networks.likelihoods import NOISE, Likelihood
+from bayes_cl.models.networks.layers import Hook, Intercept, Layer, Operation
+from bayes_cl.models.networks.likelihoods import Likelihood
 from bayes_cl.posteriors import Block, Gaussian, Layout, Sites
 from bayes_cl.task import Head, Task
-
-Selector = str | Sequence[str] | Callable[[str], bool] | None
 
 
 def from_module(
@@ -38,21 +35,21 @@ def from_module(
 ) -> ModuleModel:
     """Put independent N(0, prior_scale²) priors on a module's parameters.
 
-    The model works on a copy in evaluation mode, so dropout is off and BatchNorm's statistics are frozen.
+    The model works on a copy in evaluation mode: dropout is off, and BatchNorm is frozen.
 
     Args:
         module: maps (N, …) inputs to (N, K) outputs, each row by itself.
-        likelihood: one of `bayes_cl.likelihoods`.
+        likelihood: one of `bayes_cl.likelihoods`, or an own subclass of its `Likelihood`.
         prior_scale: the prior sd, or "fan_in" for 1/√(inputs + 1) in each layer.
-        select: the Bayesian parameters; the others stay as they are. "last" is the last layer, or the heads.
-            Also a name, a prefix or a glob as in `named_parameters()`, a list of these, or a predicate.
-            By default, all that have `requires_grad`.
+        select: the Bayesian parameters; the others stay as they are. "last" is the last layer, or
+            the heads. Also a name, a prefix or a glob as in `named_parameters()`, a list of these,
+            or a predicate. By default, all that have `requires_grad`.
     """
     return ModuleModel(module, likelihood, prior_scale, select)
 
 
-class ModuleModel(Model):
-    """A module with a prior and a likelihood. Calling it runs the Pyro program `model(x, y=None, head=None)`."""
+class ModuleModel(NetworkModel):
+    """A module with a prior and a likelihood, and a Pyro program `model(x, y=None, head=None)`."""
 
     def __init__(
         self, module: nn.Module, likelihood: Likelihood, prior_scale: float | str, select: Selector
@@ -61,16 +58,17 @@ class ModuleModel(Model):
             raise InputError(f"from_module needs an nn.Module, not {type(module).__name__}")
         if not isinstance(likelihood, Likelihood):
             raise InputError(
-                f"likelihood must be an instance such as likelihoods.Categorical(), not {likelihood!r}"
+                "likelihood must be an instance such as likelihoods.Categorical(), "
+                f"not {likelihood!r}"
             )
         if prior_scale != "fan_in":
             require_positive(prior_scale=prior_scale)
         self.module = copy.deepcopy(module).eval()
-        self.likelihood, self.prior_scale, self.select = likelihood, prior_scale, select
+        self.likelihood = likelihood
+        self.prior_scale = prior_scale
+        self.select = select
         self.has_heads = isinstance(module, MultiHead)
-        self.infers_noise = (
-            isinstance(likelihood, likelihoods.Gaussian) and likelihood.scale is None
-        )
+        self.infers_noise = bool(likelihood.sites)
         self._trainable = {name for name, value in module.named_parameters() if value.requires_grad}
         self.module.requires_grad_(False)
         self._follow_device()
@@ -79,7 +77,8 @@ class ModuleModel(Model):
         for name, part in self.module.named_modules():
             if isinstance(part, nn.modules.batchnorm._BatchNorm) and part.running_mean is None:
                 raise InputError(
-                    f"BatchNorm {name!r} has no running statistics, so rows would depend on each other"
+                    f"BatchNorm {name!r} has no running statistics, "
+                    "so rows would depend on each other"
                 )
         if not self.has_heads:
             self.weights(None)  # a selector that matches nothing is refused now
@@ -89,10 +88,8 @@ class ModuleModel(Model):
         for name, value in self.weights(head).items():
             prior = dist.Normal(torch.zeros_like(value), self._prior_scale(name))
             point[name] = pyro.sample(name, prior.to_event(value.dim()))
-        if self.infers_noise:
-            point[NOISE] = pyro.sample(
-                NOISE, dist.LogNormal(x.new_zeros(()), self._prior_scale(NOISE))
-            ).log()
+        for name, scale in self.likelihood.sites.items():
+            point[name] = pyro.sample(name, dist.LogNormal(x.new_zeros(()), scale)).log()
         observation = self.likelihood.distribution(self.forward(point, x, head), point)
         with pyro.plate("rows", len(x)):
             return pyro.sample(
@@ -100,7 +97,6 @@ class ModuleModel(Model):
             )
 
     def weights(self, head: Head) -> Sites:
-        """The module's own values of the Bayesian parameters that this head uses."""
         if head not in self._weights:
             if isinstance(self.module, MultiHead):
                 own = self.module.head(head).named_parameters(f"heads.{head}")
@@ -122,7 +118,7 @@ class ModuleModel(Model):
         return self._weights[head]
 
     def inventory(self) -> dict[str, str]:
-        """Every parameter and buffer, as "bayesian" or "frozen". A head is listed once it has been used."""
+        """Every parameter and buffer, as "bayesian" or "frozen". A head is listed once used."""
         bayesian = {name for weights in self._weights.values() for name in weights}
         names = [
             name for name, _ in (*self.module.named_parameters(), *self.module.named_buffers())
@@ -130,7 +126,6 @@ class ModuleModel(Model):
         return {name: "bayesian" if name in bayesian else "frozen" for name in names}
 
     def restricted(self, select: Selector, point: Sites) -> ModuleModel:
-        """This model with only `select` Bayesian, and its parameters set to `point` where that has them."""
         model = ModuleModel(self.module, self.likelihood, self.prior_scale, select)
         for name, value in model.module.named_parameters():
             value.copy_(point.get(name, value))
@@ -139,7 +134,6 @@ class ModuleModel(Model):
     def forward(
         self, point: Sites, x: Tensor, head: Head, hooks: Mapping[str, Hook] | None = None
     ) -> Tensor:
-        """(N, K) outputs at one point. `hooks` take over the layers whose weights they name."""
         weights = {name: point[name] for name in self.weights(head)}
         arguments = (x, head) if self.has_heads else (x,)
         if not hooks:
@@ -149,16 +143,11 @@ class ModuleModel(Model):
         return outputs.reshape(len(x), -1)
 
     def outputs(self, theta: Sites, task: Task) -> Tensor:
-        """(S, N, K)."""
         weights = {name: theta[name] for name in self.weights(task.head)}
-        if count_draws(weights) > 1 and (layer := self._anatomy(task).readout):
-            return read_out(
-                partial(self.forward, head=task.head),
-                layer,
-                self.weights(task.head),
-                weights,
-                task.x,
-            )
+        anatomy = self._anatomy(task)
+        only_readout = len(anatomy.layers) == 1 and anatomy.relu_network
+        if count_draws(weights) > 1 and only_readout and not anatomy.stochastic:
+            return self._read_out(anatomy.layers[0], weights, task)
         if count_draws(weights) > 16 and (size := self.layout([task]).size) <= 20 * SMALL:
             try:
                 return vmap(
@@ -172,16 +161,20 @@ class ModuleModel(Model):
         )
         return torch.stack([self.forward(point, task.x, task.head) for point in points])
 
+    def anatomy(self, tasks: Sequence[Task]) -> Anatomy:
+        if len(tasks) == 1:
+            return self._anatomy(tasks[0])
+        return Anatomy.join([self._anatomy(task) for task in tasks])
+
     def layers(self, tasks: Sequence[Task]) -> list[Layer]:
-        return list(dict.fromkeys(layer for task in tasks for layer in self._anatomy(task).layers))
+        return list(self.anatomy(tasks).layers)
 
     def chain(self, task: Task) -> list[Link] | None:
-        """The layers that the task's rows meet, if the module is no more than a chain of dense layers."""
-        return self._anatomy(task).chain
+        return next(map(list, self._anatomy(task).chains), None)
 
     def is_linear(self, tasks: Sequence[Task]) -> bool:
         """Whether the outputs are an affine function of the Bayesian parameters."""
-        return all(self._anatomy(task).linear for task in tasks)
+        return self.anatomy(tasks).linear
 
     def factorises(self, tasks: Sequence[Task]) -> bool:
         return self.has_heads and all(name.startswith("heads.") for name in self.layout(tasks))
@@ -205,7 +198,7 @@ class ModuleModel(Model):
         shapes = {
             name: value.shape for task in tasks for name, value in self.weights(task.head).items()
         }
-        return Layout(shapes) | ({NOISE: ()} if self.infers_noise else {})
+        return Layout(shapes) | dict.fromkeys(self.likelihood.sites, ())
 
     def gaussian_prior(self, tasks: Sequence[Task]) -> Gaussian:
         like = next(iter(self.weights(tasks[0].head).values()))
@@ -231,7 +224,7 @@ class ModuleModel(Model):
         return draws.reshape(len(draws), *task.y.shape)
 
     def constrain(self, theta: Sites, tasks: Sequence[Task]) -> Sites:
-        return {name: value.exp() if name == NOISE else value for name, value in theta.items()}
+        return theta | {name: theta[name].exp() for name in self.likelihood.sites if name in theta}
 
     def initial(self, prior: Gaussian, tasks: Sequence[Task]) -> Sites:
         prior = self.extend(prior, tasks)
@@ -240,8 +233,9 @@ class ModuleModel(Model):
             point |= {
                 name: value for name, value in self.weights(task.head).items() if name in prior.new
             }
-        if NOISE in prior.new:
-            point[NOISE] = tasks[0].peek(1000).y.std(correction=0).log().nan_to_num(neginf=0.0)
+        if new := prior.new & set(self.likelihood.sites):
+            guesses = self.likelihood.initial(tasks[0].peek(1000).y)
+            point |= {name: value for name, value in guesses.items() if name in new}
         return point
 
     def curvature(self, point: Sites, tasks: Sequence[Task], structure: str) -> list[Block]:
@@ -267,8 +261,8 @@ class ModuleModel(Model):
         )
 
     def _prior_scale(self, site: str) -> float:
-        if site == NOISE and isinstance(self.likelihood, likelihoods.Gaussian):
-            return self.likelihood.log_scale_sd
+        if site in self.likelihood.sites:
+            return self.likelihood.sites[site]
         if not isinstance(self.prior_scale, str):
             return self.prior_scale
         parameter = self.module.get_parameter(site)
@@ -310,9 +304,22 @@ class ModuleModel(Model):
 
     def _anatomy(self, task: Task) -> Anatomy:
         if task.head not in self._anatomies:
-            forward, x = (
-                partial(self.forward, head=task.head),
-                task.template().x[[0, 1, 0, 1, 0, 1, 0]],
-            )
-            self._anatomies[task.head] = examine(forward, self.weights(task.head), x)
+            forward = partial(self.forward, head=task.head)
+            x = task.template().x[[0, 1, 0, 1, 0, 1, 0]]
+            self._anatomies[task.head] = examine(forward, self.weights(task.head), x, task.head)
         return self._anatomies[task.head]
+
+    def _read_out(self, layer: Layer, theta: Sites, task: Task) -> Tensor:
+        """(S, N, K) by one product for all the draws, many times faster than one for each."""
+        seen = []
+
+        def record(operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            seen.append((x.flatten(1), bias))
+            return operation(x, weight, bias)
+
+        self.forward(self.weights(task.head), task.x, task.head, {layer.weight: record})
+        [(features, own_bias)] = seen
+        weight = theta[layer.weight]
+        bias = theta[layer.bias] if layer.bias else own_bias
+        outputs = (weight.flatten(0, 1) @ features.T).unflatten(0, weight.shape[:2])
+        return (outputs if bias is None else outputs + bias[..., None]).mT
