@@ -96,7 +96,8 @@ def pruning(
         policy,
         seed,
     )
-    analysis.prunable_layers(learner.model, [learner.prepare(_first_rows(stream))])
+    network = learner.model.require_network("pruning")
+    analysis.prunable_layers(network, [learner.prepare(_first_rows(stream))])
     folder = _claim(out, stream)
     history = []
     for index, task in enumerate(stream):

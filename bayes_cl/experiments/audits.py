@@ -23,7 +23,6 @@ from bayes_cl.files import write_atomically
 from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL
-from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.task import Task, as_task, count_rows
 
 FORMAT = 1
@@ -120,7 +119,7 @@ class AuditPlan:
         kept = chains * (draws or 1000)
         require_memory(f"a reference of {kept:,} draws", 8 * kept * size, "use fewer draws")
         if predictions_only is None:
-            predictions_only = isinstance(model, ModuleModel) and not model.is_linear(self.tasks)
+            predictions_only = model.anatomy(self.tasks).hidden_layers
         self.settings: dict[str, Any] = {
             "orders": orders,
             "chains": chains,

@@ -14,8 +14,7 @@ from torch import Tensor
 from bayes_cl.errors import InputError, unknown
 from bayes_cl.export.wiring import hidden_layers
 from bayes_cl.models import Model
-from bayes_cl.models.networks import likelihoods
-from bayes_cl.models.networks.module import ModuleModel
+from bayes_cl.models.base import NetworkModel
 from bayes_cl.posteriors import Layout, Sites
 from bayes_cl.task import Task
 
@@ -61,9 +60,8 @@ def select(
     names = {
         site: [f"{site}_dim_{axis}" for axis in range(len(shape))] for site, shape in shapes.items()
     }
-    for site, leading in (
-        _network_dims(model, templates) if isinstance(model, ModuleModel) else {}
-    ).items():
+    layer_dims = _network_dims(model.network, templates) if model.network else {}
+    for site, leading in layer_dims.items():
         if site in names:
             names[site][: len(leading)] = leading
     for site, own in dims.items():
@@ -101,18 +99,18 @@ def select(
     )
 
 
-def _network_dims(model: ModuleModel, templates: Sequence[Task]) -> dict[str, list[str]]:
+def _network_dims(model: NetworkModel, templates: Sequence[Task]) -> dict[str, list[str]]:
     """A hidden layer's rows and its readers' columns share a name, so a unit selects both."""
     weights = {
         site: value
         for template in templates
         for site, value in model.weights(template.head).items()
     }
-    layers = model.layers(templates)
+    layers = model.anatomy(templates).layers
     rows = {layer: f"{layer.weight.removesuffix('.weight')}_unit" for layer in layers}
     columns = {layer: f"{layer.weight.removesuffix('.weight')}_input" for layer in layers}
-    chains = [chain for template in templates if (chain := model.layers([template]))]
-    output = "class" if isinstance(model.likelihood, likelihoods.Categorical) else "output"
+    chains = [chain for template in templates if (chain := model.anatomy([template]).layers)]
+    output = "class" if model.likelihood.softmax else "output"
     for end, axis, table, name in ((0, 1, columns, "input"), (-1, 0, rows, output)):
         if len({weights[chain[end].weight].shape[axis] for chain in chains}) == 1:
             table |= {chain[end]: name for chain in chains}

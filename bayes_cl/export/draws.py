@@ -9,7 +9,6 @@ from torch import Tensor
 
 from bayes_cl.models import Model
 from bayes_cl.models.base import count_draws
-from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.posteriors.particles import systematic_resample
 from bayes_cl.randomness import derive_seed, seeded
@@ -49,22 +48,23 @@ def simulate(
     """(S, N, …): a new observation for each draw and row, by the method of `Learner.predict`."""
     if method == "mean":
         theta = theta | {name: value.expand_as(theta[name]) for name, value in centre.items()}
-    if method != "linearised" or not isinstance(model, ModuleModel):
+    network = model.network
+    if method != "linearised" or network is None:
         return _over_rows(model, model.simulate, theta, tasks)
 
     def linearised(theta: Sites, batch: Task) -> Tensor:
-        if not all(name in centre for name in model.weights(batch.head)):
+        if not all(name in centre for name in network.weights(batch.head)):
             return model.simulate(theta, batch)  # a head that has no mode yet
-        mode = {name: centre[name] for name in model.weights(batch.head)}
+        mode = {name: centre[name] for name in network.weights(batch.head)}
         outputs = []
         for draw in range(count_draws(theta)):
             step = {name: theta[name][draw] - mode[name] for name in mode}
             value, change = torch.func.jvp(
-                lambda point: model.forward(point, batch.x, batch.head), (mode,), (step,)
+                lambda point: network.forward(point, batch.x, batch.head), (mode,), (step,)
             )[:2]
             outputs.append(value + change)
         return (
-            model.likelihood.distribution(torch.stack(outputs), theta)
+            network.likelihood.distribution(torch.stack(outputs), theta)
             .sample()
             .reshape(-1, *batch.y.shape)
         )

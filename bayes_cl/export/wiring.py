@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from bayes_cl.models.base import NetworkModel
 from bayes_cl.models.networks.layers import Layer, Operation
-from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
 
@@ -32,7 +32,7 @@ class Hidden:
         return weight.reshape(len(weight), self.size, -1)
 
 
-def hidden_layers(model: ModuleModel, templates: Sequence[Task]) -> list[Hidden]:
+def hidden_layers(model: NetworkModel, templates: Sequence[Task]) -> list[Hidden]:
     """In the order of the forward pass, with the readers of every head.
 
     A layer is left out if its units have no weights of their own to leave by: if something mixes
@@ -58,9 +58,9 @@ def _units_first(layer: Layer, values: Tensor) -> Tensor:
     return values.movedim(1 if layer.convolution else -1, 0).flatten(1)
 
 
-def _probe(model: ModuleModel, template: Task) -> dict[Layer, Hidden | None]:
+def _probe(model: NetworkModel, template: Task) -> dict[Layer, Hidden | None]:
     """Cut the network after each layer, and let autograd say what each layer's input depends on."""
-    layers = model.layers([template])
+    layers = model.anatomy([template]).layers
     inputs: dict[Layer, Tensor] = {}
     cuts: dict[Layer, Tensor] = {}
 

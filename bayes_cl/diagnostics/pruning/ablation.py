@@ -14,9 +14,8 @@ from torch import Tensor
 from bayes_cl.continual import Learner
 from bayes_cl.diagnostics.pruning.units import Marginals, gaussian_of
 from bayes_cl.export.wiring import Hidden
-from bayes_cl.models.base import one_draw
+from bayes_cl.models.base import NetworkModel, one_draw
 from bayes_cl.models.networks.layers import Operation
-from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.posteriors import Sites
 from bayes_cl.randomness import derive_seed, seeded
 from bayes_cl.task import Task
@@ -28,7 +27,7 @@ _POINTS = 10
 
 
 def ablate(
-    model: ModuleModel,
+    model: NetworkModel,
     layers: Sequence[Hidden],
     learner: Learner,
     last: pd.DataFrame,
@@ -105,7 +104,7 @@ def without_units(point: Sites, cut: Cut) -> Sites:
 
 
 def _scores(
-    model: ModuleModel, learner: Learner, task: Task, cuts: Sequence[Cut], draws: int
+    model: NetworkModel, learner: Learner, task: Task, cuts: Sequence[Cut], draws: int
 ) -> tuple[str, np.ndarray]:
     """(cuts, 2): accuracy or RMSE, and NLL.
 
@@ -113,7 +112,7 @@ def _scores(
     """
     posterior = gaussian_of(learner, task.head).split(model.layout([task]))[0]
     example = learner.predict(task.x[:1], task.head, draws=2)
-    first = model.layers([task])[0].weight
+    first = model.anatomy([task]).layers[0].weight
     count = draws if example.method == "sampled" else 1
     sums, densities = example.mean.new_tensor([0.0, -math.inf])
     for draw in range(count):

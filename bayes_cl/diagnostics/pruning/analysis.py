@@ -16,7 +16,7 @@ from bayes_cl.diagnostics.pruning.units import gaussian_of, unit_table
 from bayes_cl.errors import InputError, require_count, require_positive
 from bayes_cl.export.snapshots import as_snapshots
 from bayes_cl.export.wiring import Hidden, hidden_layers
-from bayes_cl.models.networks.module import ModuleModel
+from bayes_cl.models.base import NetworkModel
 from bayes_cl.task import Task, as_task
 
 
@@ -58,9 +58,8 @@ def pruning(
     require_count(draws=draws)
     snapshots = as_snapshots(history)
     learner = snapshots[max(snapshots)].snapshot()
-    model = learner.model
+    model = learner.model.require_network("pruning")
     layers = prunable_layers(model, [learner.template(head) for head in learner.heads])
-    assert isinstance(model, ModuleModel)
     gaussian_of(learner, learner.heads[-1])
     held_out = [] if tasks is None else _held_out(learner, tasks)
     units = unit_table(model, layers, snapshots, held_out, threshold, snr)
@@ -71,9 +70,7 @@ def pruning(
     return Pruning(learner, threshold, snr, units, removal, ablation, transfer, tuple(layers))
 
 
-def prunable_layers(model: Any, templates: Sequence[Task]) -> list[Hidden]:
-    if not isinstance(model, ModuleModel):
-        raise InputError("pruning needs the layers of a network, so a model from from_module")
+def prunable_layers(model: NetworkModel, templates: Sequence[Task]) -> list[Hidden]:
     if not (layers := hidden_layers(model, templates)):
         raise InputError(
             "pruning finds no hidden layer: it needs a Bayesian linear or convolutional layer "

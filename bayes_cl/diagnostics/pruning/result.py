@@ -12,7 +12,6 @@ from bayes_cl.continual import Learner
 from bayes_cl.diagnostics.pruning.shrinking import shrink
 from bayes_cl.errors import unknown
 from bayes_cl.export.wiring import Hidden
-from bayes_cl.models.networks.module import ModuleModel
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,12 +137,11 @@ class UnitUsage:
     def module(self) -> nn.Module:
         """A copy of the network that holds the posterior means, and only the active units."""
         learner = self.learner
-        assert isinstance(learner.model, ModuleModel)
         cut = {
             one: self.final(one.name).query("not active").index.to_numpy() for one in self._hidden
         }
         return shrink(
-            learner.model,
+            learner.model.require_network("pruning"),
             learner.posterior.mean,
             cut,
             [learner.template(head) for head in learner.heads],

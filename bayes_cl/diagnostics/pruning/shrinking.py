@@ -12,7 +12,7 @@ from torch import nn
 from bayes_cl.diagnostics.pruning.ablation import Cut, without_units
 from bayes_cl.errors import InputError
 from bayes_cl.export.wiring import Hidden
-from bayes_cl.models.networks.module import ModuleModel
+from bayes_cl.models.base import NetworkModel
 from bayes_cl.posteriors import Sites
 from bayes_cl.task import Task
 
@@ -20,14 +20,13 @@ _PER_UNIT = (nn.modules.batchnorm._NormBase, nn.PReLU)
 
 
 @torch.no_grad()
-def shrink(model: ModuleModel, mean: Sites, cut: Cut, templates: Sequence[Task]) -> nn.Module:
+def shrink(model: NetworkModel, mean: Sites, cut: Cut, templates: Sequence[Task]) -> nn.Module:
     module = copy.deepcopy(model.module)
     point = without_units(mean, cut)
     for name, parameter in module.named_parameters():
         parameter.copy_(point.get(name, parameter))
-    calls = [
-        (template.x, template.head) if model.has_heads else (template.x,) for template in templates
-    ]
+    has_heads = bool(model.anatomy(templates).heads)
+    calls = [(template.x, template.head) if has_heads else (template.x,) for template in templates]
     runs = [_run_order(module, arguments) for arguments in calls]
     expected = [module(*arguments) for arguments in calls]
     try:

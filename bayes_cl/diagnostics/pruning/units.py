@@ -25,8 +25,8 @@ from torch import Tensor
 from bayes_cl.continual import Learner
 from bayes_cl.errors import InputError
 from bayes_cl.export.wiring import Hidden
+from bayes_cl.models.base import NetworkModel
 from bayes_cl.models.networks.layers import Layer, Operation
-from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.posteriors import Gaussian, Sites
 from bayes_cl.task import Head, Task
 
@@ -77,7 +77,7 @@ def gaussian_of(learner: Learner, head: Head) -> Gaussian:
 
 
 def unit_table(
-    model: ModuleModel,
+    model: NetworkModel,
     layers: Sequence[Hidden],
     snapshots: Mapping[int, Learner],
     held_out: Sequence[Task],
@@ -142,7 +142,7 @@ def _divergence(
     return (ratio - 1 - ratio.log() + (mean - other_mean).square() / other_variance).mean(1) / 2
 
 
-def _effects(model: ModuleModel, hidden: Hidden, mean: Sites, task: Task) -> Tensor:
+def _effects(model: NetworkModel, hidden: Hidden, mean: Sites, task: Task) -> Tensor:
     """√(Σₖ Var over rows of ∂fₖ/∂g), for the network f at its mean and a gate g = 1 on the unit.
 
     In the last hidden layer this is the sd of the unit's output times the norm of its outgoing
