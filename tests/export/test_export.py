@@ -229,9 +229,9 @@ def test_log_likelihood_is_opt_in_and_computed_in_chunks(exact, monkeypatch):
 
 def test_an_oversized_export_is_refused_with_its_size(exact):
     with pytest.raises(
-        bcl.InputError, match=r"124 GiB \(parameters 4, predictions 80, log-likelihood 40\)"
+        bcl.InputError, match=r"62 GiB \(parameters 2, predictions 40, log-likelihood 20\)"
     ):
-        exact.to_arviz(X, Y, draws=2**27, log_likelihood=True)
+        exact.to_arviz(X, Y, draws=2**26, log_likelihood=True)
 
 
 def test_exporting_is_repeatable_and_leaves_the_generators_alone(exact):
