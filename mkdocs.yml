@@ -10,7 +10,12 @@ plugins:
             show_root_full_path: false
             show_source: false
             heading_level: 3
-markdown_extensions: [tables, fenced_code]
+markdown_extensions:
+  - tables
+  - fenced_code
+  - pymdownx.snippets:
+      base_path: !relative $config_dir
+      check_paths: true
 validation:
   omitted_files: warn
   anchors: warn

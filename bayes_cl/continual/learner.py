@@ -7,7 +7,7 @@ import dataclasses
 import os
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from bayes_cl.continual import checkpoints
 from bayes_cl.continual.coresets import Coreset
 from bayes_cl.continual.state import State
 from bayes_cl.continual.streamed import StreamedTask
+from bayes_cl.engines.svi.pairs import ModulePair, ProgramPair, pair_for
 from bayes_cl.errors import (
     DivergenceError,
     InferenceWarning,
@@ -32,6 +33,7 @@ from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.randomness import derive_seed, seeded
 from bayes_cl.schemes import Info, Scheme
 from bayes_cl.schemes.owm.phi import read_phi
+from bayes_cl.schemes.shared.gaussians import discounted
 from bayes_cl.task import Head, Task, as_head, as_rows, as_task, count_rows, merge_by_head
 
 
@@ -209,6 +211,23 @@ class Learner:
         """
         return read_phi(self.model, self.posterior, self._state.templates, layer)
 
+    def pyro_model(self) -> Callable[..., Any]:
+        """The next task's Pyro model. Its prior is `carried`, which lacks the coreset's rows.
+
+        A program's takes the program's own arguments. A module's is
+        `model(x, y=None, head=None, size=None)`, where `size` is the task's number of rows if `x`
+        is a batch of it; its sites have the parameters' names.
+        """
+        return self._pair().model
+
+    def pyro_guide(self) -> Callable[..., Any]:
+        """A mean-field guide for `pyro_model`, with the same arguments, that starts at `carried`.
+
+        Its parameters, such as `task2.weight.loc` and `task2.weight.scale` after two updates, live
+        in Pyro's parameter store. Training them does not change the learner.
+        """
+        return self._pair().guide
+
     def prepare(self, task: Task) -> Task:
         """The task checked against the model and the earlier tasks, and in their dtype."""
         earlier = next((other for other in self._state.templates if other.head == task.head), None)
@@ -271,6 +290,13 @@ class Learner:
             y.to(template.y) if template.y.is_floating_point() else y,
             task.head,
         )
+
+    def _pair(self) -> ModulePair | ProgramPair:
+        prior = self.carried
+        forgetting = getattr(self.scheme, "forgetting", 1)
+        if forgetting != 1 and self.heads and isinstance(prior, Gaussian):
+            prior = discounted(self.model, prior, self._state.templates, forgetting)
+        return pair_for(self.model, prior, task=len(self.history))
 
     def _refined(self, head: Head) -> tuple[Posterior, str]:
         state = self._state

@@ -16,9 +16,11 @@ from known import (
     moments,
 )
 from pyro.infer.autoguide import AutoDelta, AutoMultivariateNormal
+from torch import nn
 from torch.testing import assert_close
 
 import bayes_cl as bcl
+from bayes_cl.schemes import vcl
 
 pytestmark = pytest.mark.filterwarnings("error::bayes_cl.errors.InferenceWarning")
 TASKS = linear_tasks()
@@ -30,11 +32,26 @@ def assert_near(posterior, mean, sd, mean_error, sd_error):
     assert (covariance.diagonal().sqrt() / sd - 1).abs().max() < sd_error
 
 
-# The last 50 steps, of 32 independent draws each, leave an sd about 1/√(2·1600) ≈ 2% off in each task.
-# That is 4% of a precision, which weighs a mean against a next task that is several sds away.
+@pytest.fixture
+def wrong_mode(monkeypatch):
+    """On these tasks the Laplace start is the answer, so move it by 2 sds and halve its variance."""
+    sharpened = vcl.sharpened
+
+    def spoilt(*args):
+        exact, jitter = sharpened(*args)
+        loc = {name: exact.loc[name] + 2 * exact.variance[name].sqrt() for name in exact.loc}
+        blocks = tuple(b._replace(precision=b.precision.scaled(2)) for b in exact.blocks)
+        return replace(exact, loc=loc, blocks=blocks), jitter
+
+    for module in (vcl, vcl.starts):
+        monkeypatch.setattr(module, "sharpened", spoilt)
+
+
+# The last 50 steps, of 32 independent draws each, leave an sd about 1/√(2·1600) ≈ 2% off in each
+# task. That is 4% of a precision, which weighs a mean against a next task several sds away.
 @pytest.mark.parametrize("model", [linear_module, lambda: bcl.from_pyro(linear_program)])
 @pytest.mark.parametrize("coreset", [None, bcl.coresets.Random(8)])
-def test_full_covariance_finds_the_conjugate_posterior(model, coreset):
+def test_full_covariance_finds_the_conjugate_posterior(model, coreset, wrong_mode):
     mean, covariance, evidence = conjugate(TASKS)
     learner = learn(model(), bcl.VCL(covariance="full"), TASKS, coreset=coreset)
     assert_near(learner.posterior, mean, covariance.diagonal().sqrt(), 0.25, 0.08)
@@ -42,7 +59,7 @@ def test_full_covariance_finds_the_conjugate_posterior(model, coreset):
         assert sum(info.evidence for info in learner.history) == pytest.approx(evidence, abs=0.6)
 
 
-def test_the_matrix_normal_guide_finds_it_too():
+def test_the_matrix_normal_guide_finds_it_too(wrong_mode):
     mean, covariance, _ = conjugate(TASKS)
     learner = learn(linear_module(), bcl.VCL(covariance="kronecker", epochs=300, samples=32), TASKS)
     assert_near(learner.posterior, mean, covariance.diagonal().sqrt(), 0.15, 0.08)
@@ -54,6 +71,22 @@ def test_mean_field_has_the_exact_mean_and_the_conditional_variances(start, kl_w
     mean, covariance, _ = conjugate(TASKS[:1], [1 / kl_weight])
     learner = learn(linear_module(), bcl.VCL(start=start, kl_weight=kl_weight), TASKS[:1])
     assert_near(learner.posterior, mean, covariance.inverse().diagonal().rsqrt(), 0.2, 0.08)
+
+
+@pytest.mark.filterwarnings("ignore::bayes_cl.errors.InferenceWarning")
+@pytest.mark.parametrize("kind", ["module", "program"])
+def test_new_sites_start_narrow_even_at_zero_and_carried_ones_as_they_were(kind):
+    net = mlp(3, 4, 1).double()
+    for parameter in net[2].parameters():
+        nn.init.zeros_(parameter)
+    module = bcl.from_module(net, bcl.likelihoods.Gaussian(0.5))
+    model = module if kind == "module" else bcl.from_pyro(linear_program)
+    standstill = bcl.VCL(start="previous", epochs=1, lr=1e-9, scale_lr=1e-9, initial_variance=1e-3)
+    learner = learn(model, standstill, TASKS[:1])
+    learner.scheme = replace(standstill, initial_variance=1e-5)
+    learner.update(*TASKS[1])
+    for variance in learner.posterior.variance.values():
+        assert_close(variance, torch.full_like(variance, 1e-3))
 
 
 def test_defaults_converge_on_unstandardised_data_with_wide_priors():
@@ -90,9 +123,8 @@ def test_defaults_converge_on_unstandardised_data_with_wide_priors():
     )
     tasks = zip(x.float().chunk(4), y.float().chunk(4), strict=True)
     posterior = learn(bcl.from_pyro(program), bcl.VCL(covariance="full"), tasks).posterior
-    assert_near(
-        posterior, mean, covariance.diagonal().sqrt(), 0.3, 0.1
-    )  # the projection itself is not exact here
+    # The projection itself is not exact here.
+    assert_near(posterior, mean, covariance.diagonal().sqrt(), 0.3, 0.1)
 
 
 def test_a_funnel_with_no_mode_still_converges():
@@ -152,9 +184,8 @@ def test_a_handwritten_guide_on_a_constrained_site():
         bcl.VCL(guide=guide, epochs=300, samples=4, lr=0.05),
         [(y, y), (y, y)],
     ).posterior
-    assert_close(
-        posterior.loc["scale"], torch.tensor(12 / 7), atol=0.07, rtol=0
-    )  # a dropped Jacobian shifts it by 1/7
+    # A dropped Jacobian would shift the mean by 1/7.
+    assert_close(posterior.loc["scale"], torch.tensor(12 / 7), atol=0.07, rtol=0)
     assert_close(posterior.variance["scale"], torch.tensor(1 / 7), atol=0, rtol=0.25)
 
 

@@ -1,9 +1,9 @@
-"""NumPyro's NUTS with the prior and the data as arguments, so that the targets of one model share a compilation."""
+"""NumPyro's NUTS with the prior and the data as arguments, so that targets share a compilation."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,10 @@ from jax import Array
 from numpyro.infer.hmc import hmc
 from torch import Tensor
 
+from bayes_cl.engines.nuts.launch import Effort, Launch
 from bayes_cl.models.programs.numpyro.bridge import random_seeds, room_for
 from bayes_cl.models.programs.numpyro.density import JaxDensity, LogDensity
 from bayes_cl.models.target import Target
-
-if TYPE_CHECKING:
-    from bayes_cl.engines.nuts import Effort, Launch
 
 _DENSE_MASS = 50  # the most values whose covariance a warm-up can learn
 
@@ -28,7 +26,7 @@ def numpyro_chain(
     source: JaxDensity = target.model.jax
     layout = target.layout
     root = launch.root.double()
-    # The carried prior as −pull·z − ½ zᵀ·bend·z, worked out in float64.
+    # The carried prior as −gradient·z − ½ zᵀ·hessian·z, worked out in float64.
     precision = target.prior.dense_precision(layout)
     gap = launch.centre.double() - layout.flatten(
         layout.unflatten(launch.centre) | target.prior.loc
@@ -67,32 +65,29 @@ def _chain(
     thinning: Array,
     acceptance: Array,
 ) -> tuple[Array, Array]:
-    centre, root, pull, bend = space
+    centre, root, gradient, hessian = space
     warm_up = max(150, draws // 2)
 
     def potential(z: Array) -> Array:
-        return z @ (pull + bend @ z / 2) - density(centre + root @ z, rows, declared)
+        return z @ (gradient + hessian @ z / 2) - density(centre + root @ z, rows, declared)
 
     def step(index: Array, carry: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
-        state, kept, divergences = transition(carry[0]), *carry[1:]
+        state, kept, divergences = carry
+        state = transition(state)
         slot = (
             jnp.maximum(index - warm_up, 0) // thinning
-        )  # the last state that is written to a slot stays
-        return (
-            state,
-            kept.at[slot].set(state.z),
-            divergences + (state.diverging & (index >= warm_up)),
-        )
+        )  # a slot keeps the last state it is given
+        divergences += state.diverging & (index >= warm_up)
+        return state, kept.at[slot].set(state.z), divergences
 
     begin, transition = hmc(potential, algo="NUTS")
-    dense, key = len(start) <= _DENSE_MASS, jax.random.key(seed[0])
     state = begin(
         start,
         warm_up,
-        dense_mass=dense,
+        dense_mass=len(start) <= _DENSE_MASS,
         target_accept_prob=acceptance,
         trajectory_length=None,
-        rng_key=key,
+        rng_key=jax.random.key(seed[0]),
     )
     return jax.lax.fori_loop(
         0, warm_up + draws * thinning, step, (state, jnp.zeros((draws, len(start))), 0)

@@ -1,11 +1,12 @@
-"""Stochastic variational inference: a Gaussian guide fitted to a prior and some rows."""
+"""Stochastic variational inference: a Gaussian guide fitted to a prior and some rows.
+
+`reference` defines the fit, and `fit_guide` picks the quickest path to the same optimum.
+"""
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
-from bayes_cl.engines.svi import problems
-from bayes_cl.engines.svi.plan import Plan
+from bayes_cl.engines.svi.plan import Fit, Plan
+from bayes_cl.engines.svi.problems import ChainProblem, LocalProblem, Problem
 from bayes_cl.models import Model
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.task import Task
@@ -13,15 +14,15 @@ from bayes_cl.task import Task
 
 def fit_guide(
     model: Model, prior: Gaussian, tasks: Sequence[Task], start: Gaussian, plan: Plan
-) -> tuple[Gaussian, Tensor]:
-    """SVI from `start`, in its structure. Returns the guide and each step's negative ELBO."""
+) -> Fit:
+    """SVI from `start`, in its structure."""
     if model.jax is not None:
         from bayes_cl.engines.svi import compiled  # loads JAX
 
         return compiled.fit(model.jax, prior, tasks, start, plan)
     if not plan.local:
-        return problems.Problem(model, prior, tasks, start, plan).fit()
+        return Problem(model, prior, tasks, start, plan).fit()
     diagonal = all(gaussian.structure == "diagonal" for gaussian in (prior, start, plan.metric))
     plain = diagonal and not model.infers_noise and all(map(model.chain, tasks))  # type: ignore[attr-defined]
-    kind = problems.ChainProblem if plain else problems.LocalProblem
+    kind = ChainProblem if plain else LocalProblem
     return kind(model, prior, tasks, start, plan).fit()

@@ -1,16 +1,15 @@
 """One variational update as a NumPyro model and guide, fitted by jitted `numpyro.infer.SVI`.
 
-The guide is that of `guides`: N(start + M·a, RRᵀ), with R = R₀L for a learnt triangle or diagonal L.
-The prior, the data, the rates and the number of steps are all arguments, so that tasks share a compilation.
-Noise and minibatches come from torch, a few hundred steps' worth at a time.
+The guide is a `Geometry`. The prior, the data, the rates and the number of steps are all arguments,
+so that tasks share a compilation. Noise and minibatches come from torch, hundreds of steps at once.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from itertools import islice, repeat
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,129 +20,73 @@ from jax import Array
 from numpyro.infer import SVI, Trace_ELBO
 from torch import Tensor
 
-from bayes_cl.engines.svi.plan import Plan
-from bayes_cl.errors import DivergenceError
+from bayes_cl.engines.svi.guides.geometry import Geometry, geometry, triangle
+from bayes_cl.engines.svi.loop import diverged
+from bayes_cl.engines.svi.plan import Fit, Plan
 from bayes_cl.models.programs.numpyro.bridge import padded, room_for
 from bayes_cl.models.programs.numpyro.density import JaxDensity, LogDensity
-from bayes_cl.posteriors import Diagonal, Full, Gaussian, Layout
+from bayes_cl.posteriors import Gaussian
 from bayes_cl.task import Task, count_rows, minibatches
 
-_ALWAYS_DENSE = (
-    64  # so few values that one compilation for every structure of prior beats sparing the products
-)
-
-
-class Geometry(NamedTuple):
-    """The guide's units, and the prior Λ, m in those units. A vector stands for a diagonal matrix.
-
-    KL = pull·a + ½ aᵀ·bend·a + ½ tr(Lᵀ·width·L) − log det L + constant. These are worked out in float64,
-    so that an ill-conditioned prior loses nothing in float32.
-    """
-
-    origin: Any
-    steps: Any  # M
-    root: Any  # R₀
-    pull: Any  # MᵀΛ(start − m)
-    bend: Any  # MᵀΛM
-    width: Any  # R₀ᵀΛR₀
+# With so few values, one compilation for every structure of prior beats sparing the products.
+_ALWAYS_DENSE = 64
 
 
 def fit(
-    source: JaxDensity,
-    prior: Gaussian,
-    tasks: Sequence[Task],
-    start: Gaussian,
-    plan: Plan,
-) -> tuple[Gaussian, Tensor]:
-    """The guide and each step's negative ELBO."""
-    density = source.function(tasks, start.layout)
-    declared = source.declared(tasks, set(start.loc) - set(prior.loc))
-    layout, size, full = start.layout, start.layout.size, start.structure == "full"
+    source: JaxDensity, prior: Gaussian, tasks: Sequence[Task], start: Gaussian, plan: Plan
+) -> Fit:
+    layout = start.layout
+    size = layout.size
     dtype = layout.flatten(start.loc).dtype
-    geometry, constant = _geometry(prior, start, plan.metric)
-    rates = torch.full((2 * size + full * size**2,), plan.scale_lr).index_fill(
-        0, torch.arange(size), plan.lr
-    )
+    density = source.function(tasks, layout)
+    declared = source.declared(tasks, set(start.loc) - set(prior.loc))
+    units, constant = geometry(prior, start, plan.metric, dense=size <= _ALWAYS_DENSE)
+    rates = torch.full((2 * size + (start.structure == "full") * size**2,), plan.scale_lr)
+    rates[:size] = plan.lr
     state = torch.zeros(3, len(rates))  # the offsets, and Adam's two averages
-    row_size = sum(
-        part.numel() for part in jax.tree.leaves([source.rows(task.peek(1)) for task in tasks])
-    )
     whole = plan.batch_size >= count_rows(tasks)
-    at_once = max(
-        1,
-        min(
-            512, 2**22 // (plan.samples * size + (not whole) * room_for(plan.batch_size) * row_size)
-        ),
-    )
+    at_once = _steps_at_once(source, tasks, plan, size, whole)
+    batches = _rows(source, tasks, plan, whole, at_once)
+    settings = (float(plan.horizon), float(plan.beta2), float(plan.kl_weight))
     losses = []
-    for first, rows in zip(
-        range(0, plan.steps, at_once), _rows(source, tasks, plan, whole, at_once), strict=False
-    ):
+    for first in range(0, plan.steps, at_once):
         count = min(at_once, plan.steps - first)
-        noise = torch.randn(
-            count, plan.samples // 2 if plan.samples % 2 == 0 else plan.samples, size
-        )
-        if plan.samples % 2 == 0:  # antithetic pairs cancel the odd terms of the estimate
-            noise = torch.cat([noise, -noise], 1)
-        numbers = (first, count, float(plan.horizon), float(plan.beta2), float(plan.kl_weight))
-        arguments = (state, geometry, rates, padded(noise, at_once), rows, declared, *numbers)
+        rows = next(batches)
+        noise = padded(_noise(count, plan.samples, size), at_once)
+        arguments = (state, units, rates, noise, rows, declared, first, count, *settings)
         state, trace = source.compiler.call(_advance, (density,), dtype, *arguments)
         losses.append(trace[:count].double() + plan.kl_weight * constant)
         if not losses[-1].isfinite().all():
-            step = first + int((~losses[-1].isfinite()).nonzero()[0])
-            raise DivergenceError(
-                f"the fit diverged: the ELBO is not finite at step {step}; lower lr or rescale the data"
-            )
-    shift, log_scale, below = state[0].double().tensor_split([size, 2 * size])
-    loc = (geometry.origin + _times(geometry.steps, shift)).to(dtype)
-    if not full:
-        precision = Diagonal(((-log_scale).exp() / geometry.root.square()).to(dtype))
-        return Gaussian.from_flat(layout, loc, precision), torch.cat(losses)
-    triangle = (
-        torch.eye(size) + below.view(size, size).tril(-1) / math.sqrt(size)
-    ) * log_scale.exp()
-    inverse = torch.linalg.inv(geometry.root @ triangle)
-    return Gaussian.from_flat(layout, loc, Full(inverse.T @ inverse)), torch.cat(losses)
+            raise diverged(first + int((~losses[-1].isfinite()).nonzero()[0]))
+    shift, factor, _ = _unpack(state[0].double(), size, torch)
+    posterior = Gaussian.from_flat(layout, units.loc(shift).to(dtype), units.precision(factor))
+    return Fit(posterior, torch.cat(losses), plan, "compiled")
 
 
-def _times(matrix: Any, vector: Any) -> Any:
-    """Of tensors or of arrays, over the vector's last dimension."""
-    return vector * matrix if matrix.ndim == 1 else vector @ matrix.T
+def _unpack(offsets: Any, size: int, library: ModuleType) -> tuple[Any, Any, Any]:
+    """The shift, the factor L and the logarithm of its diagonal."""
+    shift, log_scale, below = offsets[:size], offsets[size : 2 * size], offsets[2 * size :]
+    if len(below):
+        return shift, triangle(log_scale, below.reshape(size, size), library), log_scale
+    return shift, library.exp(log_scale / 2), log_scale / 2  # a mean field learns log-variances
 
 
-def _precision(gaussian: Gaussian, layout: Layout, dense: bool) -> Tensor:
-    if dense:
-        return gaussian.dense_precision(layout)
-    return layout.flatten(
-        layout.unflatten(torch.zeros(layout.size)) | gaussian.precision_diagonal()
-    ).double()
+def _noise(steps: int, samples: int, size: int) -> Tensor:
+    if samples % 2:
+        return torch.randn(steps, samples, size)
+    half = torch.randn(steps, samples // 2, size)
+    return torch.cat([half, -half], 1)  # antithetic pairs cancel the odd terms of the estimate
 
 
-def _geometry(prior: Gaussian, start: Gaussian, metric: Gaussian) -> tuple[Geometry, float]:
-    layout, full = start.layout, start.structure == "full"
-    dense = layout.size <= _ALWAYS_DENSE or "full" in (
-        prior.structure,
-        start.structure,
-        metric.structure,
-    )
-    precision, steps = (_precision(gaussian, layout, dense) for gaussian in (prior, metric))
-    steps = Full(steps).root if dense else steps.rsqrt()
-    origin = layout.flatten(start.loc).double()
-    gap = origin - layout.flatten(start.loc | prior.loc)
-    force = _times(precision, gap)
-    pull, bend = (
-        (force @ steps, steps.T @ precision @ steps)
-        if dense
-        else (force * steps, precision * steps**2)
-    )
-    if full:
-        root = Full(start.dense_precision()).root
-        width = root.T @ precision @ root
-    else:
-        root = _precision(start, layout, dense=False).rsqrt()
-        width = (precision.diagonal() if dense else precision) * root**2
-    constant = (float(gap @ force) - layout.size) / 2 + start.log_normaliser - prior.log_normaliser
-    return Geometry(origin, steps, root, pull, bend, width), constant
+def _steps_at_once(
+    source: JaxDensity, tasks: Sequence[Task], plan: Plan, size: int, whole: bool
+) -> int:
+    """As many steps as keep their noise and their batches within four million numbers."""
+    numbers = plan.samples * size
+    if not whole:
+        row = jax.tree.leaves([source.rows(task.peek(1)) for task in tasks])
+        numbers += room_for(plan.batch_size) * sum(part.numel() for part in row)
+    return max(1, min(512, 2**22 // numbers))
 
 
 def _rows(
@@ -167,7 +110,7 @@ def _rows(
 def _advance(
     density: LogDensity,
     state: Array,
-    geometry: Geometry,
+    units: Geometry,
     rates: Array,
     noise: Array,
     rows: list[Any],
@@ -179,30 +122,13 @@ def _advance(
     kl_weight: Array,
 ) -> tuple[Array, Array]:
     """Steps `first` to `first + count`: the new state, and their losses less the KL's constant."""
-    size = len(geometry.origin)
 
     def guide(index: Array) -> None:
-        shift, log_scale, below = jnp.split(numpyro.param("offsets", state[0]), [size, 2 * size])
-        if geometry.root.ndim == 1:
-            log_scale = log_scale / 2  # Adam moves log-variances here
-            triangle = jnp.exp(log_scale)
-            trace = geometry.width @ triangle**2
-        else:
-            triangle = (
-                jnp.eye(size) + jnp.tril(below.reshape(size, size), -1) / math.sqrt(size)
-            ) * jnp.exp(log_scale)
-            trace = (geometry.width @ triangle * triangle).sum()
-        divergence = (
-            shift @ (geometry.pull + _times(geometry.bend, shift) / 2) + trace / 2 - log_scale.sum()
-        )
-        draws = (
-            geometry.origin
-            + _times(geometry.steps, shift)
-            + _times(geometry.root, _times(triangle, noise[index]))
-        )
-        numpyro.sample(
-            "theta", dist.Delta(draws, kl_weight * divergence, event_dim=2)
-        )  # the KL is analytic
+        offsets = numpyro.param("offsets", state[0])
+        shift, factor, log_scale = _unpack(offsets, len(units.origin), jnp)
+        draws = units.loc(shift) + units.colour(factor, noise[index])
+        divergence = units.divergence(shift, factor, log_scale)  # analytic, in place of log q
+        numpyro.sample("theta", dist.Delta(draws, kl_weight * divergence, event_dim=2))
 
     def model(index: Array) -> None:
         batch = jax.tree.map(lambda part: part[index if len(part) > 1 else 0], rows)

@@ -8,14 +8,12 @@ from typing import Any
 import pyro
 import torch
 from pyro import poutine
-from pyro.infer import SVI
 from pyro.optim import PyroOptim
 from torch import Tensor
 
 from bayes_cl.engines.adam import Adam, without_denormals
 from bayes_cl.engines.svi.plan import Plan
 from bayes_cl.errors import DivergenceError
-from bayes_cl.task import Step
 
 
 class FusedAdam(PyroOptim):
@@ -23,45 +21,45 @@ class FusedAdam(PyroOptim):
 
     def __init__(self, rate: Callable[[Tensor], float], plan: Plan) -> None:
         super().__init__(torch.optim.Adam, {})
-        self.rate, self.plan = rate, plan
+        self.rate = rate
+        self.plan = plan
         self.adams: list[Adam] = []
 
     def __call__(self, params: Iterable[Tensor], *args: Any, **kwargs: Any) -> None:
         if not self.adams:
-            rates = {param: self.rate(param) for param in params}
+            groups: dict[float, list[Tensor]] = {}
+            for param in params:
+                groups.setdefault(self.rate(param), []).append(param)
             self.adams = [
-                Adam(
-                    [p for p in rates if rates[p] == rate], rate, self.plan.horizon, self.plan.beta2
-                )
-                for rate in set(rates.values())
+                Adam(group, rate, self.plan.horizon, self.plan.beta2)
+                for rate, group in groups.items()
             ]
         for adam in self.adams:
-            adam.step(
-                [
-                    torch.zeros_like(param) if param.grad is None else param.grad
-                    for param in adam.params
-                ]
-            )
+            adam.step([torch.zeros_like(p) if p.grad is None else p.grad for p in adam.params])
             for param in adam.params:
                 param.grad = None  # or Pyro would fill it with zeros, and the next step add to them
 
 
 @without_denormals()
-def run(svi: SVI, batches: Iterator[Step], steps: int) -> Tensor:
+def run(step: Callable[[], float], steps: int) -> Tensor:
     """Each step's loss."""
     losses = []
     for index in range(steps):
-        losses.append(svi.step(next(batches)))
+        losses.append(step())
         if not math.isfinite(losses[-1]):
-            raise DivergenceError(
-                f"the fit diverged: the ELBO is not finite at step {index}; lower lr or rescale the data"
-            )
+            raise diverged(index)
     return torch.tensor(losses, dtype=torch.float64)
+
+
+def diverged(step: int) -> DivergenceError:
+    return DivergenceError(
+        f"the fit diverged: the ELBO is not finite at step {step}; lower lr or rescale the data"
+    )
 
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """A parameter store of its own, no outer handlers and no validation, all put back afterwards."""
+    """A parameter store of its own, no outer handlers and no validation, for the time being."""
     with (
         pyro.get_param_store().scope(),
         pyro.validation_enabled(False),

@@ -1,7 +1,9 @@
-"""The settings of one run of SVI."""
+"""The settings of one run of SVI, and its result."""
 
 import math
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from bayes_cl.posteriors import Gaussian
 
@@ -10,8 +12,9 @@ from bayes_cl.posteriors import Gaussian
 class Plan:
     """One run of SVI, by Adam.
 
-    With `anneal`, rates hold for the first half of the steps and then fall linearly to zero. The guide's mean is
-    start + R·a with RRᵀ the covariance of `metric`, and Adam moves a, so `lr` is in `metric`'s sds.
+    With `anneal`, rates hold for the first half of the steps and then fall linearly to zero.
+    The guide's mean is start + M·a with MMᵀ the covariance of `metric`, and Adam moves a,
+    so `lr` is in `metric`'s sds.
     """
 
     steps: int
@@ -29,3 +32,12 @@ class Plan:
     def horizon(self) -> float:
         """The step at which the rates reach zero."""
         return self.steps if self.anneal else math.inf
+
+
+@dataclass(frozen=True)
+class Fit:
+    posterior: Gaussian
+    losses: Tensor  # each step's negative ELBO
+    plan: Plan
+    path: str  # which implementation ran
+    warnings: tuple[str, ...] = ()

@@ -2,19 +2,19 @@
 
     q_t = argmax_q  Σₙ E_q log p(yₙ | xₙ, θ) − kl_weight · KL(q ‖ q_{t-1})
 
-The engine runs SVI. This file decides where it starts, in which units it steps, and when it has converged.
+`engines.svi.reference` is that definition in Pyro. This folder decides where a fit starts, in which
+units it steps, and when it has converged.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from bayes_cl.engines.svi import Plan, fit_guide
-from bayes_cl.engines.svi.own_guide import fit_own_guide
+from bayes_cl.engines.svi import Fit, Plan, fit_guide
+from bayes_cl.engines.svi.sites import INITIAL_VARIANCE
+from bayes_cl.engines.svi.stock import fit_own_guide, fit_reference
 from bayes_cl.errors import (
     InputError,
     require_below_one,
@@ -25,14 +25,22 @@ from bayes_cl.errors import (
 from bayes_cl.models import Model, Target
 from bayes_cl.models.base import require_dense
 from bayes_cl.models.networks.module import ModuleModel
-from bayes_cl.posteriors import Block, Full, Gaussian, Posterior, Sites
+from bayes_cl.posteriors import Gaussian, Posterior
 from bayes_cl.schemes.base import Info, reproducible, require_forgetting
-from bayes_cl.schemes.shared.descent import BATCH_SIZE, Descent, count_steps, is_regression
+from bayes_cl.schemes.shared.descent import count_steps, is_regression
 from bayes_cl.schemes.shared.gaussians import COVARIANCES, discounted, hierarchy_warnings, sharpened
-from bayes_cl.schemes.vcl.convergence import estimate_elbo, still_rising, unsettled_sites
-from bayes_cl.task import Task, count_rows
+from bayes_cl.schemes.vcl.convergence import (
+    estimate_elbo,
+    not_converged,
+    still_rising,
+    unsettled_sites,
+)
+from bayes_cl.schemes.vcl.schedules import SCHEDULES, Schedule, adjusted
+from bayes_cl.schemes.vcl.starts import STARTS, prior_metric, starting_guide
+from bayes_cl.task import Task
 
 _MOST_ROUNDS = 5
+_REPORTED = ("batch_size", "lr", "scale_lr", "anneal", "samples", "local")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +48,7 @@ class VCL:
     """Minimise KL(q ‖ target) by SVI. Settings that are left out suit the model and the data.
 
     Attributes:
-        covariance: "diagonal" (mean field), "kronecker" (a matrix normal for each layer) or "full".
+        covariance: "diagonal" (mean field), "kronecker" (a matrix normal a layer) or "full".
         epochs: passes over each task.
         batch_size: rows in a step.
         lr: Adam's rate for the means, in sds of the prior (see `precondition`).
@@ -49,15 +57,18 @@ class VCL:
         beta2: Adam's memory of squared gradients.
         samples: draws in a step.
         kl_weight: tempering. Below 1 the data count for more than Bayes' rule gives them.
-        start: "previous" (the last posterior), "previous-means" (with its wide variances made small again),
-            "maximum-likelihood" (as "previous", but new sites start from a plain fit), "fresh" (small random means)
-            or "mode" (the Laplace approximation).
+        start: "previous" (the last posterior), "previous-means" (with its wide variances made
+            small again), "maximum-likelihood" (as "previous", but new sites start from a plain
+            fit), "fresh" (small random means) or "mode" (the Laplace approximation).
         initial_variance: the variance at which new or fresh sites start.
-        precondition: scale each mean's steps by its prior sd, so that noise cannot shake a settled weight.
+        precondition: scale each mean's steps by its prior sd, so that noise cannot shake a
+            settled weight.
         local: local reparameterisation in linear and convolutional layers.
-        guide: your own Pyro guide `guide(x, y)`, or a function of `model` that makes one, such as an
-            autoguide class. Its moments, with the structure of `covariance`, become the posterior.
+        guide: your own Pyro guide `guide(x, y)`, or a function of `model` that makes one, such as
+            an autoguide class. Its moments, in the structure of `covariance`, are the posterior.
         forgetting: γ in (0, 1]; each update starts from q^γ · p₀^(1−γ).
+        reference: train the textbook model and mean-field guide with `TraceMeanField_ELBO`, and
+            take no fast path: no preconditioning and no local reparameterisation.
     """
 
     covariance: str = "diagonal"
@@ -70,24 +81,16 @@ class VCL:
     samples: int | None = None
     kl_weight: float = 1.0
     start: str | None = None
-    initial_variance: float = 2.5e-3
+    initial_variance: float = INITIAL_VARIANCE
     precondition: bool = True
     local: bool = True
     guide: Callable[..., Any] | None = None
     forgetting: float = 1.0
+    reference: bool = False
 
     def __post_init__(self) -> None:
         require_choice("covariance", self.covariance, *COVARIANCES)
-        require_choice(
-            "start",
-            self.start,
-            None,
-            "previous",
-            "previous-means",
-            "maximum-likelihood",
-            "fresh",
-            "mode",
-        )
+        require_choice("start", self.start, None, *STARTS)
         require_count(epochs=self.epochs, batch_size=self.batch_size, samples=self.samples)
         require_positive(lr=self.lr, scale_lr=self.scale_lr, kl_weight=self.kl_weight)
         require_positive(initial_variance=self.initial_variance)
@@ -95,6 +98,10 @@ class VCL:
         require_below_one(beta2=self.beta2)
         if self.covariance == "kronecker" and (self.guide or self.start not in (None, "mode")):
             raise InputError('covariance="kronecker" has its own guide, which starts at the mode')
+        if self.reference and (self.guide or self.covariance != "diagonal"):
+            raise InputError(
+                "reference=True has a mean-field guide: leave out guide and covariance"
+            )
 
     @reproducible
     def update(
@@ -108,183 +115,130 @@ class VCL:
             raise InputError(
                 'VCL: covariance="kronecker" needs the layers of a model from from_module'
             )
-        small = model.is_small(tasks) and self.covariance != "kronecker"
-        fit = self._fit_own_guide if self.guide else self._fit_small if small else self._fit_large
-        posterior, plan, losses, warnings = fit(target)
-        tail = losses[-max(1, len(losses) // 20) :]
-        return posterior, Info(
-            f"{self.covariance} Gaussian "
-            + ("with the moments of your guide" if self.guide else "that maximises the ELBO"),
+        fit = self._fit(target)
+        tail = fit.losses[-max(1, len(fit.losses) // 20) :]
+        how = "with the moments of your guide" if self.guide else "that maximises the ELBO"
+        return fit.posterior, Info(
+            f"{self.covariance} Gaussian {how}",
             evidence=-float(tail.mean()),
             evidence_kind="ELBO" if self.kl_weight == 1 else "tempered ELBO",
             details={
                 "covariance": self.covariance,
+                "path": fit.path,
                 "kl_weight": self.kl_weight,
                 "forgetting": self.forgetting,
-                "steps": len(losses),
-                **{
-                    name: getattr(plan, name)
-                    for name in ("batch_size", "lr", "scale_lr", "anneal", "samples", "local")
-                },
-                "elbo_trace": [-float(part.mean()) for part in losses.chunk(20)],
+                "steps": len(fit.losses),
+                **{name: getattr(fit.plan, name) for name in _REPORTED},
+                "elbo_trace": [-float(part.mean()) for part in fit.losses.chunk(20)],
             },
-            warnings=warnings + hierarchy_warnings(model, tasks, self.covariance),
+            warnings=fit.warnings + hierarchy_warnings(model, tasks, self.covariance),
         )
 
-    def _fit_large(self, target: Target) -> tuple[Gaussian, Plan, Tensor, tuple[str, ...]]:
+    def _fit(self, target: Target) -> Fit:
+        if self.reference:
+            return self._fit_reference(target)
+        if self.guide:
+            return self._fit_own_guide(target, self.guide)
+        if target.model.is_small(target.tasks) and self.covariance != "kronecker":
+            return self._fit_small(target)
+        return self._fit_large(target)
+
+    def _fit_reference(self, target: Target) -> Fit:
+        start = self._start(target, self.start or self._default_start(target))
+        plan = self._plan(target, SCHEDULES["reference"], start)
+        fit = fit_reference(target.model, target.prior, target.tasks, start, plan)
+        return replace(fit, warnings=still_rising(fit.losses))
+
+    def _fit_own_guide(self, target: Target, guide: Callable[..., Any]) -> Fit:
+        plan = self._plan(target, SCHEDULES["own guide"], target.prior)
+        plan = replace(plan, scale_lr=plan.lr)  # its parameters cannot be told apart
+        full = self.covariance == "full"
+        fit = fit_own_guide(target.model, target.prior, target.tasks, guide, plan, full)
+        return replace(fit, warnings=still_rising(fit.losses))
+
+    def _fit_large(self, target: Target) -> Fit:
         model, tasks = target.model, target.tasks
-        kind = self.start or self._usual_start(target)
-        start, batch_size = self._start(target, kind), self.batch_size or BATCH_SIZE
-        diagonal = self.covariance == "diagonal"
-        scaled = self.precondition and kind != "fresh"  # fresh means must travel to the prior's
-        usual = 4 if self.covariance == "kronecker" else 100 if kind == "fresh" else 30
+        kind = self.start or self._default_start(target)
+        start = self._start(target, kind)
+        fresh = kind == "fresh"
+        scaled = self.precondition and not fresh
         regression = is_regression(target)
-        steps = count_steps(
-            tasks, batch_size, self.epochs, usual, least=2000 if regression else 400
-        )
-        # A log-variance may have 6 to climb. In a classifier's hidden units it should take half of the steps over it:
-        # a unit that turns to noise before its mean has found a use is switched off for good.
-        slow = (
-            diagonal
-            and isinstance(model, ModuleModel)
-            and not model.is_linear(tasks)
-            and not regression
-        )
-        scale_lr = min(0.1, 12 / steps if slow else max(0.02, 25 / steps))
-        if kind == "fresh":
-            lr = min(0.05, max(0.02, 20 / steps))
-        else:
-            lr = 0.005 if not scaled else min(0.03, max(0.01, 40 / steps)) if slow else 0.03
-        plan = self._plan(
-            steps=steps,
-            batch_size=batch_size,
-            lr=self.lr or lr,
-            scale_lr=self.scale_lr or (scale_lr if diagonal else 0.005),
-            samples=self.samples or (4 if self.covariance == "full" else 1),
-            metric=_metric(target, start, scaled),
-            local=self.local and self.covariance != "full" and isinstance(model, ModuleModel),
-        )
-        posterior, losses = fit_guide(model, target.prior, tasks, start, plan)
-        return posterior, plan, losses, still_rising(losses, by=0.85 if slow else 0.5)
+        is_network = isinstance(model, ModuleModel)
+        has_hidden_units = is_network and not model.is_linear(tasks)
+        delay_variances = self.covariance == "diagonal" and has_hidden_units and not regression
+        schedule = SCHEDULES["hidden units" if delay_variances else self.covariance]
+        schedule = adjusted(schedule, regression=regression, fresh=fresh, scaled=scaled)
+        plan = self._plan(target, schedule, prior_metric(target, start, scaled))
+        plan = replace(plan, local=self.local and self.covariance != "full" and is_network)
+        fit = fit_guide(model, target.prior, tasks, start, plan)
+        return replace(fit, warnings=still_rising(fit.losses, schedule.level_by))
 
-    def _fit_small(self, target: Target) -> tuple[Gaussian, Plan, Tensor, tuple[str, ...]]:
-        """Steps are in the Laplace approximation's sds, which makes them blind to the units of the data."""
+    def _fit_small(self, target: Target) -> Fit:
+        """Rounds of SVI until the ELBO's gradient is zero.
+
+        Steps are in the sds of the Laplace approximation, if there is one, and so do not depend on
+        the units of the data.
+        """
         mode, found = target.mode()
         laplace = sharpened(target, target.layout.unflatten(mode), "full")[0] if found else None
-        starts = [
-            self._start(target, self.start if self.start and self.start != "mode" else "previous")
-        ]
-        if laplace and self.start in (None, "mode"):
-            at_mode = (
-                laplace
-                if self.covariance == "full"
-                else Gaussian.from_diagonal(laplace.loc, laplace.precision_diagonal())
-            )
-            starts = [at_mode] if self.start else [at_mode, *starts]
-        posterior = max(
-            starts, key=lambda start: estimate_elbo(target, start)
-        )  # a funnel's mode is a poor start
-        from_mode = self.start in (None, "mode") and posterior is starts[0]
-        batch_size = self.batch_size or 16 * BATCH_SIZE
-        plan = self._plan(
-            steps=count_steps(target.tasks, batch_size, self.epochs, usual=10, least=200),
-            batch_size=batch_size,
-            lr=self.lr or 0.05,
-            scale_lr=self.scale_lr or (0.04 if self.covariance == "diagonal" else 0.02),
-            samples=self.samples or 64,
-            metric=laplace if laplace and from_mode else _metric(target, posterior, scaled=True),
-        )
+        guide, at_mode = self._small_start(target, laplace)
+        metric = laplace if laplace and at_mode else prior_metric(target, guide)
+        plan = self._plan(target, SCHEDULES[f"small {self.covariance}"], metric)
+        # Later rounds step in the guide's own sds, but a mean field lacks the correlations along
+        # which its mean must move. It takes the mode's, unless the mode was a worse start.
+        mode_was_worse = self.start is None and not at_mode
+        later_metric = laplace if self.covariance == "diagonal" and not mode_was_worse else None
+        most_rounds = 1 if self.epochs else _MOST_ROUNDS
+        least_rounds = 1 if at_mode else 2  # from afar, the first round only gets near
         losses = []
-        for _ in range(1 if self.epochs else _MOST_ROUNDS):
-            posterior, trace = fit_guide(target.model, target.prior, target.tasks, posterior, plan)
-            losses.append(trace)
-            polished = (
-                from_mode or self.epochs or len(losses) > 1
-            )  # from afar, the first round only gets near
-            if not (unsettled := unsettled_sites(target, posterior)) and polished:
-                return posterior, plan, torch.cat(losses), ()
-            # Only a full covariance knows the correlations along which the mean has to move.
-            knows = self.covariance == "diagonal" and (from_mode or self.start is not None)
-            plan = replace(plan, metric=laplace if laplace and knows else posterior)
-        warning = f"VCL has not converged: the ELBO's gradient is not zero in {', '.join(unsettled)}; raise epochs"
-        return posterior, plan, torch.cat(losses), (warning,)
+        for rounds in range(1, most_rounds + 1):
+            fit = fit_guide(target.model, target.prior, target.tasks, guide, plan)
+            guide = fit.posterior
+            losses.append(fit.losses)
+            unsettled = unsettled_sites(target, guide)
+            if not unsettled and rounds >= least_rounds:
+                break
+            plan = replace(plan, metric=later_metric or guide)
+        return replace(fit, losses=torch.cat(losses), warnings=not_converged(unsettled))
 
-    def _fit_own_guide(self, target: Target) -> tuple[Gaussian, Plan, Tensor, tuple[str, ...]]:
-        assert self.guide is not None
-        if len(target.tasks) > 1:
-            raise InputError(
-                'an own guide takes one head at a time; give the coreset a size and refine="head"'
-            )
-        batch_size, lr = self.batch_size or BATCH_SIZE, self.lr or 0.02
-        steps = count_steps(target.tasks, batch_size, self.epochs, usual=30, least=1500)
-        plan = self._plan(steps, batch_size, lr, lr, self.samples or 1, target.prior)
-        full = self.covariance == "full"
-        posterior, losses = fit_own_guide(
-            target.model, target.prior, target.tasks[0], self.guide, plan, full
+    def _small_start(self, target: Target, laplace: Gaussian | None) -> tuple[Gaussian, bool]:
+        """The guide to start from, and whether it is at the mode."""
+        if self.start not in (None, "mode"):
+            return self._start(target, str(self.start)), False
+        previous = self._start(target, "previous")
+        if laplace is None:
+            return previous, False
+        if self.covariance == "diagonal":
+            laplace = Gaussian.from_diagonal(laplace.loc, laplace.precision_diagonal())
+        if self.start or estimate_elbo(target, laplace) >= estimate_elbo(target, previous):
+            return laplace, True
+        return previous, False  # as in a funnel, whose mode is a poor start
+
+    def _plan(self, target: Target, schedule: Schedule, metric: Gaussian) -> Plan:
+        """The settings that were given, and the schedule's for the others."""
+        batch_size = self.batch_size or schedule.batch_size
+        steps = count_steps(
+            target.tasks, batch_size, self.epochs, schedule.epochs, schedule.least_steps
         )
-        return posterior, plan, losses, still_rising(losses)
-
-    def _plan(self, *settings: Any, **named: Any) -> Plan:
-        return replace(
-            Plan(*settings, **named), kl_weight=self.kl_weight, anneal=self.anneal, beta2=self.beta2
+        return Plan(
+            steps=steps,
+            batch_size=batch_size,
+            lr=self.lr or schedule.lr.at(steps),
+            scale_lr=self.scale_lr or schedule.scale_lr.at(steps),
+            samples=self.samples or schedule.samples,
+            metric=metric,
+            kl_weight=self.kl_weight,
+            anneal=self.anneal,
+            beta2=self.beta2,
         )
 
-    def _usual_start(self, target: Target) -> str:
-        """A new head needs spare units, which the last posterior has switched off; fresh means revive them."""
+    def _default_start(self, target: Target) -> str:
+        """Fresh means revive the units that the last posterior switched off, for a new head."""
         if self.covariance == "kronecker":
             return "mode"
-        grows = (
-            isinstance(target.model, ModuleModel)
-            and target.model.has_heads
-            and target.new
-            and len(target.tasks) == 1
-        )
-        return "fresh" if grows and self.covariance == "diagonal" else "previous"
+        has_heads = isinstance(target.model, ModuleModel) and target.model.has_heads
+        new_head = has_heads and target.new and len(target.tasks) == 1
+        return "fresh" if new_head and self.covariance == "diagonal" else "previous"
 
     def _start(self, target: Target, kind: str) -> Gaussian:
-        layout, prior = target.layout, target.prior
-        if kind == "mode":
-            size, steps = self.batch_size or BATCH_SIZE, 500  # a rough mode will do
-            rough = Descent(
-                batch_size=size,
-                epochs=math.ceil(steps / math.ceil(count_rows(target.tasks) / size)),
-            )
-            return sharpened(target, rough.find_mode(target)[0], self.covariance)[0]
-        point = layout.unflatten(target.initial())
-        new = target.new
-        if kind == "fresh":
-            point, new = (
-                {name: 0.1 * torch.randn_like(value) for name, value in point.items()},
-                list(layout),
-            )
-        elif kind == "previous-means":
-            new = list(layout)
-        elif kind == "maximum-likelihood" and new:
-            fitted = Descent(batch_size=self.batch_size).descend(target, with_prior=False)
-            point |= {name: fitted[name] for name in new}
-        carried = _diagonals(target)
-        raised = {
-            name: (1 / self.initial_variance - carried[name]).clamp_min(0) * (name in new)
-            for name in layout
-        }
-        if self.covariance == "diagonal":
-            return Gaussian.from_diagonal(
-                point, {name: carried[name] + raised[name] for name in layout}
-            )
-        extra = torch.diag(layout.flatten(raised))
-        return Gaussian(
-            point,
-            (Block(tuple(layout), Full(prior.dense_precision(layout).to(extra.device) + extra)),),
-        )
-
-
-def _diagonals(target: Target) -> Sites:
-    """The carried precision's diagonal, and zeros for the sites under declared priors."""
-    zeros = target.layout.unflatten(torch.zeros_like(target.initial()))
-    return zeros | target.prior.precision_diagonal()
-
-
-def _metric(target: Target, start: Gaussian, scaled: bool) -> Gaussian:
-    """Steps in the prior's sds, though never wider than 1; or else in the parameters' own units."""
-    precision = {name: (value * scaled).clamp_min(1) for name, value in _diagonals(target).items()}
-    return Gaussian.from_diagonal(start.loc, precision)
+        return starting_guide(target, kind, self.covariance, self.initial_variance, self.batch_size)

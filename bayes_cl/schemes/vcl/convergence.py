@@ -18,8 +18,9 @@ def estimate_elbo(target: Target, guide: Gaussian, draws: int = 64) -> float:
 def unsettled_sites(target: Target, guide: Gaussian, pairs: int = 256) -> list[str]:
     """The sites at which the ELBO's gradient is clearly not zero.
 
-    With θ = μ + Rε and r = Rᵀ∇log target(θ) + ε, the optimum has E r = 0 and E εᵢrᵢ = 0. These are about the
-    mean's error in sds and the variance's relative error. Each may exceed its limit by 4 standard errors.
+    With θ = μ + Rε and r = Rᵀ∇log target(θ) + ε, the optimum has E r = 0 and E εᵢrᵢ = 0. These are
+    about the mean's error in sds and the variance's relative error. Each may exceed its limit by
+    4 standard errors.
     """
     layout = target.layout
     loc = layout.flatten(guide.loc)
@@ -39,8 +40,15 @@ def unsettled_sites(target: Target, guide: Gaussian, pairs: int = 256) -> list[s
     return [name for name, flags in layout.unflatten(unsettled).items() if flags.any()]
 
 
+def not_converged(unsettled: list[str]) -> tuple[str, ...]:
+    if not unsettled:
+        return ()
+    sites = ", ".join(unsettled)
+    return (f"VCL has not converged: the ELBO's gradient is not zero in {sites}; raise epochs",)
+
+
 def still_rising(losses: Tensor, by: float = 0.5) -> tuple[str, ...]:
-    """A warning if the ELBO had not levelled off `by` that share of the steps. At the end, annealing lifts it."""
+    """A warning if the ELBO was not level `by` that share of the steps. Annealing comes later."""
     if len(losses) < 40:
         return (f"VCL took only {len(losses)} steps, too few to converge; raise epochs",)
     before, after = losses[int((by - 0.25) * len(losses)) : int(by * len(losses))].tensor_split(2)
@@ -48,6 +56,7 @@ def still_rising(losses: Tensor, by: float = 0.5) -> tuple[str, ...]:
     error = math.sqrt(before.var() / len(before) + after.var() / len(after))
     if gain > 0.25 * abs(float(after.mean())) + 4 * error + 1:
         return (
-            f"VCL has not converged: the ELBO was still rising steeply after {by:.0%} of the steps; raise epochs",
+            "VCL has not converged: the ELBO was still rising steeply "
+            f"after {by:.0%} of the steps; raise epochs",
         )
     return ()

@@ -2,80 +2,66 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from bayes_cl.engines.svi.guides.factor import Factor
+from bayes_cl.engines.svi.guides.factor import LOG_2PI, Factor
+from bayes_cl.engines.svi.guides.geometry import geometry, triangle
 from bayes_cl.models.networks.layers import Hook, Layer
 from bayes_cl.models.networks.noise import matrix_noise
-from bayes_cl.posteriors import Full, Gaussian, Kronecker, Sites
+from bayes_cl.posteriors import Full, Gaussian, Kronecker, Precision, Sites
 
 _WIDEST_LEARNT_ROTATION = 256
-
-
-def _triangle(log_diagonal: Tensor, below: Tensor) -> Tensor:
-    """A lower triangular matrix. Off-diagonal steps shrink with the size, as each row has that many."""
-    return (
-        torch.eye(len(below)).to(below) + below.tril(-1) / math.sqrt(len(below))
-    ) * log_diagonal.exp()
 
 
 class FullRank(Factor):
     """N(loc, RRᵀ) with R = R₀L, where R₀ belongs to the start and L is a learnt triangle."""
 
     def __init__(self, prior: Gaussian, start: Gaussian, metric: Gaussian, draws: int) -> None:
-        super().__init__(prior, start, metric, draws)
-        first = Full(start.dense_precision())
-        self.first_root, self.steps = first.root, self.metric.precision()
-        self.prior_precision = self.prior.precision()
-        self.whitened_prior = (
-            self.first_root.T @ self.prior_precision.dense().to(first.root) @ self.first_root
-        )
-        self.constant += float(first.logdet()) / 2
+        super().__init__(prior, start, draws)
+        self.geometry, self.constant = geometry(prior, start, metric)
         self.declare("loc", self.layout.size)
         self.declare("log_scale", self.layout.size)
         self.declare("below", self.layout.size, self.layout.size)
 
     def refresh(self) -> FullRank:
-        self.loc = self.origin + self.steps.colour(self.param("loc"))
+        self.shift = self.param("loc").double()
         self.log_scale = self.param("log_scale")
-        self.triangle = _triangle(self.log_scale, self.param("below")).double()
+        self.triangle = triangle(self.log_scale, self.param("below")).double()
+        self.loc = self.geometry.loc(self.shift).to(self.origin)
         return self
 
     def colour(self, noise: Tensor) -> Tensor:
-        return (noise.double() @ self.triangle.T @ self.first_root.T).to(noise)
+        return self.geometry.colour(self.triangle, noise.double()).to(noise)
 
     def divergence(self) -> Tensor:
-        gap = self.loc - self.prior.loc
-        trace = (self.whitened_prior @ self.triangle * self.triangle).sum().to(gap)
-        return (
-            (trace + gap @ self.prior_precision.matvec(gap)) / 2
-            - self.log_scale.sum()
-            + self.constant
-        )
+        varying = self.geometry.divergence(self.shift, self.triangle, self.log_scale)
+        return (varying + self.constant).to(self.origin)
 
-    def precision(self) -> Full:
-        inverse = torch.linalg.inv(self.first_root @ self.triangle)
-        return Full(inverse.T @ inverse)
+    def precision(self) -> Precision:
+        return self.geometry.precision(self.triangle)
 
 
 class _Side:
     """One factor of a matrix normal: covariance RRᵀ with R = basis·L.
 
-    The basis makes the start's precision the identity and the prior's diagonal. L is triangular, or
-    diagonal on a side so wide that a triangle would cost more than the rest of the step.
+    The basis makes the start's precision the identity and the prior's diagonal. L is triangular,
+    or diagonal on a side so wide that a triangle would cost more than the rest of the step.
     """
 
     def __init__(self, factor: Factor, name: str, prior: Tensor, start: Tensor) -> None:
-        self.factor, self.name, self.size = factor, name, len(start)
+        self.factor = factor
+        self.name = name
+        self.size = len(start)
         first = Full(start).repaired()[0]
         values, rotation = torch.linalg.eigh(first.root.T @ prior @ first.root)
-        self.exact_basis, self.start_logdet = first.root @ rotation, float(first.logdet())
-        self.basis, self.prior_values = self.exact_basis.to(factor.origin), values.to(factor.origin)
+        self.exact_basis = first.root @ rotation
+        self.start_logdet = float(first.logdet())
+        self.basis = self.exact_basis.to(factor.origin)
+        self.prior_values = values.to(factor.origin)
         factor.declare(f"{name}_log_scale", self.size)
         if self.size <= _WIDEST_LEARNT_ROTATION:
             factor.declare(f"{name}_below", self.size, self.size)
@@ -84,7 +70,7 @@ class _Side:
         self.log_scale = self.factor.param(f"{self.name}_log_scale")
         self.triangle = None
         if self.size <= _WIDEST_LEARNT_ROTATION:
-            self.triangle = _triangle(self.log_scale, self.factor.param(f"{self.name}_below"))
+            self.triangle = triangle(self.log_scale, self.factor.param(f"{self.name}_below"))
 
     def root(self) -> tuple[Tensor, Tensor]:
         """(B, s) with R = B·diag(s). On a wide side B is constant, which spares its gradient."""
@@ -94,33 +80,31 @@ class _Side:
 
     def trace(self) -> Tensor:
         """tr(prior · RRᵀ)."""
-        squares = (
-            (2 * self.log_scale).exp() if self.triangle is None else self.triangle.square().sum(1)
-        )
-        return self.prior_values @ squares
+        if self.triangle is None:
+            return self.prior_values @ (2 * self.log_scale).exp()
+        return self.prior_values @ self.triangle.square().sum(1)
 
     def precision(self) -> Tensor:
-        triangle = torch.diag(self.log_scale.exp()) if self.triangle is None else self.triangle
-        inverse = torch.linalg.inv(self.exact_basis @ triangle.double())
+        factor = torch.diag(self.log_scale.exp()) if self.triangle is None else self.triangle
+        inverse = torch.linalg.inv(self.exact_basis @ factor.double())
         return inverse.T @ inverse
 
 
 class MatrixNormal(Factor):
-    """A layer's [W | b] with covariance U ⊗ V. The mean moves in the start's own standard deviations."""
+    """A layer's [W | b] with covariance U ⊗ V. The mean moves in the start's own sds."""
 
     def __init__(self, prior: Gaussian, start: Gaussian, metric: Gaussian, draws: int) -> None:
-        super().__init__(prior, start, metric, draws)
+        super().__init__(prior, start, draws)
         self.first = start.layer_precision(list(self.layout)).undamped()
         carried = prior.layer_precision(list(self.layout)).undamped()
         self.rows = _Side(self, "rows", carried.outputs, self.first.outputs)
         self.columns = _Side(self, "columns", carried.inputs, self.first.inputs)
-        self.constant += (
-            self.columns.size * self.rows.start_logdet + self.rows.size * self.columns.start_logdet
-        ) / 2
-        gap = self.first.to_matrix(self.origin - self.prior.loc).double()
-        gap = torch.linalg.solve(
-            self.columns.exact_basis, torch.linalg.solve(self.rows.exact_basis, gap).T
-        ).T
+        rows, columns = self.rows, self.columns
+        logdet = columns.size * rows.start_logdet + rows.size * columns.start_logdet
+        entropy = (self.layout.size * (1 + LOG_2PI) - logdet) / 2
+        self.constant = -entropy - self.prior.gaussian.log_normaliser
+        gap = self.first.to_matrix(self.origin - self.layout.flatten(prior.loc)).double()
+        gap = torch.linalg.solve(columns.exact_basis, torch.linalg.solve(rows.exact_basis, gap).T).T
         self.first_gap = gap.to(self.origin)
         self.declare("loc", self.rows.size, self.columns.size)
 

@@ -1,4 +1,4 @@
-"""What the guides of all structures share: a block of sites as one Pyro distribution, and its prior."""
+"""What all guides share: a block of sites as one Pyro distribution, and its prior."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.distributions.kl import register_kl
 
 from bayes_cl.models.networks.layers import Hook, Layer
-from bayes_cl.posteriors import Diagonal, Full, Gaussian, Layout, Precision, Sites
+from bayes_cl.posteriors import Gaussian, Layout, Precision, Sites
 
-_LOG_2PI = math.log(2 * math.pi)
+LOG_2PI = math.log(2 * math.pi)
 
 
 class _Flat(TorchDistribution):
@@ -33,31 +33,22 @@ class Carried(_Flat):
     def __init__(self, prior: Gaussian, like: Sites, draws: int) -> None:
         super().__init__(Layout({name: value.shape for name, value in like.items()}), draws)
         self.gaussian = prior.split(like)[0]
-        self.zeros = {name: torch.zeros_like(value) for name, value in like.items()}
-        self.loc = self.layout.flatten(self.zeros | self.gaussian.loc)
 
     def log_prob(self, value: Tensor) -> Tensor:
         return self.gaussian.log_prob(self.layout.unflatten(value)).expand(value.shape[:-1])
 
-    def precision(self) -> Diagonal | Full:
-        if self.gaussian.structure == "diagonal":
-            return Diagonal(self.layout.flatten(self.zeros | self.gaussian.precision_diagonal()))
-        return Full(self.gaussian.dense_precision(self.layout))
-
 
 class Factor(_Flat):
-    """One block of the guide. `refresh` reads its `pyro.param`s, and must come first in each step."""
+    """One block of the guide. `refresh` reads its `pyro.param`s, and comes first in each step."""
 
     has_rsample = True
     loc: Tensor
 
-    def __init__(self, prior: Gaussian, start: Gaussian, metric: Gaussian, draws: int) -> None:
+    def __init__(self, prior: Gaussian, start: Gaussian, draws: int) -> None:
         super().__init__(start.layout, draws)
         self.name = next(iter(start.loc))
         self.prior = Carried(prior, start.loc, draws)
         self.origin = start.layout.flatten(start.loc)
-        self.metric = Carried(metric, start.loc, draws)
-        self.constant = -self.prior.gaussian.log_normaliser - self.layout.size * (1 + _LOG_2PI) / 2
         self.offsets: Sites = {}
 
     def declare(self, name: str, *shape: int) -> None:
@@ -74,29 +65,27 @@ class Factor(_Flat):
         raise NotImplementedError
 
     def divergence(self) -> Tensor:
-        """KL(this ‖ prior) = ½ [tr(ΛΣ) + δᵀΛδ − log det Σ] + constant, with δ the gap between the means."""
+        """KL(this ‖ prior) = ½ [tr(ΛΣ) + δᵀΛδ − log det Σ] + constant, for means δ apart."""
         raise NotImplementedError
 
     def precision(self) -> Precision:
         raise NotImplementedError
 
     def localise(self, layers: Sequence[Layer]) -> tuple[Sites, dict[str, Hook]]:
-        """A draw in which layers are left at their means, and hooks that add their noise to their outputs."""
+        """A draw with the layers left at their means, and hooks that add noise to their outputs."""
         return self.layout.unflatten(self.rsample()[0]), {}
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        noise = torch.randn(
-            self.shape(torch.Size(sample_shape)), dtype=self.loc.dtype, device=self.loc.device
-        )
-        if (
-            noise.dim() == 2 and len(noise) % 2 == 0
-        ):  # antithetic pairs cancel the odd terms of the estimate
-            noise = torch.cat([noise[::2], -noise[::2]])
+        noise = self.loc.new_empty(self.shape(torch.Size(sample_shape))).normal_()
+        if noise.dim() == 2 and len(noise) % 2 == 0:
+            noise = torch.cat([noise[::2], -noise[::2]])  # antithetic pairs cancel the odd terms
         return self.loc + self.colour(noise)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        """For inspection, and for ELBOs with an analytic KL: no gradient reaches the covariance."""
-        return self.gaussian().log_prob(self.layout.unflatten(value))
+        precision = self.precision()
+        gap = value - self.loc
+        distance = (gap * precision.matvec(gap)).sum(-1)
+        return (precision.logdet().to(gap) - distance - self.layout.size * LOG_2PI) / 2
 
     def gaussian(self) -> Gaussian:
         with torch.no_grad():

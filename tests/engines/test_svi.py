@@ -149,14 +149,24 @@ def test_the_expected_elbo_does_not_depend_on_the_batch_size(batch_size):
     assert_same_mean(*losses)
 
 
-def test_every_batch_is_weighted_up_to_the_whole_task_the_ragged_one_too():
-    _, _, task = problem()
-    steps = minibatches([task], 4)
-    assert [(len(batch), weight) for _ in range(3) for batch, weight in next(steps)] == [
-        (4, 2.5),
-        (4, 2.5),
-        (2, 5.0),
-    ]
+@pytest.mark.parametrize("structure", ["diagonal", "kronecker", "full"])
+def test_a_guides_density_is_its_gaussians_and_carries_gradients(structure):
+    made, _, _ = problem(structure)
+    with svi.isolated():
+        values = [factor.refresh().sample()[0] for factor in made.factors]
+
+        def log_density():
+            pairs = zip(made.factors, values, strict=True)
+            return sum(factor.refresh().log_prob(value) for factor, value in pairs)
+
+        pairs = zip(made.factors, values, strict=True)
+        assert_close(log_density(), sum(dense(f.gaussian()).log_prob(value) for f, value in pairs))
+        for offset in (offset for factor in made.factors for offset in factor.offsets.values()):
+            move = 1e-7 * torch.randn_like(offset)
+            before = log_density()
+            expected = (torch.autograd.grad(before, offset)[0] * move).sum()
+            offset.data += move
+            assert_close(log_density() - before, expected, rtol=1e-3, atol=1e-11)
 
 
 @pytest.mark.parametrize("local", [True, False])

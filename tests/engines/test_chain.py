@@ -112,7 +112,7 @@ def test_the_gradient_by_hand_is_that_of_the_pyro_program_under_the_same_noise(
         for _ in itertools.count()
         for part in half_noise(sum(widths), 7 * samples, offsets[0]).split(widths)
     )
-    # The layers get the chain's random numbers. The weights of a head without rows, which are drawn too, get none.
+    # The layers get the chain's random numbers. A head without rows draws its weights with none.
     monkeypatch.setattr(
         torch, "randn_like", lambda like: 2 * next(noise).T if len(like) == 7 * samples else 0
     )

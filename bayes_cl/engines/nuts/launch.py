@@ -1,0 +1,75 @@
+"""Where chains start, in which coordinates they run, and for how long."""
+
+import contextlib
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bayes_cl.errors import InputError
+from bayes_cl.models.target import Target
+from bayes_cl.posteriors import Full
+
+_NEGLIGIBLE = 8.0  # a mode with this many nats less mass than the best would only trap a chain
+
+
+class Launch(NamedTuple):
+    centre: Tensor  # (size,)
+    root: Tensor  # (size, size)
+    starts: Tensor  # (chains, size), in z
+
+
+class Effort(NamedTuple):
+    draws: int  # kept from each chain, after a warm-up
+    thinning: int = 1
+    acceptance: float = 0.8
+
+
+def plan_launch(target: Target, chains: int, searches: int) -> Launch:
+    """Dispersed starts: around any modes that `searches` climbs find, or else the prior's mean."""
+    centre = target.initial()
+    size = target.layout.size
+    precision = target.prior.dense_precision(target.layout).to(centre.device)
+    capped = Full(precision + torch.eye(size).to(precision))  # the prior's sds, but at most 1
+    root = capped.root.to(centre)
+    noise = torch.randn(chains + searches, size).to(centre)
+    mirrored = torch.stack([noise, -noise], 1).flatten(0, 1)  # as modes often are
+    starts = mirrored[:chains]
+    seeds = centre + 1.5 * mirrored[:searches] @ root.T
+    if searches > 4:
+        with contextlib.suppress(InputError):  # a flat prior has no draws
+            seeds[4:] = target.sample_prior(searches - 4)
+    if not (modes := _modes(target, seeds)):
+        return Launch(centre, root, starts)
+    centre, curvature = modes[0]
+    root = curvature.root.to(centre)
+    own = [modes[index % len(modes)] for index in range(chains)]
+    points = torch.stack(
+        [
+            mode + 1.5 * curvature.colour(start)
+            for (mode, curvature), start in zip(own, starts, strict=True)
+        ]
+    )
+    return Launch(
+        centre, root, torch.linalg.solve_triangular(root, (points - centre).T, upper=True).T
+    )
+
+
+def _modes(target: Target, seeds: Tensor) -> list[tuple[Tensor, Full]]:
+    """The distinct modes that the seeds lead to, with their curvatures, the heaviest first."""
+    found: list[tuple[float, Tensor, Full]] = []
+    for seed in seeds:
+        if not target.log_prob(seed[None]).isfinite():
+            continue
+        mode, converged = target.mode(seed)
+        if converged and all(
+            (mode - other) @ curvature.matvec(mode - other) > 1 for _, other, curvature in found
+        ):
+            curvature = Full(target.precision(mode)).repaired()[0]
+            found.append(
+                (float(target.log_prob(mode[None]) - curvature.logdet() / 2), mode, curvature)
+            )
+    found.sort(key=lambda entry: -entry[0])
+    return [
+        (mode, curvature) for mass, mode, curvature in found if mass > found[0][0] - _NEGLIGIBLE
+    ]

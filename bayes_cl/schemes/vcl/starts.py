@@ -1,0 +1,57 @@
+"""Where a guide starts, and the units in which its mean moves."""
+
+import math
+
+import torch
+
+from bayes_cl.models import Target
+from bayes_cl.posteriors import Full, Gaussian, Sites
+from bayes_cl.schemes.shared.descent import BATCH_SIZE, Descent
+from bayes_cl.schemes.shared.gaussians import sharpened
+from bayes_cl.task import count_rows
+
+STARTS = ("previous", "previous-means", "maximum-likelihood", "fresh", "mode")
+_ROUGH_MODE_STEPS = 500
+
+
+def starting_guide(
+    target: Target, kind: str, covariance: str, initial_variance: float, batch_size: int | None
+) -> Gaussian:
+    """The prior, moved to a starting point and narrowed to `initial_variance` where it restarts."""
+    layout = target.layout
+    if kind == "mode":
+        batch_size = batch_size or BATCH_SIZE
+        epochs = math.ceil(_ROUGH_MODE_STEPS / math.ceil(count_rows(target.tasks) / batch_size))
+        mode, _ = Descent(batch_size=batch_size, epochs=epochs).find_mode(target)
+        return sharpened(target, mode, covariance)[0]
+    point = layout.unflatten(target.initial())
+    if kind == "fresh":
+        point = {name: 0.1 * torch.randn_like(value) for name, value in point.items()}
+    elif kind == "maximum-likelihood" and target.new:
+        fitted = Descent(batch_size=batch_size).descend(target, with_prior=False)
+        point |= {name: fitted[name] for name in target.new}
+    narrowed = layout if kind in ("fresh", "previous-means") else target.new
+    carried = _prior_diagonal(target)
+    added_precision = {
+        name: (1 / initial_variance - carried[name]).clamp_min(0) * (name in narrowed)
+        for name in layout
+    }
+    if covariance == "diagonal":
+        precision = {name: carried[name] + added_precision[name] for name in layout}
+        return Gaussian.from_diagonal(point, precision)
+    added = torch.diag(layout.flatten(added_precision))
+    matrix = target.prior.dense_precision(layout).to(added.device) + added
+    return Gaussian.from_flat(layout, layout.flatten(point), Full(matrix))
+
+
+def prior_metric(target: Target, start: Gaussian, scaled: bool = True) -> Gaussian:
+    """Steps in the prior's sds, though never wider than 1; or else in the parameters' own units."""
+    diagonal = _prior_diagonal(target)
+    precision = {name: (value * scaled).clamp_min(1) for name, value in diagonal.items()}
+    return Gaussian.from_diagonal(start.loc, precision)
+
+
+def _prior_diagonal(target: Target) -> Sites:
+    """The carried precision's diagonal, and zeros for the sites under declared priors."""
+    zeros = target.layout.unflatten(torch.zeros_like(target.initial()))
+    return zeros | target.prior.precision_diagonal()
