@@ -1,4 +1,4 @@
-"""Each scheme, untuned, on posteriordb's kidiq regression in 4 batches, against its reference posterior."""
+"""Each scheme, untuned, on posteriordb's kidiq regression in 4 batches, against its reference."""
 
 import argparse
 from pathlib import Path

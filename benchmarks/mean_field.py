@@ -1,4 +1,7 @@
-"""Why mean-field VCL on permuted MNIST hangs on its optimisation: the ELBO, pruning and accuracy on validation rows."""
+"""How the optimiser decides mean-field VCL's ELBO, pruning and accuracy on permuted MNIST.
+
+Accuracy is on validation rows.
+"""
 
 import argparse
 import statistics
@@ -38,11 +41,8 @@ if __name__ == "__main__":
     for row in options.rows:
         prior_scale, settings = ROWS[row]
         model = bcl.Network(prior_scale=prior_scale).build(stream, device=options.device)
-        learner, history, fresh = (
-            bcl.Learner(model, bcl.VCL(epochs=options.epochs, **settings)),
-            [],
-            [],
-        )
+        learner = bcl.Learner(model, bcl.VCL(epochs=options.epochs, **settings))
+        history, fresh = [], []
         for task in stream:
             learner.update(task.x, task.y)
             history.append(learner.snapshot())
@@ -51,7 +51,8 @@ if __name__ == "__main__":
         print(
             f"{row}: accuracy {statistics.mean(fresh):.1f} when learnt and "
             f"{statistics.mean(accuracy(learner, task) for task in stream):.1f} at the end; "
-            f"ELBO {elbos[0]:.0f} on the first task and {statistics.mean(elbos[1:]):.0f} on the others"
+            f"ELBO {elbos[0]:.0f} on the first task and "
+            f"{statistics.mean(elbos[1:]):.0f} on the others"
         )
         counts = bcl.pruning(history).counts()
         print(counts.pivot(index="layer", columns="after_task", values="active"), flush=True)

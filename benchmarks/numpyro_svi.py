@@ -1,7 +1,7 @@
-"""VCL on a NumPyro model against the loop that one would write with `svi.run`, which recompiles for each task.
+"""VCL on a NumPyro model against a plain loop over `svi.run`, which recompiles for each task.
 
-Both fit a mean-field guide to a 10-weight logistic regression: 50 tasks of 200 rows, 2,000 steps of one draw each.
-Times include every compilation. Usage: python benchmarks/numpyro_svi.py [TASKS]
+Both fit a mean-field guide to a 10-weight logistic regression: 50 tasks of 200 rows, 2,000 steps
+of one draw each. Times include every compilation. Usage: python benchmarks/numpyro_svi.py [TASKS]
 """
 
 import sys
@@ -65,7 +65,8 @@ def main(count=50):
         "VCL()": lambda: learn(bcl.VCL(), tasks).mean["w"].numpy(),
     }
     print(
-        f"{count} tasks{'':23}seconds   CPU seconds   speed-up   largest error of a mean, in batch sds"
+        f"{count} tasks{'':23}seconds   CPU seconds   speed-up   "
+        "largest error of a mean, in batch sds"
     )
     seconds = []
     for name, run in runs.items():
@@ -73,7 +74,8 @@ def main(count=50):
         error = np.abs((run() - mean) / sd).max()
         seconds.append(time.perf_counter() - wall)
         print(
-            f"{name:30}{seconds[-1]:8.1f}{time.process_time() - cpu:14.1f}{seconds[0] / seconds[-1]:10.1f}×{error:8.2f}"
+            f"{name:30}{seconds[-1]:8.1f}{time.process_time() - cpu:14.1f}"
+            f"{seconds[0] / seconds[-1]:10.1f}×{error:8.2f}"
         )
 
 

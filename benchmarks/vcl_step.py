@@ -1,4 +1,4 @@
-"""The time of one VCL step on a 784-100-100-10 network, beside stock Pyro, plain torch and the bare products."""
+"""One VCL step on a 784-100-100-10 network, timed beside Pyro, torch and the bare products."""
 
 import argparse
 import statistics

@@ -62,7 +62,7 @@ def flat(*modules):
 )
 def test_anything_more_than_dense_layers_in_a_row_is_no_chain(net):
     model = bcl.from_module(net, CLASSES)
-    assert model.chain(prepared(model, torch.randn(5, 2, 2), torch.zeros(5))) is None
+    assert not model.anatomy([prepared(model, torch.randn(5, 2, 2), torch.zeros(5))]).chains
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,8 @@ def test_the_gradient_by_hand_is_that_of_the_pyro_program_under_the_same_noise(
     offsets, step = list(problem.field.offsets.values()), [(task, 2.5) for task in tasks]
     for values in offsets:
         values.data.normal_(0, 0.3)
-    widths = [model.weights(tasks[0].head)[link.bias].numel() for link in model.chain(tasks[0])]
+    chain = model.anatomy(tasks).chains[0]
+    widths = [model.weights(tasks[0].head)[link.bias].numel() for link in chain]
     noise = (
         part
         for _ in itertools.count()

@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import numpyro
 import pyro
 import pyro.distributions as dist
@@ -14,6 +15,7 @@ from torch.testing import assert_close
 import bayes_cl as bcl
 from bayes_cl.engines.svi.loop import FusedAdam
 from bayes_cl.engines.svi.plan import Plan
+from bayes_cl.task import Task
 
 TASKS = linear_tasks()
 CLASSES = bcl.likelihoods.Categorical()
@@ -57,7 +59,9 @@ def assert_prior_is(gaussian, model, *args):
         log_density += bijection.log_abs_det_jacobian(point[name], site["value"]).sum()
     layout = gaussian.layout.only(point)
     kept = gaussian.layout.positions(point)
-    marginal = MultivariateNormal(layout.flatten(gaussian.loc), gaussian.covariance()[kept][:, kept])
+    marginal = MultivariateNormal(
+        layout.flatten(gaussian.loc), gaussian.covariance()[kept][:, kept]
+    )
     assert_close(log_density, marginal.log_prob(layout.flatten(point)))
 
 
@@ -97,7 +101,7 @@ def test_the_kl_has_no_monte_carlo_error(updates):
     guide(*TASKS[1])
     for _, param in pyro.get_param_store().named_parameters():
         param.data += 0.3
-    carried = model.extend(learner.carried, [bcl.Task(*TASKS[1])])
+    carried = model.extend(learner.carried, [Task(*TASKS[1])])
     expected = sum(
         kl_divergence(
             dist.Normal(*(pyro.param(f"task{updates}.{name}.{part}") for part in ("loc", "scale"))),
@@ -162,82 +166,100 @@ def test_a_new_head_has_its_declared_prior_beside_the_carried_body(covariance):
 def test_forgetting_widens_the_next_prior():
     learner = learn(linear_module(), bcl.Laplace(covariance="diagonal", forgetting=0.5), TASKS[:1])
     precision = 0.5 / learner.carried.variance["bias"] + 0.5 / 2.0**2
-    assert_close(latent_sites(learner.pyro_model(), *TASKS[1])["bias"]["fn"].variance, 1 / precision)
+    assert_close(
+        latent_sites(learner.pyro_model(), *TASKS[1])["bias"]["fn"].variance, 1 / precision
+    )
 
 
-def logistic(x, y=None):
-    weight = pyro.sample("weight", dist.Normal(torch.zeros(1, 2), 1.0).to_event(2))
-    bias = pyro.sample("bias", dist.Normal(torch.zeros(1), 1.0).to_event(1))
-    pyro.sample("y", dist.Bernoulli(logits=x @ weight[0] + bias), obs=y)
+def test_vectorised_particles_work_unless_the_prior_is_correlated():
+    def program(x, y=None):
+        level = pyro.sample("level", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(level, 1.0), obs=y)
+
+    def loss(covariance):
+        learner = learn(bcl.from_pyro(program), bcl.Laplace(covariance=covariance), [(y, y)])
+        elbo = Trace_ELBO(4000, vectorize_particles=True, max_plate_nesting=1)
+        return elbo.loss(learner.pyro_model(), learner.pyro_guide(), y, y)
+
+    y = torch.zeros(3)  # the guide starts at the prior, N(0, 1/4)
+    assert loss("diagonal") == pytest.approx(3 * (0.9189 + 1 / 8), abs=0.035)
+    with pytest.raises(ValueError, match="in turn"):
+        loss("full")
 
 
-def logistic_in_numpyro(x, y=None):
-    normal = numpyro.distributions.Normal(0.0, 1.0)
-    weight = numpyro.sample("weight", normal.expand((1, 2)).to_event(2))
-    bias = numpyro.sample("bias", normal.expand((1,)).to_event(1))
-    numpyro.sample("y", numpyro.distributions.Bernoulli(logits=x @ weight[0] + bias), obs=y)
+def unit(x, y=None):
+    weight = pyro.sample("0.weight", dist.Normal(torch.zeros(1, 2), 1.0).to_event(2))
+    bias = pyro.sample("0.bias", dist.Normal(torch.zeros(1), 1.0).to_event(1))
+    pyro.sample("y", dist.Normal((x @ weight[0] + bias).tanh(), 0.3), obs=y)
 
 
-def two_logistic_tasks():
-    generator = torch.Generator().manual_seed(2)
-    x = torch.randn(2, 40, 2, generator=generator) + 0.3
-    y = torch.bernoulli((x @ torch.tensor([1.5, -1.0]) + 0.5).sigmoid(), generator=generator)
-    return list(zip(x, y, strict=True))
+def unit_in_numpyro(x, y=None):
+    normal = numpyro.distributions.Normal
+    weight = numpyro.sample("0.weight", normal(0.0, 1.0).expand((1, 2)).to_event(2))
+    bias = numpyro.sample("0.bias", normal(0.0, 1.0).expand((1,)).to_event(1))
+    numpyro.sample("y", normal(jnp.tanh(x @ weight[0] + bias), 0.3), obs=y)
 
 
-def as_module(*after):
-    return bcl.from_module(nn.Sequential(nn.Linear(2, 1), *after), bcl.likelihoods.Bernoulli())
+def unit_module(*activation):
+    net = nn.Sequential(nn.Linear(2, 1), *activation or [nn.Tanh()])
+    return bcl.from_module(net, bcl.likelihoods.Gaussian(0.3))
 
 
-class Softened(nn.Module):
-    """Nearly the identity, but neither linear nor a chain."""
-
+class UnchainedTanh(nn.Module):
     def forward(self, z):
-        return z + 1e-3 * z.sin()
+        return 2 * (2 * z).sigmoid() - 1
 
 
-SETTINGS = {"epochs": 150, "batch_size": 20, "kl_weight": 0.7, "start": "previous", "lr": 0.05}
+def learn_unit(model, seed=0, **options):
+    """Two tasks for one tanh unit, tempered and in batches."""
+    generator = torch.Generator().manual_seed(2)
+    x = torch.randn(2, 40, 2, generator=generator)
+    y = (x @ torch.tensor([0.6, -0.4]) + 0.2).tanh() + 0.3 * torch.randn(2, 40, generator=generator)
+    settings = {
+        "epochs": 120,
+        "batch_size": 20,
+        "kl_weight": 0.6,
+        "start": "previous",
+        "lr": 0.02,
+        "scale_lr": 0.04,
+    }
+    return learn(model, bcl.VCL(**settings | options), zip(x, y, strict=True), seed=seed)
 
 
 @pytest.fixture(scope="module")
-def references():
-    """The reference on the same logistic regression, as it is and with a tanh on the logit."""
-    scheme = bcl.VCL(reference=True, samples=4, scale_lr=0.1, **SETTINGS)
-    return {
-        tanh: learn(as_module(*[nn.Tanh()] * tanh), scheme, two_logistic_tasks()) for tanh in (0, 1)
-    }
+def reference():
+    return learn_unit(unit_module(), reference=True, samples=4)
 
 
-# Over seeds, the reference's means vary by about 0.06 sd, its sds by 3% and its ELBO by 0.8.
+# NOISE
 @pytest.mark.filterwarnings("ignore::bayes_cl.errors.InferenceWarning")
 @pytest.mark.parametrize(
     "path, model, options",
     [
-        ("weight draws", lambda: bcl.from_pyro(logistic), {}),
-        ("weight draws", lambda: as_module(Softened()), {"local": False}),
-        ("local reparameterisation", lambda: as_module(Softened()), {}),
-        ("dense chain", lambda: as_module(nn.Tanh()), {}),
-        ("compiled", lambda: bcl.from_numpyro(logistic_in_numpyro), {}),
-        ("reference", lambda: bcl.from_pyro(logistic), {"reference": True, "samples": 2}),
+        ("weight draws", lambda: bcl.from_pyro(unit), {"samples": 16}),
+        ("local reparameterisation", lambda: unit_module(UnchainedTanh()), {}),
+        ("dense chain", unit_module, {}),
+        ("compiled", lambda: bcl.from_numpyro(unit_in_numpyro), {}),
+        ("reference", lambda: bcl.from_pyro(unit), {"reference": True, "samples": 4}),
     ],
 )
-def test_each_path_finds_the_references_posterior(references, path, model, options):
-    reference = references[path == "dense chain"]
-    scheme = bcl.VCL(**{"samples": 16, "scale_lr": 0.1, **SETTINGS, **options})
-    learner = learn(model(), scheme, two_logistic_tasks())
+def test_each_path_finds_the_references_posterior(reference, path, model, options):
+    learner = learn_unit(model(), **options)
     assert [fit.history[-1].details["path"] for fit in (learner, reference)] == [path, "reference"]
-    (mean, covariance), (expected, spread) = moments(learner.carried), moments(reference.carried)
-    assert ((mean - expected) / spread.diagonal().sqrt()).abs().max() < 0.25
-    assert ((covariance.diagonal() / spread.diagonal()).sqrt() - 1).abs().max() < 0.12
+    mean, covariance = moments(learner.carried)
+    expected, spread = moments(reference.carried)
+    assert ((mean - expected) / spread.diagonal().sqrt()).abs().max() < 0.3
+    assert ((covariance.diagonal() / spread.diagonal()).sqrt() - 1).abs().max() < 0.15
     assert learner.history[-1].evidence == pytest.approx(reference.history[-1].evidence, abs=3)
 
 
 def test_what_has_no_pyro_pair_is_refused_by_name():
-    in_jax = bcl.from_numpyro(logistic_in_numpyro)
+    in_jax = bcl.from_numpyro(unit_in_numpyro)
     with pytest.raises(ValueError, match="not a numpyro program"):
         bcl.Learner(in_jax, bcl.VCL()).pyro_model()
     with pytest.raises(ValueError, match="not a numpyro program"):
-        learn(in_jax, bcl.VCL(reference=True), two_logistic_tasks())
+        learn_unit(in_jax, reference=True)
     with pytest.raises(ValueError, match="particles"):
         learn(linear_module(), bcl.SMC(particles=50, moves=1), TASKS[:1]).pyro_guide()
     with pytest.raises(ValueError, match="mean-field"):

@@ -101,7 +101,7 @@ def test_the_tuned_gradient_is_that_of_a_stock_model_guide_and_elbo(by_hand):
 
     def guide():
         loc = factor.origin + variance.sqrt() * factor.offsets["loc"]
-        scale = (factor.first_variance * factor.offsets["log_variance"].exp()).sqrt()
+        scale = factor.geometry.root * (factor.offsets["log_variance"] / 2).exp()
         with pyro.plate("draws", 20):
             pyro.sample("weights", dist.Normal(loc, scale).to_event(1))
 

@@ -20,6 +20,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import bayes_cl as bcl
+from bayes_cl.posteriors import Block, Gaussian
 from bayes_cl.schemes import vcl
 
 pytestmark = pytest.mark.filterwarnings("error::bayes_cl.errors.InferenceWarning")
@@ -34,14 +35,14 @@ def assert_near(posterior, mean, sd, mean_error, sd_error):
 
 @pytest.fixture
 def wrong_mode(monkeypatch):
-    """On these tasks the Laplace start is the answer, so move it by 2 sds and halve its variance."""
+    """On these tasks the Laplace start is the answer, so move it 2 sds and halve its variance."""
     sharpened = vcl.sharpened
 
     def spoilt(*args):
         exact, jitter = sharpened(*args)
-        loc = {name: exact.loc[name] + 2 * exact.variance[name].sqrt() for name in exact.loc}
-        blocks = tuple(b._replace(precision=b.precision.scaled(2)) for b in exact.blocks)
-        return replace(exact, loc=loc, blocks=blocks), jitter
+        ((layout, loc, precision),) = exact.parts()
+        loc = layout.unflatten(loc + precision.colour(torch.full_like(loc, 2.0)))
+        return Gaussian(loc, (Block(tuple(layout), precision.scaled(2)),)), jitter
 
     for module in (vcl, vcl.starts):
         monkeypatch.setattr(module, "sharpened", spoilt)
@@ -73,7 +74,6 @@ def test_mean_field_has_the_exact_mean_and_the_conditional_variances(start, kl_w
     assert_near(learner.posterior, mean, covariance.inverse().diagonal().rsqrt(), 0.2, 0.08)
 
 
-@pytest.mark.filterwarnings("ignore::bayes_cl.errors.InferenceWarning")
 @pytest.mark.parametrize("kind", ["module", "program"])
 def test_new_sites_start_narrow_even_at_zero_and_carried_ones_as_they_were(kind):
     net = mlp(3, 4, 1).double()
@@ -82,9 +82,10 @@ def test_new_sites_start_narrow_even_at_zero_and_carried_ones_as_they_were(kind)
     module = bcl.from_module(net, bcl.likelihoods.Gaussian(0.5))
     model = module if kind == "module" else bcl.from_pyro(linear_program)
     standstill = bcl.VCL(start="previous", epochs=1, lr=1e-9, scale_lr=1e-9, initial_variance=1e-3)
-    learner = learn(model, standstill, TASKS[:1])
-    learner.scheme = replace(standstill, initial_variance=1e-5)
-    learner.update(*TASKS[1])
+    with pytest.warns(bcl.InferenceWarning, match="converge"):
+        learner = learn(model, standstill, TASKS[:1])
+        learner.scheme = replace(standstill, initial_variance=1e-5)
+        learner.update(*TASKS[1])
     for variance in learner.posterior.variance.values():
         assert_close(variance, torch.full_like(variance, 1e-3))
 

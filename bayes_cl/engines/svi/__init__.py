@@ -20,9 +20,10 @@ def fit_guide(
         from bayes_cl.engines.svi import compiled  # loads JAX
 
         return compiled.fit(model.jax, prior, tasks, start, plan)
-    if not plan.local:
+    network = model.network
+    if not (plan.local and network):
         return Problem(model, prior, tasks, start, plan).fit()
     diagonal = all(gaussian.structure == "diagonal" for gaussian in (prior, start, plan.metric))
-    plain = diagonal and not model.infers_noise and all(map(model.chain, tasks))  # type: ignore[attr-defined]
+    plain = diagonal and model.anatomy(tasks).chains and not network.likelihood.sites
     kind = ChainProblem if plain else LocalProblem
-    return kind(model, prior, tasks, start, plan).fit()
+    return kind(network, prior, tasks, start, plan).fit()

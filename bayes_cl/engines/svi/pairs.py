@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import pyro
 import pyro.distributions as dist
@@ -16,7 +16,7 @@ from torch import Tensor
 from bayes_cl.engines.svi import reference
 from bayes_cl.engines.svi.sites import Prior, Start, centre
 from bayes_cl.errors import InputError
-from bayes_cl.models.base import Model
+from bayes_cl.models.base import Model, NetworkModel
 from bayes_cl.posteriors import Gaussian, Posterior, Sites
 from bayes_cl.task import Head, Task
 
@@ -34,14 +34,16 @@ def pair_for(
         )
     if not isinstance(previous, Gaussian):
         raise InputError("a Pyro model needs a Gaussian posterior: particles have no density")
-    kind = ModulePair if hasattr(source, "likelihood") else ProgramPair
-    return kind(source, previous, Start(start or previous, f"task{task}"))
+    begin = Start(start or previous, f"task{task}")
+    if source.network:
+        return ModulePair(source.network, previous, begin)
+    return ProgramPair(source, previous, begin)
 
 
 class ModulePair:
     """`reference.model` and `reference.guide`, with a site for each of a module's parameters."""
 
-    def __init__(self, source: Any, previous: Gaussian, start: Start) -> None:
+    def __init__(self, source: NetworkModel, previous: Gaussian, start: Start) -> None:
         self.source = source
         self.previous = previous
         self.start = start
@@ -73,7 +75,7 @@ class ModulePair:
 
     def _prior(self, x: Tensor, head: Head) -> Prior:
         if head not in self._priors:
-            trace = _declared(self.source, x[:2], None, head)
+            trace = _declared(cast(Any, self.source), x[:2], None, head)
             sites = {name: site["fn"] for name, site in trace.items() if name != "y"}
             self.start.point |= {name: centre(fn) for name, fn in sites.items()}
             self.start.point |= self.source.weights(head)
@@ -129,13 +131,21 @@ class _AsModel(Messenger):
         self.values: Sites = {}
 
     def _pyro_sample(self, msg: Message) -> None:
+        if msg["is_observed"] or site_is_subsample(msg):
+            return
+        self.prior.sites[msg["name"]] = msg["fn"]
         if msg["name"] in self.prior.gaussian.loc:
-            self.prior.sites[msg["name"]] = msg["fn"]
             self.replace(msg, self.prior.conditional(msg["name"], given=self.values))
 
     def _pyro_post_sample(self, msg: Message) -> None:
-        if msg["name"] in self.prior.sites:
-            self.values[msg["name"]] = msg["value"]
+        name = msg["name"]
+        if name not in self.prior.sites:
+            return
+        if self.prior.is_correlated(name) and msg["cond_indep_stack"]:
+            raise InputError(f"site {name!r} has a correlated prior, so draw its particles in turn")
+        if msg["value"].numel() == msg["fn"].shape().numel():  # Predictive pads a guide's draws
+            msg["value"] = msg["value"].reshape(msg["fn"].shape())
+        self.values[name] = msg["value"]
 
     def replace(self, msg: Message, fn: dist.Distribution) -> None:
         msg["fn"] = fn
@@ -168,7 +178,9 @@ class _AsGuide(_AsModel):
             self.prior.sites[name] = msg["fn"]
             normal = reference.mean_field(name, self.start)
             fn = self.prior.constrain(name, normal)
-            if name not in self.prior.gaussian.loc and (msg["scale"] != 1 or msg["mask"] is not None):
+            if name not in self.prior.gaussian.loc and (
+                msg["scale"] != 1 or msg["mask"] is not None
+            ):
                 fn = fn.mask(True)  # hides the analytic KL, which would miss the prior's weight
             self.replace(msg, fn)
             msg.update(scale=1.0, mask=None)

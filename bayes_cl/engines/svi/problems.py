@@ -17,7 +17,7 @@ from torch import Tensor
 from bayes_cl.engines.svi import guides
 from bayes_cl.engines.svi.loop import FusedAdam, isolated, run
 from bayes_cl.engines.svi.plan import Fit, Plan
-from bayes_cl.models.base import Model
+from bayes_cl.models.base import Model, NetworkModel
 from bayes_cl.models.networks.chain import NoisyChain
 from bayes_cl.models.networks.layers import Hook
 from bayes_cl.posteriors import Gaussian, Sites
@@ -36,7 +36,7 @@ class Problem:
     def __init__(
         self, source: Model, prior: Gaussian, tasks: Sequence[Task], start: Gaussian, plan: Plan
     ) -> None:
-        self.source: Any = source
+        self.source = source
         self.tasks = tasks
         self.plan = plan
         self.factors = guides.factors(prior, start, plan.metric, 1 if plan.local else plan.samples)
@@ -58,7 +58,7 @@ class Problem:
             _observe(index, log_prob, batch.y, self.plan.samples, weight)
 
     def log_likelihood(self, theta: Sites, batch: Task, y: Tensor) -> Tensor:
-        return self.source.log_likelihood(theta, batch)
+        return self.source.log_likelihood(theta, Task(batch.x, y, batch.head))
 
     def loss(
         self, model: Callable[[Step], None], guide: Callable[[Step], None], step: Step
@@ -140,12 +140,13 @@ class LocalProblem(Problem):
     """The same ELBO for a module, with layers' noise drawn for each row at their outputs."""
 
     path = "local reparameterisation"
+    source: NetworkModel
 
     def __init__(
         self, source: Model, prior: Gaussian, tasks: Sequence[Task], start: Gaussian, plan: Plan
     ) -> None:
         super().__init__(source, prior, tasks, start, plan)
-        self.layers = self.source.layers(tasks)
+        self.layers = source.anatomy(tasks).layers
 
     def model(self, step: Step) -> None:
         point: Sites = {}
@@ -187,14 +188,8 @@ class ChainProblem(LocalProblem):
         # A chain that covers every site may overwrite the gradients; others must add to them.
         self.accumulate = len(tasks) > 1 or source.layout(tasks).size < self.field.layout.size
         self.chains = [
-            NoisyChain(
-                self.source.chain(task) or (),
-                self.field.layout,
-                self.moments,
-                self.gradients,
-                plan.samples,
-            )
-            for task in tasks
+            NoisyChain(chain, self.field.layout, self.moments, self.gradients, plan.samples)
+            for chain in source.anatomy(tasks).chains
         ]
 
     def loss_and_grads(

@@ -34,14 +34,17 @@ class Prior:
         if name not in self.gaussian.loc:
             return self.sites[name]
         block = self.gaussian.split([name])[0]
-        if (shape := self.shape(name)) != block.layout[name]:
-            raise InputError(f"site {name!r} has shape {shape}, but had {block.layout[name]}")
+        declared = self.sites[name]
+        shape = tuple(biject_to(declared.support).inverse_shape(declared.shape()))
+        carried = block.layout[name]
+        if shape[len(shape) - len(carried) :] != carried:  # particles may add leading dimensions
+            raise InputError(f"site {name!r} has shape {shape}, but earlier it had {carried}")
         if not self.is_correlated(name):
             return self.constrain(name, dist.Normal(block.loc[name], block.variance[name].sqrt()))
         known = self.unconstrain({site: given[site] for site in block.loc if site in given})
         if not known and isinstance(block.blocks[0].precision, Kronecker):
             return _LayerWeight(block)
-        return _onto(self.sites[name].support, _conditional(block, name, known))
+        return _onto(declared.support, _conditional(block, name, known))
 
     def constrain(self, name: str, normal: dist.Normal) -> Distribution:
         """Independent unconstrained values, as a distribution shaped like the site's own."""
@@ -53,11 +56,6 @@ class Prior:
 
     def unconstrain(self, theta: Sites) -> Sites:
         return {name: biject_to(self.sites[name].support).inv(theta[name]) for name in theta}
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        """The site's unconstrained shape."""
-        declared = self.sites[name]
-        return tuple(biject_to(declared.support).inverse_shape(declared.shape()))
 
     def is_correlated(self, name: str) -> bool:
         blocks = self.gaussian.blocks

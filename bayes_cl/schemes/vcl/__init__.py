@@ -24,7 +24,6 @@ from bayes_cl.errors import (
 )
 from bayes_cl.models import Model, Target
 from bayes_cl.models.base import require_dense
-from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.posteriors import Gaussian, Posterior
 from bayes_cl.schemes.base import Info, reproducible, require_forgetting
 from bayes_cl.schemes.shared.descent import count_steps, is_regression
@@ -111,10 +110,8 @@ class VCL:
         target = Target(model, prior, tasks, [1 / self.kl_weight] * len(tasks))
         if self.covariance == "full":
             require_dense(target.layout.size)
-        if self.covariance == "kronecker" and not isinstance(model, ModuleModel):
-            raise InputError(
-                'VCL: covariance="kronecker" needs the layers of a model from from_module'
-            )
+        if self.covariance == "kronecker":
+            model.require_network('VCL: covariance="kronecker"')
         fit = self._fit(target)
         tail = fit.losses[-max(1, len(fit.losses) // 20) :]
         how = "with the moments of your guide" if self.guide else "that maximises the ELBO"
@@ -163,13 +160,13 @@ class VCL:
         fresh = kind == "fresh"
         scaled = self.precondition and not fresh
         regression = is_regression(target)
-        is_network = isinstance(model, ModuleModel)
-        has_hidden_units = is_network and not model.is_linear(tasks)
+        has_hidden_units = model.anatomy(tasks).hidden_layers
         delay_variances = self.covariance == "diagonal" and has_hidden_units and not regression
         schedule = SCHEDULES["hidden units" if delay_variances else self.covariance]
         schedule = adjusted(schedule, regression=regression, fresh=fresh, scaled=scaled)
         plan = self._plan(target, schedule, prior_metric(target, start, scaled))
-        plan = replace(plan, local=self.local and self.covariance != "full" and is_network)
+        if model.network and self.covariance != "full":
+            plan = replace(plan, local=self.local)
         fit = fit_guide(model, target.prior, tasks, start, plan)
         return replace(fit, warnings=still_rising(fit.losses, schedule.level_by))
 
@@ -236,7 +233,7 @@ class VCL:
         """Fresh means revive the units that the last posterior switched off, for a new head."""
         if self.covariance == "kronecker":
             return "mode"
-        has_heads = isinstance(target.model, ModuleModel) and target.model.has_heads
+        has_heads = target.model.anatomy(target.tasks).heads
         new_head = has_heads and target.new and len(target.tasks) == 1
         return "fresh" if new_head and self.covariance == "diagonal" else "previous"
 
