@@ -211,7 +211,7 @@ class UnchainedTanh(nn.Module):
         return 2 * (2 * z).sigmoid() - 1
 
 
-def learn_unit(model, seed=0, **options):
+def learn_unit(model, **options):
     """Two tasks for one tanh unit, tempered and in batches."""
     generator = torch.Generator().manual_seed(2)
     x = torch.randn(2, 40, 2, generator=generator)
@@ -224,7 +224,7 @@ def learn_unit(model, seed=0, **options):
         "lr": 0.02,
         "scale_lr": 0.04,
     }
-    return learn(model, bcl.VCL(**settings | options), zip(x, y, strict=True), seed=seed)
+    return learn(model, bcl.VCL(**settings | options), zip(x, y, strict=True))
 
 
 @pytest.fixture(scope="module")
@@ -232,12 +232,12 @@ def reference():
     return learn_unit(unit_module(), reference=True, samples=4)
 
 
-# NOISE
+# Over seeds, the reference's means vary by 0.1 sd, its sds by 4% and its ELBO by 0.1.
 @pytest.mark.filterwarnings("ignore::bayes_cl.errors.InferenceWarning")
 @pytest.mark.parametrize(
     "path, model, options",
     [
-        ("weight draws", lambda: bcl.from_pyro(unit), {"samples": 16}),
+        ("weight draws", lambda: bcl.from_pyro(unit), {}),
         ("local reparameterisation", lambda: unit_module(UnchainedTanh()), {}),
         ("dense chain", unit_module, {}),
         ("compiled", lambda: bcl.from_numpyro(unit_in_numpyro), {}),
@@ -245,13 +245,13 @@ def reference():
     ],
 )
 def test_each_path_finds_the_references_posterior(reference, path, model, options):
-    learner = learn_unit(model(), **options)
+    learner = learn_unit(model(), **{"samples": 16} | options)
     assert [fit.history[-1].details["path"] for fit in (learner, reference)] == [path, "reference"]
     mean, covariance = moments(learner.carried)
     expected, spread = moments(reference.carried)
     assert ((mean - expected) / spread.diagonal().sqrt()).abs().max() < 0.3
     assert ((covariance.diagonal() / spread.diagonal()).sqrt() - 1).abs().max() < 0.15
-    assert learner.history[-1].evidence == pytest.approx(reference.history[-1].evidence, abs=3)
+    assert learner.history[-1].evidence == pytest.approx(reference.history[-1].evidence, abs=0.5)
 
 
 def test_what_has_no_pyro_pair_is_refused_by_name():

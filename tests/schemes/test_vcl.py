@@ -62,8 +62,8 @@ def test_full_covariance_finds_the_conjugate_posterior(model, coreset, wrong_mod
 
 def test_the_matrix_normal_guide_finds_it_too(wrong_mode):
     mean, covariance, _ = conjugate(TASKS)
-    learner = learn(linear_module(), bcl.VCL(covariance="kronecker", epochs=300, samples=32), TASKS)
-    assert_near(learner.posterior, mean, covariance.diagonal().sqrt(), 0.15, 0.08)
+    learner = learn(linear_module(), bcl.VCL(covariance="kronecker", epochs=500, samples=32), TASKS)
+    assert_near(learner.posterior, mean, covariance.diagonal().sqrt(), 0.06, 0.03)
 
 
 @pytest.mark.parametrize("start", [None, "previous", "maximum-likelihood", "fresh", "mode"])

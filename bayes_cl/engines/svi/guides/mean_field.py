@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from bayes_cl.engines.svi.guides.factor import Factor
-from bayes_cl.engines.svi.guides.geometry import geometry
+from bayes_cl.engines.svi.guides.geometry import Geometry, geometry
 from bayes_cl.models.networks.layers import Hook, Layer
 from bayes_cl.models.networks.noise import independent_noise
 from bayes_cl.posteriors import Diagonal, Gaussian, Sites
@@ -24,7 +24,7 @@ class MeanField(Factor):
     def __init__(self, prior: Gaussian, start: Gaussian, metric: Gaussian, draws: int) -> None:
         super().__init__(prior, start, draws)
         exact, self.constant = geometry(prior, start, metric)
-        self.geometry = exact._make(part.to(self.origin) for part in exact)
+        self.geometry = Geometry(*(part.to(self.origin) for part in exact))
         self.first_log2 = (2 * exact.root.log2()).to(self.origin)
         self.half_prior = (exact.whitened_prior / exact.root**2 / 2).to(self.origin)  # diag(Λ) / 2
         self.declare("loc", self.layout.size)
