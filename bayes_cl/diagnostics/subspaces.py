@@ -18,7 +18,7 @@ from bayes_cl.models.networks.curvature import Sensitivity
 from bayes_cl.models.networks.layers import Layer
 from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.posteriors import Gaussian
-from bayes_cl.schemes.owm.ledger import Ledger
+from bayes_cl.schemes.owm.state import LayerState
 from bayes_cl.task import Task, as_task
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def subspaces(
             raise InputError("subspaces needs a learner whose scheme is OWM")
         drifts = _drifts(model, before, posterior, tasks) if before and tasks is not None else {}
         for layer in model.layers([learner.template(head) for head in learner.heads]):
-            if (alpha := Ledger(posterior).read(layer.weight, "alpha")) is None:
+            if (alpha := posterior.state.get(f"{layer.weight}/alpha")) is None:
                 continue  # a head whose rows are all in the coreset
             values, vectors = (
                 part.flip(-1)
@@ -101,7 +101,7 @@ def _drifts(
         ):
             for layer, inputs in Sensitivity(model, old.loc, batch).inputs.items():
                 then, later = (
-                    inputs.double() @ Ledger(posterior).weights(layer).T for posterior in (old, now)
+                    inputs.double() @ LayerState.read(posterior, layer).weights.T for posterior in (old, now)
                 )
                 sums[layer] = torch.stack(
                     [(later - then).square().sum(), then.square().sum()]

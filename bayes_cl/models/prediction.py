@@ -12,10 +12,9 @@ from torch import Tensor
 
 from bayes_cl.errors import InputError
 from bayes_cl.models.base import Model, Moments, count_draws, one_draw
-from bayes_cl.models.networks import likelihoods
 from bayes_cl.models.networks.curvature import linearise, rows_at_once
-from bayes_cl.models.networks.module import ModuleModel
-from bayes_cl.posteriors import Gaussian, Particles, Posterior
+from bayes_cl.models.networks.likelihoods import shaped_like
+from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.task import Task, as_task
 
 
@@ -59,18 +58,14 @@ class _Sampled:
             self.theta = one_draw(posterior.mean)
         elif isinstance(posterior, Gaussian):
             posterior = posterior.split(model.layout([task]))[0]
-            half = posterior.sample(
-                math.ceil(draws / 2)
-            )  # mirrored, so that the draws' mean is exact
+            half = posterior.sample(math.ceil(draws / 2))  # mirrored, so that their mean is exact
             self.theta = {
                 name: torch.cat([value, 2 * posterior.loc[name] - value])
                 for name, value in half.items()
             }
         else:
-            if posterior.fixed and isinstance(
-                model, ModuleModel
-            ):  # the fixed layers then run once, not S times
-                self.model = model.restricted(
+            if posterior.fixed and model.network:  # the fixed layers then run once, not S times
+                self.model = model.network.restricted(
                     lambda name: name in posterior.values, posterior.fixed
                 )
             self.theta = posterior.take(torch.arange(len(posterior))) | posterior.values
@@ -88,46 +83,46 @@ class _Sampled:
 
 
 class _Linearised:
-    """Outputs are N(f(μ), JΣJᵀ). A Gaussian likelihood integrates them exactly; the others draw them."""
+    """Outputs are N(f(μ), JΣJᵀ). Under Gaussian noise they are integrated out, and else drawn."""
 
     def __init__(
         self, model: Model, posterior: Posterior, task: Task, method: str, draws: int
     ) -> None:
-        if not isinstance(model, ModuleModel) or not isinstance(posterior, Gaussian):
+        if model.network is None or not isinstance(posterior, Gaussian):
             raise InputError(
                 'linearised predictions need a module and a Gaussian posterior; use "sampled"'
             )
-        self.model, self.posterior = model, posterior
-        self.exact = isinstance(model.likelihood, likelihoods.Gaussian)
-        count = 1 if self.exact and not model.infers_noise else 2 * math.ceil(draws / 2)
-        self.theta = {}
-        if model.infers_noise:
-            loc, variance = posterior.loc[likelihoods.NOISE], posterior.variance[likelihoods.NOISE]
-            quantiles = torch.special.ndtri((torch.arange(count) + 0.5) / count).to(loc)
-            self.theta = {likelihoods.NOISE: loc + variance.sqrt() * quantiles}
-        outputs = model.forward(posterior.loc, task.template().x, task.head)
+        self.model = network = model.network
+        self.posterior = posterior
+        self.likelihood = network.likelihood
+        self.noise = self.likelihood.gaussian_noise
+        count = 1 if self.noise and not self.likelihood.sites else 2 * math.ceil(draws / 2)
+        quantiles = torch.special.ndtri((torch.arange(count) + 0.5) / count)
+        self.theta: Sites = {}
+        for name in self.likelihood.sites:  # a Latin hypercube over their marginals
+            loc = posterior.loc[name]
+            normals = quantiles[torch.randperm(count)] if self.theta else quantiles
+            self.theta[name] = loc + posterior.variance[name].sqrt() * normals.to(loc)
+        outputs = network.forward(posterior.loc, task.template().x, task.head)
         half = torch.randn(count // 2, outputs.shape[1]).to(outputs)
-        self.noise = torch.cat([half, -half])  # shared by all rows, so chunking changes nothing
+        self.normals = torch.cat([half, -half])  # shared by all rows, so chunking changes nothing
         self.log_weights = torch.zeros(count, dtype=torch.float64).log_softmax(0)
-        self.rows = min(rows_at_once(model, task, posterior.structure), max(16, 2**18 // count))
+        self.rows = min(rows_at_once(network, task, posterior.structure), max(16, 2**18 // count))
 
     def moments(self, batch: Task) -> Moments:
         mean, covariance = linearise(self.model, self.posterior, batch)
-        if not self.exact:
-            return self.model.likelihood.moments(self._draw(mean, covariance), self.theta, batch.y)
-        spread = likelihoods.shaped_like(covariance.diagonal(dim1=-2, dim2=-1), batch.y)
-        return self.model.likelihood.moments(mean[None], self.theta, batch.y)._replace(
-            spread=spread
-        )
+        if self.noise is None:
+            return self.likelihood.moments(self._draw(mean, covariance), self.theta, batch.y)
+        spread = shaped_like(covariance.diagonal(dim1=-2, dim2=-1), batch.y)
+        return self.likelihood.moments(mean[None], self.theta, batch.y)._replace(spread=spread)
 
     def log_likelihood(self, batch: Task) -> Tensor:
-        likelihood = self.model.likelihood
         mean, covariance = linearise(self.model, self.posterior, batch)
-        if not isinstance(likelihood, likelihoods.Gaussian):
-            return likelihood.log_prob(self._draw(mean, covariance), self.theta, batch.y)
+        if self.noise is None:
+            return self.likelihood.log_prob(self._draw(mean, covariance), self.theta, batch.y)
         values, vectors = torch.linalg.eigh(covariance)
-        residuals = torch.einsum("nk,nkj->nj", likelihood.observed(batch.y) - mean, vectors)
-        variance = values.clamp_min(0)[None] + likelihood.noise(mean, self.theta).square()
+        residuals = torch.einsum("nk,nkj->nj", self.likelihood.observed(batch.y) - mean, vectors)
+        variance = values.clamp_min(0)[None] + self.noise.sd(mean, self.theta).square()
         return -(residuals.square() / variance + (2 * math.pi * variance).log()).sum(-1) / 2
 
     def _draw(self, mean: Tensor, covariance: Tensor) -> Tensor:
@@ -135,20 +130,18 @@ class _Linearised:
         root = torch.linalg.cholesky(
             covariance + (1e-6 * trace + 1e-30) * torch.eye(mean.shape[1]).to(trace)
         )
-        return mean + torch.einsum("nkj,sj->snk", root.to(mean), self.noise)
+        return mean + torch.einsum("nkj,sj->snk", root.to(mean), self.normals)
 
 
 @torch.no_grad()
 def predict(
     model: Model, posterior: Posterior, task: Task, method: str, draws: int | None = None
 ) -> Prediction:
-    """Predict `task.x`; of `task.y` only the shape is used. Draws come from torch's global generator."""
-    if draws is None:  # as many as stay quick
-        size = model.layout([task]).size
-        draws = 1000 if size <= 1000 else 200 if size <= 20_000 or method == "linearised" else 40
-    mixture = (_Linearised if method == "linearised" else _Sampled)(
-        model, posterior, task, method, draws
-    )
+    """Predict `task.x`, drawing from torch's global generator. `task.y` gives only the shape."""
+    if draws is None:
+        draws = _quick_draws(model.layout([task]).size, method)
+    kind = _Linearised if method == "linearised" else _Sampled
+    mixture = kind(model, posterior, task, method, draws)
     chunks = [
         _mix(mixture.moments(batch), mixture.log_weights.exp())
         for batch in task.batches(mixture.rows)
@@ -171,8 +164,15 @@ def predict(
     return Prediction(mean, model_variance, noise, probs[0] if probs else None, method, log_prob)
 
 
+def _quick_draws(size: int, method: str) -> int:
+    """As many draws as stay quick for a model of this size."""
+    if size <= 1000:
+        return 1000
+    return 200 if size <= 20_000 or method == "linearised" else 40
+
+
 def _mix(moments: Moments, weights: Tensor) -> list[Tensor]:
-    """Mean, model variance, noise variance and, for classifiers, probabilities: the law of total variance."""
+    """Mean, model variance, noise variance and any probabilities: the law of total variance."""
 
     def average(values: Tensor) -> Tensor:
         return torch.tensordot(weights.to(values), values, 1)

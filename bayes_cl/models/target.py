@@ -28,7 +28,8 @@ class Target:
         tasks: Sequence[Task],
         powers: Sequence[float] | None = None,
     ) -> None:
-        self.model, self.tasks = model, tasks
+        self.model = model
+        self.tasks = tasks
         self.prior = model.extend(prior, tasks)
         self.powers = [1.0] * len(tasks) if powers is None else powers
         self.layout = self.prior.layout | model.layout(tasks)
@@ -53,7 +54,8 @@ class Target:
     def value_and_grad(self, flat: Tensor, with_prior: bool = True) -> tuple[Tensor, Tensor]:
         """(S,) and (S, size), in memory that does not grow with the rows."""
         flat = flat.detach().requires_grad_()
-        value, gradient = flat.new_zeros(len(flat)), torch.zeros_like(flat)
+        value = flat.new_zeros(len(flat))
+        gradient = torch.zeros_like(flat)
         with torch.enable_grad():
             for terms in (
                 [self.log_prior(flat)] if with_prior else [],
@@ -83,7 +85,7 @@ class Target:
         return matrix
 
     def prior_diagonal(self, at: Tensor) -> Tensor:
-        """The diagonal of `prior_precision`. Beyond a small model, an estimate from 32 random signs."""
+        """The diagonal of `prior_precision`; beyond a small model, estimated by 32 random signs."""
         if not self.declared:
             return self.layout.flatten(self.prior.precision_diagonal())
         if self.model.is_small(self.tasks):
@@ -97,7 +99,8 @@ class Target:
 
     def precision(self, at: Tensor) -> Tensor:
         """The prior's precision plus the likelihood's curvature at a point (size,), in float64."""
-        point, matrix = self.layout.unflatten(at), self.prior_precision(at)
+        point = self.layout.unflatten(at)
+        matrix = self.prior_precision(at)
         for task, power in zip(self.tasks, self.powers, strict=True):
             matrix = (
                 matrix + power * self.model.curvature(point, [task], "full")[0].precision.dense()
@@ -107,17 +110,15 @@ class Target:
     def is_gaussian(self) -> bool:
         """Whether the gradient is affine, near the start and far from it."""
         centre = self.initial()
-        moves = torch.logspace(-1, 3, 9).to(centre)[:, None] * torch.randn(9, len(centre)).to(
-            centre
-        )
+        distances = torch.logspace(-1, 3, 9).to(centre)
+        moves = distances[:, None] * torch.randn(9, len(centre)).to(centre)
         points = torch.cat([centre[None], centre + moves, centre - moves])
         gradients = self.value_and_grad(points)[1].double()
         moves = (points[1:] - centre).double()
-        bend = (gradients[1:10] + gradients[10:] - 2 * gradients[0]).abs().amax(1)
+        second_difference = (gradients[1:10] + gradients[10:] - 2 * gradients[0]).abs().amax(1)
         tolerance = 1e3 * torch.finfo(centre.dtype).eps
-        if not (
-            bend <= tolerance * gradients[1:10].abs().amax(1)
-        ).all():  # the cheap half of the test first
+        # The cheap half of the test comes first.
+        if not (second_difference <= tolerance * gradients[1:10].abs().amax(1)).all():
             return False
         precision = self.precision(centre)
         error = (gradients[1:] - gradients[0] + moves @ precision).abs()
@@ -134,7 +135,8 @@ class Target:
             )
         few = self.layout.size <= 30
         point = point if few else self._quasi_newton(point)
-        tolerance, last = torch.finfo(point.dtype).eps ** 1.25, point
+        tolerance = torch.finfo(point.dtype).eps ** 1.25
+        last = point
         for _ in range(100 if few else 15):
             value, gradient = (part[0] for part in self.value_and_grad(point[None]))
             precision = self.precision(point)
@@ -162,9 +164,8 @@ class Target:
 
         def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
             value, gradient = self.value_and_grad(torch.tensor(point).to(start)[None])
-            return -float(value.nan_to_num(-torch.inf)), -gradient[
-                0
-            ].double().nan_to_num().cpu().numpy()
+            slope = gradient[0].double().nan_to_num().cpu().numpy()
+            return -float(value.nan_to_num(-torch.inf)), -slope
 
         found = minimize(
             objective,

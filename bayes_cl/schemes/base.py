@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import torch
+
 from bayes_cl.errors import InputError, require_positive
 from bayes_cl.models import Model
 from bayes_cl.posteriors import Posterior
@@ -23,8 +25,8 @@ class Info:
         prediction: how to predict from the posterior: "sampled", "linearised" or "mean".
         evidence: an estimate of log p(this data | earlier data), if the scheme has one.
         evidence_kind: which estimate that is.
-        details: plain numbers and words: settings that were chosen, tempering, jitter, diagnostics.
-        warnings: reasons not to trust the posterior. The learner raises each as an `InferenceWarning`.
+        details: plain numbers and words: settings, tempering, jitter, diagnostics.
+        warnings: reasons to distrust the posterior, each of which is raised as an `InferenceWarning`.
         note: a few words that every table must show beside the scheme's name.
         stored: the rows of data held after the update. Set by the learner.
         seconds: the time taken. Set by the learner.
@@ -44,8 +46,9 @@ class Info:
 class Scheme(Protocol):
     """A frozen configuration with one method, the projection  q_t = proj[q_{t-1} · p(D_t | θ)].
 
-    `prior` is what the scheme last returned, less any Gaussian blocks that `tasks` do not touch, and with
-    new sites under their declared Gaussian priors. Sites that it lacks have their declared priors.
+    `prior` is what the scheme last returned, less any Gaussian blocks that `tasks` do not touch,
+    and with new sites under their declared Gaussian priors. Sites that it lacks have their
+    declared priors.
     `tasks` holds one task for each head; there are several only with a coreset.
     """
 
@@ -65,6 +68,11 @@ def reproducible(update: Callable[..., tuple[Any, Info]]) -> Callable[..., tuple
             return update(self, model, prior, tasks, seed)
 
     return seeded_update
+
+
+def kept_copy(task: Task) -> Task:
+    """The task's rows in memory of their own, since the caller may reuse its arrays."""
+    return task[torch.arange(len(task))]
 
 
 def require_forgetting(factor: float) -> None:

@@ -1,4 +1,4 @@
-"""What the Bayesian schemes are compared with. All but `CoresetOnly` predict from a single point."""
+"""What the Bayesian schemes are compared with. All but `CoresetOnly` predict from one point."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ import torch
 from bayes_cl.errors import require_positive
 from bayes_cl.models import Model, Target
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
-from bayes_cl.schemes.base import Info, Scheme, reproducible, require_forgetting
+from bayes_cl.schemes.base import Info, Scheme, kept_copy, reproducible, require_forgetting
 from bayes_cl.schemes.shared.descent import Descent
 from bayes_cl.schemes.shared.gaussians import discounted, sharpened
 from bayes_cl.task import Task, merge_by_head
@@ -29,7 +29,7 @@ def _point_fit(
 
 @dataclass(frozen=True, kw_only=True)
 class FineTune(Descent):
-    """Train on each task from the last weights, with nothing to protect them: the lower reference."""
+    """Train on each task from the last weights, with no protection: the lower reference."""
 
     @reproducible
     def update(
@@ -52,12 +52,7 @@ class Joint(Descent):
         self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
     ) -> tuple[Particles, Info]:
         past, previous = (prior.data, prior.mean) if isinstance(prior, Particles) else ((), {})
-        everything = merge_by_head(
-            [
-                *(task for task, _ in past),
-                *(Task(task.x.clone(), task.y.clone(), task.head) for task in tasks),
-            ]
-        )
+        everything = merge_by_head([*(task for task, _ in past), *map(kept_copy, tasks)])
         point, warnings = _point_fit(self, model, everything, previous)
         posterior = Particles.point(point, tuple((task, 1.0) for task in everything))
         return posterior, Info(
@@ -104,7 +99,7 @@ class SI(Descent):
 
         loss = −log p(D_t | θ) + strength · Σᵢ Ωᵢ (θᵢ − θ*ᵢ)²,    Ωᵢ += ωᵢ / (Δᵢ² + damping)
 
-    ωᵢ = −Σ gᵢ·δθᵢ is the fall in the loss that weight i earned along the path, and Δᵢ its total move.
+    ωᵢ = −Σ gᵢ·δθᵢ is the fall in the loss due to weight i along the path, and Δᵢ its total move.
     """
 
     strength: float = 0.1
@@ -121,12 +116,15 @@ class SI(Descent):
         self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
     ) -> tuple[Gaussian, Info]:
         target = Target(model, discounted(model, prior, tasks, self.forgetting), tasks)
-        layout, start = target.layout, target.initial()
-        earned = torch.zeros_like(start)
+        layout = target.layout
+        start = target.initial()
+        path_integral = torch.zeros_like(start)
         point = self.descend(
-            target, layout.unflatten(start), observe=lambda g, move: earned.sub_(g * move)
+            target, layout.unflatten(start), observe=lambda g, move: path_integral.sub_(g * move)
         )
-        importance = earned.clamp_min(0) / ((layout.flatten(point) - start).square() + self.damping)
+        importance = path_integral.clamp_min(0) / (
+            (layout.flatten(point) - start).square() + self.damping
+        )
         precision = (
             target.prior_diagonal(layout.flatten(point)).clamp_min(1e-12)
             + 2 * self.strength * importance

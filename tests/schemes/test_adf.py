@@ -7,6 +7,7 @@ from known import (
     grid_moments,
     learn,
     linear_module,
+    linear_program,
     linear_tasks,
     mlp,
     moments,
@@ -16,7 +17,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import bayes_cl as bcl
-from bayes_cl.engines.propagation import relu_moments
+from bayes_cl.engines.propagation import output_moments, relu_moments
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.schemes.adf.tilted import tilted_moments
 
@@ -123,22 +124,67 @@ def test_relu_moments(mean):
     assert [float(part) for part in relu_moments(mean, 2.25)] == pytest.approx(expected, rel=1e-4)
 
 
-def test_propagation_is_close_to_importance_sampling_when_the_belief_is_narrow():
-    model = bcl.from_module(mlp(2, 6, 1).double(), bcl.likelihoods.Gaussian(0.3))
-    loc = {name: torch.randn_like(value) for name, value in model.weights(None).items()}
-    prior = Gaussian.from_diagonal(loc, {name: torch.tensor(400.0) for name in loc})
-    task = prepared(model, X, model.forward(loc, X, None)[:, 0] + 0.6)
-    posterior, _ = bcl.ADF().update(model, prior, [task], 0)
-    theta = prior.sample(400_000)
-    weights, flat = model.log_likelihood(theta, task)[:, 0].softmax(0), prior.layout.flatten(theta)
-    shift, expected = (
-        value - prior.layout.flatten(loc)
-        for value in (prior.layout.flatten(posterior.loc), weights @ flat)
+@pytest.mark.parametrize("model", [linear_module, lambda: bcl.from_pyro(linear_program)])
+def test_the_row_filter_itself_meets_the_closed_form(model, monkeypatch):
+    monkeypatch.setattr(bcl.Target, "is_gaussian", lambda target: False)
+    tasks = linear_tasks()
+    learner = learn(model(), bcl.ADF(), tasks)
+    mean, covariance, evidence = conjugate(tasks)
+    assert all("numerical integration" in info.approximation for info in learner.history)
+    assert_close(moments(learner.posterior), (mean, covariance), rtol=1e-6, atol=1e-8)
+    assert sum(info.evidence for info in learner.history) == pytest.approx(evidence, rel=1e-7)
+
+
+def test_propagated_moments_are_exact_for_one_hidden_layer():
+    count = 400_000
+    means = [torch.randn(6, 3), torch.randn(2, 7)]
+    variances = [0.5 + torch.rand_like(mean) for mean in means]
+    first, second = (
+        mean + variance.sqrt() * torch.randn(count, *mean.shape)
+        for mean, variance in zip(means, variances, strict=True)
     )
-    assert expected.abs().max() > 0.02
-    assert_close(
-        shift, expected, rtol=0.1, atol=0.002
-    )  # the rest is the Gaussian assumption's error
+    x = torch.tensor([1.5, -0.7, 1.0])
+    hidden = torch.cat([(first @ x).relu(), torch.ones(count, 1)], 1)
+    outputs = (second @ hidden[..., None])[..., 0].double()
+    arrays = ([part.numpy() for part in parts] for parts in (means, variances))
+    mean, variance = (
+        torch.tensor(part.tolist()) for part in output_moments([0.0, 0.0], *arrays, x.numpy())
+    )
+    for found, draws in (mean, outputs), (variance, (outputs - outputs.mean(0)).square()):
+        assert ((found - draws.mean(0)).abs() < 4 * draws.std(0) / count**0.5).all()
+
+
+@pytest.mark.parametrize(
+    "likelihood, outputs",
+    [
+        (bcl.likelihoods.Gaussian(0.3), 1),
+        (bcl.likelihoods.Gaussian(), 1),
+        (bcl.likelihoods.StudentT(scale=0.3), 1),
+        (bcl.likelihoods.HeteroscedasticGaussian(), 2),
+    ],
+)
+def test_propagation_is_close_to_importance_sampling_when_the_belief_is_narrow(likelihood, outputs):
+    model = bcl.from_module(mlp(2, 6, outputs).double(), likelihood)
+    loc = {name: torch.randn_like(value) for name, value in model.weights(None).items()}
+    centre = model.forward(loc, X, None)[0]
+    loc["2.bias"][1:] -= centre[1:] + 1.2  # every noise is then about 0.3
+    loc |= {name: torch.tensor(-1.2).double() for name in likelihood.sites}
+    prior = Gaussian.from_diagonal(loc, {name: torch.tensor(400.0) for name in loc})
+    task = prepared(model, X, centre[:1] + 0.3)
+    posterior, info = bcl.ADF().update(model, prior, [task], 0)
+    assert "propagation" in info.approximation
+
+    flatten = prior.layout.flatten
+    theta = prior.sample(400_000)
+    weights = model.log_likelihood(theta, task)[:, 0].softmax(0)
+    standard = 20 * (flatten(theta) - flatten(loc))  # in prior sds
+    shift = weights @ standard
+    # Less the draws' own variance, which removes most of the Monte Carlo error.
+    change = weights @ (standard - shift).square() - standard.var(0)
+    assert shift.abs().max() > 0.1 and change.abs().max() > 0.03
+    # The relative tolerance is for the error of taking the outputs to be Gaussian.
+    assert_close(20 * (flatten(posterior.loc) - flatten(loc)), shift, rtol=0.1, atol=0.01)
+    assert_close(400 * flatten(posterior.variance) - 1, change, rtol=0.1, atol=0.01)
 
 
 def test_an_outlier_never_makes_a_variance_negative_and_the_guard_counts():
@@ -161,3 +207,15 @@ def test_propagation_respects_a_frozen_bias():
         bcl.from_module(net, bcl.likelihoods.Gaussian(0.1)), bcl.ADF(), [(x, x[:, 0] + 5)]
     )
     assert (learner.predict(x).mean - x[:, 0] - 5).square().mean().sqrt() < 0.2
+
+
+def test_propagation_takes_frozen_layers_in_front_and_a_relu_by_another_name():
+    class Clamp(nn.Module):
+        def forward(self, x):
+            return x.clamp(min=0)
+
+    front = nn.Sequential(nn.Linear(2, 4), nn.GELU()).requires_grad_(False)
+    net = nn.Sequential(front, nn.Linear(4, 5), Clamp(), nn.Linear(5, 1), nn.Flatten(0))
+    x = torch.randn(10, 2)
+    learner = learn(bcl.from_module(net, bcl.likelihoods.Gaussian(0.1)), bcl.ADF(), [(x, x[:, 0])])
+    assert "propagation" in learner.history[0].approximation

@@ -5,6 +5,8 @@ import random
 from dataclasses import replace
 
 import numpy as np
+import numpyro
+import numpyro.distributions as jax_dist
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -35,7 +37,19 @@ def make_model(kind, classifies, heads):
             "y", dist.Bernoulli(logits=output) if classifies else dist.Normal(output, 0.3), obs=y
         )
 
-    return bcl.from_pyro(program)
+    def jax_program(x, y=None, head=None):
+        slope = numpyro.sample("slope", jax_dist.Normal(0.0, 2.0).expand([2]).to_event(1))
+        output = x @ slope + numpyro.sample(f"offset {head}", jax_dist.Normal(0.0, 1.0))
+        found = jax_dist.Bernoulli(logits=output) if classifies else jax_dist.Normal(output, 0.3)
+        numpyro.sample("y", found, obs=y)
+
+    return bcl.from_numpyro(jax_program) if kind == "numpyro" else bcl.from_pyro(program)
+
+
+@functools.cache
+def numpyro_model(classifies):
+    """One for all the schemes, so that each of its functions compiles once."""
+    return make_model("numpyro", classifies, None)
 
 
 def make_tasks(classifies, heads, rows=30):
@@ -45,23 +59,26 @@ def make_tasks(classifies, heads, rows=30):
     return [(x[index], y[index], index if heads else None) for index in range(2)]
 
 
-# Four of the eight combinations of these three, in which each pair of choices occurs.
+# (classifies, heads, coreset): four of the eight, in which each pair of choices occurs.
+CASES = [(True, True, True), (True, False, False), (False, True, False), (False, False, True)]
+
+
 @pytest.mark.parametrize(
-    "classifies, heads, coreset",
-    [(True, True, True), (True, False, False), (False, True, False), (False, False, True)],
+    "kind, classifies, heads, coreset",
+    [
+        *((kind, *case) for kind in ("module", "program") for case in CASES),
+        ("numpyro", False, True, False),
+    ],
 )
-@pytest.mark.parametrize("kind", ["module", "program"])
 @pytest.mark.parametrize("name", SCHEMES)
 def test_learns_predicts_and_resumes(name, kind, classifies, heads, coreset, tmp_path):
-    model, tasks = make_model(kind, classifies, heads), make_tasks(classifies, heads)
+    model = numpyro_model(classifies) if kind == "numpyro" else make_model(kind, classifies, heads)
+    tasks = make_tasks(classifies, heads)
     scheme = SCHEMES[name]
-    if (name, kind) == (
-        "smc-gaussian",
-        "module",
-    ):  # no Gaussian fits the mirror-image modes of hidden units
-        scheme = replace(scheme, select="last")
+    if name == "smc-gaussian" and kind == "module":
+        scheme = replace(scheme, select="last")  # no Gaussian fits hidden units' mirror-image modes
     learner = bcl.Learner(model, scheme, bcl.coresets.KCenter(budget=6) if coreset else None)
-    if kind == "program" and name in ("owm", "vcl-kronecker"):
+    if kind != "module" and name in ("owm", "vcl-kronecker"):
         with pytest.raises(ValueError, match="from_module"):
             learner.update(*tasks[0])
         return
@@ -106,7 +123,10 @@ PROTECTED = {
 
 @functools.cache
 def first_and_last_error(scheme):
-    """A curve arrives in two regions, each marked by an input of its own, and one network can fit both."""
+    """Each task's rms error, as a share of that of predicting zero.
+
+    A curve arrives in two regions, each marked by an input of its own. One network can fit both.
+    """
     torch.manual_seed(0)
     position = torch.linspace(-1, 1, 100)[:, None]
     tasks = [
@@ -115,17 +135,16 @@ def first_and_last_error(scheme):
     ]
     tasks = [(x, y + x[:, 0] / 2) for x, y in tasks]
     learner = learn(bcl.from_module(mlp(3, 10, 1), bcl.likelihoods.Gaussian(0.1)), scheme, tasks)
-    return [float((learner.predict(x).mean - y).square().mean().sqrt()) for x, y in tasks]
+    return [float((learner.predict(x).mean - y).norm() / y.norm()) for x, y in tasks]
 
 
 @pytest.mark.parametrize("name", PROTECTED)
 def test_forgets_less_than_fine_tuning(name):
-    forgotten, (kept, learnt) = (
-        first_and_last_error(bcl.FineTune(epochs=300))[0],
-        first_and_last_error(PROTECTED[name]),
-    )
+    forgotten = first_and_last_error(bcl.FineTune(epochs=300))[0]
+    kept, learnt = first_and_last_error(PROTECTED[name])
+    print(name, forgotten, kept, learnt)
     assert forgotten > 1
-    assert max(kept, learnt) < 0.75 * forgotten
+    assert max(kept, learnt) < 0.75
 
 
 @pytest.mark.parametrize(

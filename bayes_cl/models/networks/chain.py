@@ -83,7 +83,7 @@ class NoisyChain:
         return h.view(h.shape[0], self.draws, -1).permute(1, 2, 0)
 
     def backward(self, by_outputs: Tensor, add: bool) -> None:
-        """Carry a loss's gradient in the last `forward`'s outputs back, and write it or `add` it."""
+        """Carry back a loss's gradient in the last `forward`'s outputs; write it or `add` it."""
         by_z = by_outputs.permute(2, 0, 1).flatten(1)
         ones = by_z.new_ones(by_z.shape[1], 1)
         for activation, (means, variances, by_means, by_variances) in reversed(self.layers):

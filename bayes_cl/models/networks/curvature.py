@@ -1,7 +1,8 @@
 """Gauss–Newton curvature of a module, and the predictive covariance of its linearisation.
 
-Both come from the Jacobian J of the outputs. For a layer it is never formed: the derivative of one output
-in [W | b] is Σₚ gₚ aₚᵀ, with a the layer's input and g the gradient at its output, at each position p.
+Both come from the Jacobian J of the outputs. For a layer it is never formed: the derivative of one
+output in [W | b] is Σₚ gₚ aₚᵀ, with a the layer's input and g the gradient at its output, at each
+position p.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from bayes_cl.task import Task, count_rows
 
 
 class Sensitivity:
-    """One forward pass over a batch, from which derivatives of its outputs can be had row by row."""
+    """One forward pass over a batch, which gives the derivatives of its outputs row by row."""
 
     def __init__(self, model: NetworkModel, point: Sites, batch: Task) -> None:
         self.model = model
@@ -59,7 +60,7 @@ class Sensitivity:
         return split_matrix(layer, matrix, self.point)
 
     def other_jacobians(self, directions: Tensor) -> Sites:
-        """{site: (N, C, *shape)} for the sites outside layers: tied, embedding, normalisation and so on."""
+        """{site: (N, C, *shape)} for the sites outside layers."""
 
         def project(values: Sites, x: Tensor, direction: Tensor) -> Tensor:
             return self.model.forward(self.point | values, x[None], self.batch.head)[0] @ direction
@@ -71,7 +72,8 @@ class Sensitivity:
             return vmap(jacrev(project), (None, 0, 0))(values, self.batch.x, directions)
         except RuntimeError as error:
             raise InputError(
-                f"no per-row derivatives for {', '.join(values)}; leave them out with select=: {error}"
+                f"no per-row derivatives for {', '.join(values)}; "
+                f"leave them out with select=: {error}"
             ) from None
 
     def jacobian(self, directions: Tensor, layout: Layout) -> Tensor:
@@ -88,11 +90,12 @@ class Sensitivity:
         return layout.flatten(zeros | parts)
 
     def jacobian_gram(self, directions: Tensor, layout: Layout) -> Tensor:
-        """Σₙ JₙᵀJₙ in float64. For a lone dense layer that is Σₙ gₙᵀgₙ ⊗ aₙaₙᵀ, which takes C times less work."""
+        """Σₙ JₙᵀJₙ in float64. For a lone dense layer, Σₙ gₙᵀgₙ ⊗ aₙaₙᵀ takes C times less work."""
         if self.others or len(self.layers) != 1 or self.layers[0].shared:
             return gram(self.jacobian(directions, layout).double())
         [(layer, gradients)] = self.gradients(directions).items()
-        g, a = gradients[:, :, 0].double(), self.inputs[layer][:, 0].double()
+        g = gradients[:, :, 0].double()
+        a = self.inputs[layer][:, 0].double()
         columns = [
             (weights[:, :, None] * a[:, None]).flatten(1).T @ a for weights in (g.mT @ g).unbind(1)
         ]
@@ -113,12 +116,13 @@ class Sensitivity:
 
 
 def gram(rows: Tensor) -> Tensor:
-    """rowsᵀrows over all leading dimensions, in float64. Symmetry saves a quarter of a wide product."""
+    """rowsᵀrows over all leading dimensions, in float64. Symmetry saves a quarter if it is wide."""
     rows = rows.flatten(0, -2)
     half = rows.shape[1] // 2
     if half < 128:
         return (rows.T @ rows).double()
-    top, corner = rows[:, :half].T @ rows, rows[:, half:].T @ rows[:, half:]
+    top = rows[:, :half].T @ rows
+    corner = rows[:, half:].T @ rows[:, half:]
     return torch.cat([top, torch.cat([top[:, half:].T, corner], 1)]).double()
 
 
@@ -199,7 +203,7 @@ def rows_at_once(model: NetworkModel, task: Task, structure: str) -> int:
 
 
 def linearise(model: NetworkModel, posterior: Gaussian, batch: Task) -> tuple[Tensor, Tensor]:
-    """The mean (N, K) and covariance JΣJᵀ (N, K, K) of the outputs, linearised at the posterior's mean."""
+    """The outputs' mean (N, K) and covariance JΣJᵀ (N, K, K), linearised at the posterior mean."""
     sensitivity = Sensitivity(model, posterior.loc, batch)
     directions = torch.diag_embed(torch.ones_like(sensitivity.outputs))
     posterior = posterior.split(model.weights(batch.head))[0]
@@ -213,9 +217,11 @@ def linearise(model: NetworkModel, posterior: Gaussian, batch: Task) -> tuple[Te
             (part @ precision.solve(part).mT for part, precision in parts), 0 * directions
         )
     precisions = dict(posterior.blocks)
-    jacobians, covariance = sensitivity.other_jacobians(directions), torch.zeros_like(directions)
+    jacobians = sensitivity.other_jacobians(directions)
+    covariance = torch.zeros_like(directions)
     for layer, gradients in sensitivity.gradients(directions).items():
-        inputs, precision = sensitivity.inputs[layer], precisions.get(layer.sites)
+        inputs = sensitivity.inputs[layer]
+        precision = precisions.get(layer.sites)
         if isinstance(precision, Kronecker):  # Σ is diagonal in the factors' eigenvectors
             left, right, values = precision.eigen(inputs.dtype)
             gradients, inputs = gradients @ left, inputs @ right

@@ -1,4 +1,4 @@
-"""Fixed random feature maps, for an exact readout. They hold buffers only, so nothing in them is Bayesian."""
+"""Fixed random feature maps, for an exact readout. They hold only buffers, so none is Bayesian."""
 
 import math
 
@@ -12,7 +12,9 @@ __all__ = ["RandomConvolutions", "RandomFourier"]
 
 
 class RandomFourier(nn.Module):
-    """φ(x) = √(2/D) cos(Wx + b), so that φ(x)ᵀφ(x′) ≈ exp(−‖x − x′‖² / 2ℓ²) (Rahimi and Recht, 2007).
+    """φ(x) = √(2/D) cos(Wx + b), so that φ(x)ᵀφ(x′) ≈ exp(−‖x − x′‖² / 2ℓ²).
+
+    These are the random Fourier features of Rahimi and Recht (2007).
 
     Args:
         in_features: the size of a flattened row.
@@ -72,7 +74,9 @@ class RandomConvolutions(nn.Module):
     ) -> None:
         super().__init__()
         require_count(filters=filters, size=size, grid=grid)
-        self.shape, self.grid, self.out_features = shape, grid, filters * grid**2
+        self.shape = shape
+        self.grid = grid
+        self.out_features = filters * grid**2
         kernels = torch.randn(filters, shape[0], size, size, generator=_generator(seed))
         kernels = kernels - kernels.mean((1, 2, 3), keepdim=True)
         self.register_buffer("kernels", F.normalize(kernels.flatten(1), dim=1).view_as(kernels))

@@ -24,7 +24,9 @@ class MultiHead(nn.Module):
             raise InputError(
                 "make_head must be a function that returns a module, such as lambda: nn.Linear(…)"
             )
-        self.body, self.make_head, self.heads = body, make_head, nn.ModuleDict()
+        self.body = body
+        self.make_head = make_head
+        self.heads = nn.ModuleDict()
 
     def head(self, head: Head) -> nn.Module:
         """The head's module. Its first weights depend on its name alone, not on when it is made."""

@@ -23,7 +23,7 @@ Hook = Callable[[Operation, Tensor, Tensor, Tensor | None], Tensor]
 
 @dataclass(frozen=True)
 class Layer:
-    """A Bayesian weight that one `F.linear` or ungrouped convolution uses, and nothing else does."""
+    """A Bayesian weight that one `F.linear` or ungrouped convolution uses, and nothing else."""
 
     weight: str
     bias: str | None  # None if there is none, or it is frozen

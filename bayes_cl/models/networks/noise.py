@@ -1,7 +1,7 @@
 """Local reparameterisation (Kingma et al., 2015): draw a layer's outputs instead of its weights.
 
 For a dense layer each row's output has exactly the distribution that random weights would give it.
-A convolution's positions get independent noise, which drops the correlation that shared weights cause.
+A convolution's positions get independent noise, which drops the correlation from shared weights.
 """
 
 import torch
@@ -37,7 +37,10 @@ def matrix_noise(
     weight: Tensor,
     bias: Tensor | None,
 ) -> Tensor:
-    """z ~ N(Wx + b, (aᵀVa)·U) with a = [x, 1], U = row_root·row_rootᵀ and V = basis·diag(scales²)·basisᵀ."""
+    """z ~ N(Wx + b, (aᵀVa)·U) with a = [x, 1].
+
+    U = row_root·row_rootᵀ, and V = basis·diag(scales²)·basisᵀ.
+    """
     mean = operation(x, weight, bias)
     sd = ((layer.patches(operation, x, weight) @ basis).square() @ scales.square() + _FLOOR).sqrt()
     noise = sd[..., None] * F.linear(torch.randn_like(layer.by_position(mean)), row_root)

@@ -25,7 +25,7 @@ class Tilted(NamedTuple):
 
 
 def tilted_moments(log_factor: LogFactor, rank: int) -> Tilted | None:
-    """None if the integral cannot be resolved. In two dimensions, f should be steepest along the first."""
+    """None if the integral cannot be resolved. Of two dimensions, the first should be steeper."""
 
     def guarded(points: Tensor) -> Tensor:
         return log_factor(points).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
@@ -65,14 +65,14 @@ def _on_a_grid(log_factor: LogFactor, rank: int) -> Tilted | None:
 
 
 def _zoom(log_factor: LogFactor, lines: int, count: int) -> tuple[Tensor, Tensor]:
-    """Nodes and log terms (lines, count) of ∫ N(z) f(z) dz, with each line's grid fitted to its mass."""
-    fractions, indices = torch.linspace(0, 1, count, dtype=torch.float64), torch.arange(count)
-    low, width = (
-        torch.full((lines, 1), -9.0, dtype=torch.float64),
-        torch.full((lines, 1), 18.0, dtype=torch.float64),
-    )
+    """Nodes and log terms (lines, count) of ∫ N(z) f(z) dz, on grids fitted to each line's mass."""
+    fractions = torch.linspace(0, 1, count, dtype=torch.float64)
+    indices = torch.arange(count)
+    low = torch.full((lines, 1), -9.0, dtype=torch.float64)
+    width = -2 * low
     for _ in range(_MOST_ZOOMS):
-        nodes, spacing = low + width * fractions, width / (count - 1)
+        nodes = low + width * fractions
+        spacing = width / (count - 1)
         log_terms = (
             log_factor(nodes) - nodes.square() / 2 + (spacing / math.sqrt(2 * math.pi)).log()
         )
@@ -83,14 +83,10 @@ def _zoom(log_factor: LogFactor, lines: int, count: int) -> tuple[Tensor, Tensor
         misfit = ((first == 0) | (last == count - 1) | (last - first < count / 2)) & peak.isfinite()
         if not misfit.any():
             break
-        start = torch.where(
-            first == 0, -2 * count, first - 1
-        )  # mass at an edge: reach out beyond it
+        start = torch.where(first == 0, -2 * count, first - 1)  # reach beyond mass at an edge
         stop = torch.where(last == count - 1, 3 * count, last + 1)
-        low, width = (
-            torch.where(misfit, low + start * spacing, low),
-            torch.where(misfit, (stop - start) * spacing, width),
-        )
+        low = torch.where(misfit, low + start * spacing, low)
+        width = torch.where(misfit, (stop - start) * spacing, width)
     return nodes, log_terms
 
 
@@ -108,9 +104,10 @@ def _sobol(rank: int) -> Tensor:
 
 
 def _by_importance(log_factor: LogFactor, rank: int) -> Tilted | None:
-    """Where f is narrow or far out, the points move towards its mass in tempered steps until they cover it."""
+    """Where f is narrow or far out, the points move in tempered steps until they cover its mass."""
     points = nodes = _sobol(rank)
-    uniform, correction = torch.full_like(nodes[:, 0], -math.log(len(nodes))), torch.zeros(())
+    uniform = torch.full_like(nodes[:, 0], -math.log(len(nodes)))
+    correction = torch.zeros(())
     for adaptations in range(_MOST_ADAPTATIONS):
         log_ratios = log_factor(points) + correction
         if log_ratios.max() == -torch.inf:

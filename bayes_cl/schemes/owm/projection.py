@@ -10,11 +10,13 @@ from bayes_cl.posteriors import Full
 class Projector:
     """A layer's [W | b], the second moment of its past inputs Φ − αI, and the projector αP = αΦ⁻¹.
 
-    `alpha` may be None until the layer has past inputs, since the projector is then the identity anyway.
+    `alpha` may be None until the layer has past inputs, as the projector is then the identity.
     """
 
     def __init__(self, matrix: Tensor, moment: Tensor, alpha: float | None) -> None:
-        self.matrix, self._moment, self.alpha = matrix.clone(), moment.clone(), alpha
+        self.matrix = matrix.clone()
+        self._moment = moment.clone()
+        self.alpha = alpha
         self._waiting: list[Tensor] = []  # rows enter the moment in blocks, which is far cheaper
         self.velocity = torch.zeros_like(matrix)
         self.projector: Tensor | None = None
@@ -36,7 +38,7 @@ class Projector:
         return self.moment + (self.alpha or 0.0) * torch.eye(len(self.moment)).to(self.moment)
 
     def direction(self, gradients: Tensor, inputs: Tensor, weight_decay: float = 0.0) -> Tensor:
-        """∇W·αP, with ∇W = gᵀa + weight_decay·W for g (N, K) and a (N, D). Decay rules out gᵀ(a·αP)."""
+        """∇W·αP, with ∇W = gᵀa + weight_decay·W for g (N, K) and a (N, D)."""
         factors = [gradients.T, inputs]
         if weight_decay:
             factors = [torch.addmm(self.matrix, gradients.T, inputs, beta=weight_decay)]

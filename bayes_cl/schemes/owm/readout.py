@@ -4,95 +4,102 @@ import math
 from collections.abc import Iterator, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from bayes_cl.models.networks import likelihoods
+from bayes_cl.models import NetworkModel
 from bayes_cl.models.networks.curvature import Sensitivity
 from bayes_cl.models.networks.layers import Layer
-from bayes_cl.models.networks.module import ModuleModel
-from bayes_cl.posteriors import Sites
-from bayes_cl.schemes.owm import least_squares
-from bayes_cl.schemes.owm.ledger import Ledger, for_each
+from bayes_cl.posteriors import Gaussian, Sites
+from bayes_cl.schemes.owm.least_squares import by_blocks, by_rows
+from bayes_cl.schemes.owm.settings import Settings, by_layer
+from bayes_cl.schemes.owm.state import LayerState, estimate_noise, pool_residuals
 from bayes_cl.task import Task
 
 _PROBIT_TO_LOGIT = 1.702  # sigmoid(1.702 z) is the closest to the normal distribution function
+_UNDECIDED_ROW = 0.25  # its squared residual is counted once, so that a perfect fit is not certain
 
 
-def ends_in_readout(model: ModuleModel, task: Task) -> bool:
-    """Whether the last Bayesian layer is dense, and its outputs are the module's."""
-    weights = model.weights(task.head)
-    view = Sensitivity(
-        model, {name: torch.randn_like(value) for name, value in weights.items()}, task.peek()
-    )
-    last = view.layers[-1]
-    if last.shared or not view.layer_outputs[last].flatten(1).equal(view.outputs):
-        return False
-    offsets = model.forward(
-        {name: 0 * value for name, value in weights.items()}, view.batch.x, task.head
-    )
-    return (
-        isinstance(model.likelihood, likelihoods.Gaussian) or not offsets.any()
-    )  # a gain cannot scale a frozen bias
+def solvable_readouts(model: NetworkModel, tasks: Sequence[Task]) -> list[Layer]:
+    """The last layer of each task in which least squares can fit it."""
+    readouts = model.anatomy(tasks).readouts
+    if model.likelihood.gaussian_noise:
+        return [link.layer for link in readouts]
+    if not model.likelihood.offers("class_codes"):
+        return []
+    # A classifier's gain cannot scale a frozen bias.
+    return [
+        link.layer for link in readouts if link.frozen_bias is None or not link.frozen_bias.any()
+    ]
 
 
 def regress(
-    model: ModuleModel,
-    ledger: Ledger,
-    task: Task,
-    given: float | Sequence[float] | None,
-    recursion: str,
-) -> float | None:
-    """Absorb a task into the last layer, on the others' features. Returns its log evidence if the noise is known."""
-    layers = model.layers([task])
+    settings: Settings, model: NetworkModel, posterior: Gaussian, tasks: Sequence[Task]
+) -> tuple[Gaussian, float]:
+    """Absorb each task into its last layer. A known noise also gives the log evidence."""
+    noise = model.likelihood.gaussian_noise
+    absorb = by_blocks if settings.recursion == "blocks" else by_rows
+    evidence = 0.0
+    for task in tasks:
+        layer = model.anatomy([task]).layers[-1]
+        before = _prior_state(settings, model, posterior, task)
+        blocks = _blocks(model, layer, posterior.loc, task)
+        weights, phi, squares = absorb(before.weights, before.phi, blocks)
+        state = before._replace(weights=weights, phi=phi)
+        values = len(weights) * len(task)
+        if noise is None:
+            one_hot = model.likelihood.softmax
+            squares += 0.0 if before.gain else _UNDECIDED_ROW
+            values -= one_hot * len(task)  # one-hot residuals sum to zero in each row
+            posterior, variance = pool_residuals(posterior, layer.weight, squares, values)
+            # A logit is the margin between two classes over its residual sd.
+            margin_variance = 2 * variance if one_hot else variance
+            state = state._replace(gain=_PROBIT_TO_LOGIT / math.sqrt(margin_variance))
+        elif noise.scale is None:
+            posterior, variance = estimate_noise(posterior, noise.site, squares, values)
+        else:
+            variance = noise.scale**2
+            log_volume = len(weights) * float(phi.logdet() - before.phi.logdet())
+            misfit = values * math.log(2 * math.pi * variance) + log_volume + squares / variance
+            evidence -= misfit / 2
+        posterior = state.write(posterior, layer, variance)
+    return posterior, evidence
+
+
+def _prior_state(
+    settings: Settings, model: NetworkModel, posterior: Gaussian, task: Task
+) -> LayerState:
+    """The last layer with its α chosen, and its past discounted."""
+    layers = model.anatomy([task]).layers
     layer = layers[-1]
-    noise = getattr(model.likelihood, "scale", None)
-    prior_precision = float(
-        model.gaussian_prior([task]).precision_diagonal()[layer.weight].flatten()[0]
-    )
-    alpha = ledger.read(layer.weight, "alpha") or for_each(layers, given)[layer]
-    alpha = alpha or (noise or 1.0) ** 2 * prior_precision
-    weights = ledger.weights(layer)
-    moment, ridge = ledger.moment(layer), alpha * torch.eye(weights.shape[1]).to(weights)
-    before = ledger.forgetting * moment + ridge
-    if ledger.forgetting != 1:
-        weights = torch.linalg.solve(before, ledger.forgetting * (moment + ridge) @ weights.T).T
-    absorb = least_squares.by_blocks if recursion == "blocks" else least_squares.by_rows
-    weights, phi, squares = absorb(
-        weights, before, _blocks(model, layer, ledger.posterior.loc, task)
-    )
-    outputs, values = len(weights), len(weights) * len(task)
-    if noise:
-        ledger.set_layer(layer, weights, phi, noise**2, alpha)
-        log_volume = outputs * float(phi.logdet() - before.logdet())
-        return -(values * math.log(2 * math.pi * noise**2) + log_volume + squares / noise**2) / 2
-    if model.infers_noise:
-        ledger.set_layer(
-            layer, weights, phi, ledger.pool(likelihoods.NOISE, squares, values), alpha
-        )
-        return None
-    # A logit is the margin between two classes over its residual sd. One-hot residuals sum to zero in each row.
-    one_hot = isinstance(model.likelihood, likelihoods.Categorical)
-    doubt = (
-        0.0 if ledger.read(layer.weight, "gain") else 0.25
-    )  # one undecided row, so a perfect fit is not certain
-    variance = ledger.pool(layer.weight, squares + doubt, values - one_hot * len(task))
-    gain = _PROBIT_TO_LOGIT / math.sqrt(2 * variance if one_hot else variance)
-    ledger.set_layer(layer, gain * weights, phi, gain**2 * variance, alpha)
-    ledger.write(layer.weight, gain=gain)
-    return None
+    past = LayerState.read(posterior, layer)
+    alpha = past.alpha or by_layer(layers, settings.alpha)[layer]
+    if alpha is None:
+        precision = model.gaussian_prior([task]).precision_diagonal()[layer.weight].flatten()[0]
+        alpha = known_variance(model) * float(precision)
+    ridge = alpha * torch.eye(len(past.phi)).to(past.phi)
+    phi = settings.forgetting * past.moment + ridge
+    weights = past.weights
+    if settings.forgetting != 1:
+        weights = torch.linalg.solve(phi, settings.forgetting * (past.moment + ridge) @ weights.T).T
+    return LayerState(weights, phi, alpha, past.gain)
+
+
+def known_variance(model: NetworkModel) -> float:
+    """σ² if the likelihood gives it, and otherwise 1."""
+    noise = model.likelihood.gaussian_noise
+    return noise.scale**2 if noise and noise.scale else 1.0
 
 
 def _blocks(
-    model: ModuleModel, layer: Layer, point: Sites, task: Task
+    model: NetworkModel, layer: Layer, point: Sites, task: Task
 ) -> Iterator[tuple[Tensor, Tensor]]:
+    """The layer's inputs (N, D) and its targets (N, K), a batch at a time."""
+    likelihood = model.likelihood
     zero = point | {name: torch.zeros_like(point[name]) for name in layer.sites}
     for batch in task.batches(max(1024, model.chunk_size(1))):
-        view = Sensitivity(model, zero, batch)
-        if isinstance(model.likelihood, likelihoods.Categorical):
-            targets = F.one_hot(batch.y, view.outputs.shape[1]).double()
-        elif isinstance(model.likelihood, likelihoods.Bernoulli):
-            targets = 2 * model.likelihood.observed(batch.y).double() - 1
-        else:  # a frozen bias is an offset
-            targets = model.likelihood.observed(batch.y).double() - view.outputs
-        yield view.inputs[layer][:, 0].double(), targets
+        at_zero = Sensitivity(model, zero, batch)
+        if likelihood.gaussian_noise:  # a frozen bias is an offset
+            targets = likelihood.observed(batch.y).double() - at_zero.outputs
+        else:
+            targets = likelihood.class_codes(at_zero.outputs, batch.y).double()
+        yield at_zero.inputs[layer][:, 0].double(), targets

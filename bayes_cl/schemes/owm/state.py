@@ -7,7 +7,7 @@ and "<site>/values". Checkpoints store these keys, so they never change.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -54,7 +54,7 @@ class LayerState(NamedTuple):
         return posterior.split(loc)[1] | Gaussian(loc, (block,), state)
 
 
-def forget_residuals(posterior: Gaussian, owners: Sequence[str], factor: float) -> Gaussian:
+def forget_residuals(posterior: Gaussian, owners: Iterable[str], factor: float) -> Gaussian:
     """`posterior` with the past residuals of these sites weighted by `factor`."""
     keys = {f"{owner}/{name}" for owner in owners for name in ("squares", "values")}
     state = {

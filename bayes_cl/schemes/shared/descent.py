@@ -20,7 +20,7 @@ BATCH_SIZE = 256
 def count_steps(
     tasks: Sequence[Task], batch_size: int, epochs: int | None, usual: int, least: int
 ) -> int:
-    """`epochs` passes if given. Otherwise `usual` passes, but `least` steps however few the rows."""
+    """`epochs` passes if given. Otherwise `usual` passes, but no fewer than `least` steps."""
     batches = math.ceil(count_rows(tasks) / batch_size)
     return epochs * batches if epochs else max(least, usual * batches)
 
@@ -36,7 +36,7 @@ def is_regression(target: Target) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Descent:
-    """The settings of a scheme that searches for a mode. Left out, they suit the model and the data."""
+    """The settings of a search for a mode. Left out, they suit the model and the data."""
 
     epochs: int | None = None
     batch_size: int | None = None
@@ -49,11 +49,14 @@ class Descent:
     def find_mode(
         self, target: Target, start: Sites | None = None
     ) -> tuple[Sites, tuple[str, ...]]:
-        """The target's mode, and any warning: by Newton's method if the model is small, else by Adam."""
+        """The target's mode and any warning: by Newton's method for a small model, else by Adam."""
         if not target.model.is_small(target.tasks):
             return self.descend(target, start), ()
         mode, converged = target.mode(None if start is None else target.layout.flatten(start))
-        warning = "the search for a mode has not converged; there may be none, if a scale can shrink to zero"
+        warning = (
+            "the search for a mode has not converged; "
+            "there may be none, if a scale can shrink to zero"
+        )
         return target.layout.unflatten(mode), () if converged else (warning,)
 
     @without_denormals()
@@ -64,12 +67,13 @@ class Descent:
         with_prior: bool = True,
         observe: Callable[[Tensor, Tensor], object] | None = None,
     ) -> Sites:
-        """Adam on −log target. `observe` gets each step's gradient of the negative log-likelihood, and the move."""
-        model, layout, tasks = target.model, target.layout, target.tasks
-        batch_size, regression = self.batch_size or BATCH_SIZE, is_regression(target)
-        steps = count_steps(
-            tasks, batch_size, self.epochs, usual=8, least=1500 if regression else 200
-        )
+        """Adam on −log target. `observe` gets each step's gradient of −log p(D | θ), and move."""
+        model = target.model
+        layout = target.layout
+        tasks = target.tasks
+        batch_size = self.batch_size or BATCH_SIZE
+        regression = is_regression(target)
+        steps = count_steps(tasks, batch_size, self.epochs, 8, 1500 if regression else 200)
         lr = self.lr or (0.01 if regression else 0.003)
         flat = (
             (target.initial() if start is None else layout.flatten(start))
@@ -92,14 +96,15 @@ class Descent:
                 (gradient,) = torch.autograd.grad(loss, flat)
             if not torch.isfinite(loss):
                 raise DivergenceError(
-                    f"the fit diverged: the loss is not finite at step {index}; lower lr or rescale the data"
+                    f"the fit diverged: the loss is not finite at step {index}; "
+                    "lower lr or rescale the data"
                 )
             with torch.no_grad():
-                pulls = {name: torch.zeros_like(point[name]) for name in target.declared}
+                by_prior = {name: torch.zeros_like(point[name]) for name in target.declared}
                 for part, loc, precision in blocks if with_prior else ():
-                    pulls |= part.unflatten(precision.matvec(part.flatten(point) - loc))
+                    by_prior |= part.unflatten(precision.matvec(part.flatten(point) - loc))
                 before = flat.clone() if observe else flat
-                adam.step([gradient + layout.flatten(pulls) if with_prior else gradient])
+                adam.step([gradient + layout.flatten(by_prior) if with_prior else gradient])
                 if observe:
                     observe(gradient, flat - before)
         return layout.unflatten(flat.detach())

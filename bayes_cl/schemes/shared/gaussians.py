@@ -13,11 +13,11 @@ COVARIANCES = ("diagonal", "kronecker", "full")
 def discounted(
     model: Model, prior: Posterior, tasks: Sequence[Task], forgetting: float
 ) -> Gaussian:
-    """The prior of this update: q^γ · p₀^(1−γ), with new sites under their declared Gaussian priors."""
+    """This update's prior: q^γ · p₀^(1−γ), with new sites under their declared Gaussian priors."""
     if not isinstance(prior, Gaussian):
         raise InputError("this scheme carries a Gaussian, but the prior is a set of particles")
     if forgetting != 1:
-        # Another head's sites, in a block with these, are drawn to their own marginals, and so stay as wide.
+        # Another head's sites in the same block are drawn to their marginals, and so stay as wide.
         others = {name: loc for name, loc in prior.loc.items() if name not in model.layout(tasks)}
         marginals = Gaussian.from_diagonal(
             others, {name: 1 / prior.variance[name] for name in others}
@@ -29,29 +29,31 @@ def discounted(
 def sharpened(
     target: Target, point: Sites, structure: str, weight: float = 1.0
 ) -> tuple[Gaussian, float]:
-    """N(point, (prior precision + weight · curvature)⁻¹), and the relative jitter that made it proper."""
-    model, prior, layout = target.model, target.prior, target.layout
+    """N(point, (prior precision + weight · curvature)⁻¹), and the relative jitter it needed."""
+    prior = target.prior
+    layout = target.layout
     point = {name: point[name] for name in layout}
     flat = layout.flatten(point)
     (power,) = set(target.powers)
-    curvature, weight = model.curvature(point, target.tasks, structure), weight * power
+    curvature = target.model.curvature(point, target.tasks, structure)
+    weight = weight * power
     if structure == "full":
         precision, jitter = Full(
             target.prior_precision(flat) + weight * curvature[0].precision.dense()
         ).repaired()
         return Gaussian.from_flat(layout, flat, precision), jitter
     diagonals = layout.unflatten(target.prior_diagonal(flat))
-    blocks, jitter = [], 0.0
+    blocks = []
+    jitter = 0.0
     for sites, term in curvature:
         if isinstance(term, Kronecker):
             blocks.append(Block(sites, prior.layer_precision(sites).merged(term.scaled(weight))))
             continue
         for site, values in layout.only(sites).unflatten(weight * term.diagonal().to(flat)).items():
             total = (diagonals[site] + values).flatten()
-            if (
-                total <= 0
-            ).any():  # not at a maximum: keep the size of the curvature, and report it
-                total, jitter = total.abs().clamp_min(1e-12), 2.0
+            if (total <= 0).any():  # not at a maximum: keep the curvature's size, and report it
+                total = total.abs().clamp_min(1e-12)
+                jitter = 2.0
             blocks.append(Block((site,), Diagonal(total)))
     return Gaussian(point, tuple(blocks)), jitter
 
@@ -59,15 +61,16 @@ def sharpened(
 def hierarchy_warnings(model: Model, tasks: Sequence[Task], structure: str) -> tuple[str, ...]:
     """A diagonal posterior has no link through which later data could reach a hyperparameter."""
     return tuple(
-        f"a diagonal covariance cuts {site!r} loose from its hyperparameter {', '.join(parents)}: what later tasks "
-        f'teach about the first cannot reach the second; use covariance="full", or SMC'
+        f"a diagonal covariance cuts {site!r} loose from its hyperparameter {', '.join(parents)}: "
+        "what later tasks teach about the first cannot reach the second; "
+        'use covariance="full", or SMC'
         for site, parents in model.hyperparameters(tasks).items()
         if structure == "diagonal"
     )
 
 
-def usual_structure(target: Target, otherwise: str) -> str:
-    """Full for a small model, and whatever an earlier task chose, so that it never changes midway."""
+def default_structure(target: Target, otherwise: str) -> str:
+    """Full for a small model, or what an earlier task chose, so that it never changes midway."""
     if target.prior.structure != "diagonal":
         return target.prior.structure
     return "full" if target.model.is_small(target.tasks) else otherwise

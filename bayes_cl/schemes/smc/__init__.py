@@ -2,8 +2,8 @@
 
     π_β(θ) ∝ past(θ) · p(D_t | θ)^β,    β from 0 to 1
 
-Each stage raises β as far as the target ESS allows, resamples systematically, and moves the particles under π_β.
-The mean weight of each stage is a factor of the evidence.
+Each stage raises β as far as the target ESS allows, resamples systematically, and moves the
+particles under π_β. The mean weight of each stage is a factor of the evidence.
 """
 
 import math
@@ -18,11 +18,9 @@ from bayes_cl.errors import DivergenceError, InputError, require_count, require_
 from bayes_cl.memory import require_memory
 from bayes_cl.models import Model, Target
 from bayes_cl.models.base import SMALL
-from bayes_cl.models.networks.likelihoods import NOISE
-from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.posteriors.particles import systematic_resample
-from bayes_cl.schemes.base import Info, reproducible, require_forgetting
+from bayes_cl.schemes.base import Info, kept_copy, reproducible, require_forgetting
 from bayes_cl.schemes.shared.descent import Descent
 from bayes_cl.schemes.shared.gaussians import discounted
 from bayes_cl.schemes.shared.tempering import ess_fraction, largest_power
@@ -43,11 +41,12 @@ class SMC(Descent):
     Attributes:
         particles: how many. By default 1,000, or 200 for part of a network.
         ess: the fraction of effective particles that each tempering stage aims at.
-        moves: the most Hamiltonian transitions in a stage. They stop sooner once the particles have mixed.
-        keep_data: True moves under all the data so far, and is exact in the limit. False stores none,
-            and takes the past to be the Gaussian with the previous particles' moments.
-        select: the parameters of a module to sample, as in `from_module`. The others are fitted to the first
-            task, with `epochs`, `batch_size` and `lr`, and then fixed. For a large network, the last layer.
+        moves: the most Hamiltonian transitions in a stage. They stop once the particles have mixed.
+        keep_data: True moves under all the data so far, and is exact in the limit. False stores
+            none, and takes the past to be the Gaussian with the previous particles' moments.
+        select: the parameters of a module to sample, as in `from_module`. The others are fitted to
+            the first task, with `epochs`, `batch_size` and `lr`, and then fixed. For a large
+            network, by default the last layer.
         forgetting: γ in (0, 1]; each update starts from q^γ · p₀^(1−γ).
     """
 
@@ -71,14 +70,10 @@ class SMC(Descent):
         self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
     ) -> tuple[Particles, Info]:
         select = self._selection(model, prior, tasks)
-        count = (
-            len(prior)
-            if isinstance(prior, Particles)
-            else self.particles or (200 if select else 1000)
-        )
-        sampled = (
-            model.restricted(select, {}) if select and isinstance(model, ModuleModel) else model
-        )
+        count = self.particles or (200 if select else 1000)
+        if isinstance(prior, Particles):
+            count = len(prior)
+        sampled = _restricted(model, select, {})
         size = sampled.layout(tasks).size
         require_memory(
             f"{count:,} particles of {size:,} values",
@@ -87,16 +82,12 @@ class SMC(Descent):
             copies=12,
         )
         fixed = self._fixed_sites(model, sampled, prior, tasks)
-        sampled = (
-            model.restricted(select, fixed) if select and isinstance(model, ModuleModel) else model
-        )
+        sampled = _restricted(model, select, fixed)
         values, past = (
             (dict(prior.values), prior.data) if isinstance(prior, Particles) else ({}, ())
         )
         stages: list[Stage] = []
-        apart = sampled.factorises(
-            tasks
-        )  # heads that share no site are independent, and are sampled apart
+        apart = sampled.factorises(tasks)  # heads that share no site are sampled apart
         for group in [[task] for task in tasks] if apart else [list(tasks)]:
             related = tuple(entry for entry in past if not apart or entry[0].head == group[0].head)
             own = {
@@ -145,7 +136,8 @@ class SMC(Descent):
         uniform = torch.full(
             (count,), -math.log(count), dtype=torch.float64, device=particles.device
         )
-        power, step_size = 0.0, bridge.layout.size**-0.25
+        power = 0.0
+        step_size = bridge.layout.size**-0.25
         for _ in range(_MOST_STAGES):
             log_ratios = _log_ratios(bridge, particles)
             rise = largest_power(log_ratios, uniform, self.ess, 1 - power)
@@ -157,7 +149,8 @@ class SMC(Descent):
                 step_size,
                 self.moves,
             )
-            particles, step_size = moved.particles, moved.step_size
+            particles = moved.particles
+            step_size = moved.step_size
             stages.append(
                 {
                     "power": power,
@@ -168,9 +161,8 @@ class SMC(Descent):
                     "gradients": moved.gradients,
                 }
             )
-            if (
-                power == 1
-            ):  # resampling leaves copies side by side, which would tie independent heads together
+            if power == 1:
+                # Resampling leaves copies side by side, which would tie independent heads together.
                 return bridge.layout.unflatten(particles[torch.randperm(count)])
         raise DivergenceError(
             f"SMC reached only power {power:.2g} in {_MOST_STAGES} stages; use narrower priors"
@@ -179,9 +171,7 @@ class SMC(Descent):
     def _remembered(self, past: Past, tasks: list[Task]) -> Past:
         if not self.keep_data:
             return ()
-        fresh = [
-            Task(task.x.clone(), task.y.clone(), task.head) for task in tasks
-        ]  # the caller may reuse its arrays
+        fresh = [kept_copy(task) for task in tasks]
         if self.forgetting == 1 and all(power == 1 for _, power in past):
             return tuple(
                 (task, 1.0) for task in merge_by_head([*(task for task, _ in past), *fresh])
@@ -194,52 +184,45 @@ class SMC(Descent):
         return (*decayed, *((task, 1.0) for task in fresh))
 
     def _selection(self, model: Model, prior: Posterior, tasks: Sequence[Task]) -> Any:
-        if not isinstance(model, ModuleModel):
-            if self.select:
-                raise InputError("SMC: select needs a model from from_module")
-            return None
+        if self.select:
+            model.require_network("SMC(select=…)")
         if isinstance(prior, Particles):
-            return (self.select or "last") if prior.fixed else None
-        return self.select or (
-            "last" if model.layout(tasks).size > SMALL and not model.is_linear(tasks) else None
-        )
+            return (self.select or "last") if prior.fixed and model.network else None
+        large = model.anatomy(tasks).hidden_layers and model.layout(tasks).size > SMALL
+        return self.select or ("last" if large else None)
 
     def _fixed_sites(
         self, model: Model, sampled: Model, prior: Posterior, tasks: Sequence[Task]
     ) -> Sites:
         fixed = prior.fixed if isinstance(prior, Particles) else {}
-        names = [
-            name
-            for name in model.layout(tasks)
-            if name not in sampled.layout(tasks) and name != NOISE
-        ]
+        names = [name for name in model.layout(tasks) if name not in sampled.layout(tasks)]
         if set(names) <= set(fixed):
             return fixed
         if fixed:
             raise InputError(
-                "SMC: select must cover each head whole, since only the first task fits the fixed part"
+                "SMC: select must cover each head whole, "
+                "since only the first task fits the fixed part"
             )
         point = self.descend(Target(model, Gaussian(), tasks))
         return {name: point[name] for name in names}
 
     def _info(self, posterior: Particles, stages: list[Stage], select: Any, size: int) -> Info:
-        count, distinct, last = len(posterior), posterior.distinct, stages[-1]
+        count = len(posterior)
+        distinct = posterior.distinct
         warnings: tuple[str, ...] = ()
         if distinct < count / 2:
             warnings = (
-                f"the particles have collapsed: {distinct} of {count} are distinct; raise moves, or select less",
+                f"the particles have collapsed: {distinct} of {count} are distinct; "
+                "raise moves, or select less",
             )
-        elif last["correlation"] > 0.9 and size > 10:
+        elif stages[-1]["correlation"] > 0.9 and size > 10:
             warnings = (
-                "the particles have probably collapsed: the moves hardly separate copies; raise moves, or select less",
+                "the particles have probably collapsed: the moves hardly separate copies; "
+                "raise moves, or select less",
             )
-        subset = (
-            ""
-            if not posterior.fixed
-            else "last layer only"
-            if select == "last"
-            else f"{select} only"
-        )
+        notes = ["keeps data" if self.keep_data else "Gaussian past"]
+        if posterior.fixed:
+            notes.insert(0, "last layer only" if select == "last" else f"{select} only")
         exact = self.forgetting == 1 or not self.keep_data
         return Info(
             f"{count} particles, moved under "
@@ -258,10 +241,12 @@ class SMC(Descent):
                 "gradients": sum(stage["gradients"] for stage in stages),
             },
             warnings=warnings,
-            note=", ".join(
-                filter(None, [subset, "keeps data" if self.keep_data else "Gaussian past"])
-            ),
+            note=", ".join(notes),
         )
+
+
+def _restricted(model: Model, select: Any, fixed: Sites) -> Model:
+    return model.network.restricted(select, fixed) if select and model.network else model
 
 
 @torch.no_grad()

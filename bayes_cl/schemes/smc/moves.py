@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from bayes_cl.models import Target
-from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.posteriors import Diagonal, Full, Particles
 
 _ACCEPTANCE = 0.75
@@ -26,11 +25,13 @@ class Moved:
 
 
 def move(target: Target, particles: Tensor, step_size: float, most: int) -> Moved:
-    """Up to `most` transitions that leave the target invariant. The step size adapts between them."""
-    mass, start = _mass(target, particles), particles
+    """Up to `most` transitions that leave the target invariant, adapting the step size between."""
+    mass = _mass(target, particles)
+    start = particles
     spread = _squared_length(mass, start - start.mean(0)).mean()
     state: tuple[Tensor, ...] = (particles, *target.value_and_grad(particles))
-    rates, gradients = [], 1
+    rates = []
+    gradients = 1
     for _ in range(most):
         leaps = min(_MOST_LEAPS, math.ceil(_TRAJECTORY / step_size))
         state, rate = _transition(target, mass, state, step_size, leaps)
@@ -46,13 +47,9 @@ def move(target: Target, particles: Tensor, step_size: float, most: int) -> Move
 
 
 def _mass(target: Target, particles: Tensor) -> Diagonal | Full:
-    """The particles' precision. A linear module's curvature is better, as it needs no sample to estimate."""
+    """The particles' precision or, if they are few, a linear module's curvature."""
     count, size = particles.shape
-    if (
-        isinstance(target.model, ModuleModel)
-        and target.model.is_small(target.tasks)
-        and count < 20 * size
-    ):
+    if target.model.network and target.model.is_small(target.tasks) and count < 20 * size:
         return Full(target.precision(particles.mean(0))).repaired()[0]
     fitted = Particles({"all": particles}, particles.new_zeros(count)).gaussian(
         full=count >= 10 * size
@@ -65,7 +62,7 @@ def _mass(target: Target, particles: Tensor) -> Diagonal | Full:
 def _transition(
     target: Target, mass: Diagonal | Full, state: tuple[Tensor, ...], step_size: float, leaps: int
 ) -> tuple[tuple[Tensor, ...], float]:
-    """Leapfrog and a Metropolis test for each particle. The state is (position, log density, gradient)."""
+    """Leapfrog and a Metropolis test for each particle's (position, log density, gradient)."""
     position, value, gradient = state
     # Each particle has its own step, over a factor of four, so that some suit a narrow region.
     steps = step_size * 2 ** (2 * torch.rand_like(value)[:, None] - 1.3)

@@ -1,23 +1,18 @@
-"""How a module's outputs explain the targets. Outputs have shape (…, N, K)."""
+"""What a likelihood must give, and what else it may offer. Outputs have shape (…, N, K)."""
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import pyro.distributions as dist
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from bayes_cl.errors import InputError, require_positive
+from bayes_cl.errors import InputError
 from bayes_cl.models.moments import Moments
 from bayes_cl.posteriors import Sites
 from bayes_cl.randomness import seeded
-
-__all__ = ["Bernoulli", "Categorical", "Gaussian"]
 
 NOISE = "noise_scale"  # the site of an inferred noise sd; its unconstrained value is the logarithm
 
@@ -34,9 +29,12 @@ class GaussianNoise(NamedTuple):
 
     def sd(self, outputs: Tensor, theta: Sites) -> Tensor:
         """σ, shaped to broadcast against `outputs`."""
-        if self.scale is None:
-            return theta[self.site].exp()[..., None, None]
-        return outputs.new_full((), self.scale)
+        return noise_scale(self.scale, outputs, theta, self.site)
+
+
+def noise_scale(scale: float | None, outputs: Tensor, theta: Sites, site: str = NOISE) -> Tensor:
+    """A known scale, or else the site's value, shaped to broadcast against `outputs`."""
+    return theta[site].exp()[..., None, None] if scale is None else outputs.new_full((), scale)
 
 
 class Likelihood(ABC):
@@ -150,7 +148,7 @@ class Likelihood(ABC):
         return getattr(type(self), method) is not getattr(Likelihood, method)
 
     def _simulated_scores(self, outputs: Tensor, point: Sites) -> tuple[Tensor, Sites]:
-        """Gradients of log p at simulated targets: (S, N, K) in the outputs, (S, N) in each site."""
+        """Gradients of log p at simulated y: (S, N, K) in the outputs, (S, N) in each site."""
         with torch.inference_mode(False), torch.enable_grad(), seeded(0):
             # Each draw of each row is a batch of its own, and so has its own copy of the sites.
             copies = outputs[:, None].repeat(_FISHER_DRAWS, 1, 1, 1).requires_grad_()
@@ -164,174 +162,19 @@ class Likelihood(ABC):
         return by_outputs[:, :, 0], dict(zip(theta, by_sites, strict=True))
 
 
-@dataclass(frozen=True)
-class Categorical(Likelihood):
-    """y ~ Categorical(softmax(outputs)), for labels 0, …, K − 1."""
-
-    softmax = True
-
-    def targets(self, y: Tensor, outputs: Tensor) -> Tensor:
-        if y[0].numel() != 1:
-            raise InputError(
-                f"y must hold one class label a row, but its shape is {tuple(y.shape)}"
-            )
-        if outputs.shape[-1] < 2:
-            raise InputError(
-                "a Categorical likelihood needs two or more outputs; for one, use Bernoulli"
-            )
-        return _labels(y.flatten(), outputs.shape[-1]).long()
-
-    def distribution(self, outputs: Tensor, theta: Sites) -> dist.Distribution:
-        return dist.Categorical(logits=outputs, validate_args=False)
-
-    def hessian_root(self, outputs: Tensor, point: Sites) -> Tensor:
-        probs = outputs.softmax(-1)
-        return (torch.eye(probs.shape[-1]).to(probs) - probs[:, :, None]) * probs.sqrt()[:, None, :]
-
-    def moments(self, outputs: Tensor, theta: Sites, y: Tensor) -> Moments:
-        probs = outputs.softmax(-1)
-        return Moments(probs, probs * (1 - probs), probs)
-
-    def observed(self, y: Tensor) -> Tensor:
-        return y
-
-    def log_prob(self, outputs: Tensor, theta: Sites, y: Tensor) -> Tensor:
-        # Classes first: torch's softmax is several times slower along a short last dimension.
-        log_probs = outputs.transpose(-1, -2).log_softmax(-2)
-        return log_probs.gather(-2, y.expand(*outputs.shape[:-2], 1, -1)).squeeze(-2)
-
-    def score(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        log_probs = outputs.mT.log_softmax(1)
-        labels = y.expand(outputs.shape[0], 1, -1)
-        chosen = log_probs.gather(1, labels)
-        return chosen.sum(), log_probs.exp_().neg_().scatter_(1, labels, chosen.expm1().neg_()).mT
-
-    def loss_gradient(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return outputs.softmax(1) - self.class_codes(outputs, y)
-
-    def class_codes(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return F.one_hot(y, outputs.shape[1])
-
-    def log_mass(self, xp: Any, mean: Any, variance: Any, theta: dict[str, Any], y: Any) -> Any:
-        """Each class against the true one, by the probit approximation of the sigmoid."""
-        margins = (mean - mean[y]) / xp.sqrt(1 + math.pi / 8 * (variance + variance[y]))
-        return -_logsumexp(xp, margins)
-
-
-@dataclass(frozen=True)
-class Bernoulli(Likelihood):
-    """yₖ ~ Bernoulli(sigmoid(outputsₖ)), for labels 0 and 1."""
-
-    def targets(self, y: Tensor, outputs: Tensor) -> Tensor:
-        _require_one_each(y, outputs)
-        return _labels(y, 2).to(outputs.dtype)
-
-    def distribution(self, outputs: Tensor, theta: Sites) -> dist.Distribution:
-        return dist.Bernoulli(logits=outputs, validate_args=False).to_event(1)
-
-    def hessian_root(self, outputs: Tensor, point: Sites) -> Tensor:
-        return torch.diag_embed((outputs.sigmoid() * (-outputs).sigmoid()).sqrt())
-
-    def moments(self, outputs: Tensor, theta: Sites, y: Tensor) -> Moments:
-        outputs = shaped_like(outputs, y)
-        yes, no = outputs.sigmoid(), (-outputs).sigmoid()
-        return Moments(yes, yes * no, torch.stack([no, yes], -1))
-
-    def loss_gradient(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return outputs.sigmoid() - self.observed(y)
-
-    def class_codes(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return 2 * self.observed(y) - 1
-
-    def log_mass(self, xp: Any, mean: Any, variance: Any, theta: dict[str, Any], y: Any) -> Any:
-        """By the probit approximation of the sigmoid."""
-        margins = (2 * y - 1) * mean / xp.sqrt(1 + math.pi / 8 * variance)
-        return -xp.logaddexp(0, -margins).sum()
-
-
-@dataclass(frozen=True)
-class Gaussian(Likelihood):
-    """y ~ Normal(outputs, scale).
-
-    With `scale=None` all outputs share the site `noise_scale ~ LogNormal(0, log_scale_sd)`.
-    """
-
-    scale: float | None = None
-    log_scale_sd: float = 3.0
-
-    def __post_init__(self) -> None:
-        require_positive(scale=self.scale, log_scale_sd=self.log_scale_sd)
-
-    def targets(self, y: Tensor, outputs: Tensor) -> Tensor:
-        _require_one_each(y, outputs)
-        return y.to(outputs.dtype)
-
-    def noise(self, outputs: Tensor, theta: Sites) -> Tensor:
-        """The noise sd, shaped to broadcast against `outputs`."""
-        return GaussianNoise(self.scale).sd(outputs, theta)
-
-    @property
-    def sites(self) -> dict[str, float]:
-        return {NOISE: self.log_scale_sd} if self.scale is None else {}
-
-    def initial(self, y: Tensor) -> Sites:
-        return {NOISE: y.std(correction=0).log().nan_to_num(neginf=0.0)}
-
-    def distribution(self, outputs: Tensor, theta: Sites) -> dist.Distribution:
-        return dist.Normal(outputs, self.noise(outputs, theta), validate_args=False).to_event(1)
-
-    def hessian_root(self, outputs: Tensor, point: Sites) -> Tensor:
-        return torch.diag_embed(torch.ones_like(outputs) / self.noise(outputs, point))
-
-    def moments(self, outputs: Tensor, theta: Sites, y: Tensor) -> Moments:
-        mean, noise = torch.broadcast_tensors(outputs, self.noise(outputs, theta).square())
-        return Moments(shaped_like(mean, y), shaped_like(noise, y))
-
-    def site_information(self, outputs: Tensor, point: Sites) -> Sites:
-        return dict.fromkeys(self.sites, outputs.new_tensor(2 * outputs.numel()))
-
-    def loss_gradient(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """Of half the squared error, so that a learning rate does not depend on the noise."""
-        return outputs - self.observed(y)
-
-    @property
-    def gaussian_noise(self) -> GaussianNoise:
-        return GaussianNoise(self.scale)
-
-    def log_mass(self, xp: Any, mean: Any, variance: Any, theta: dict[str, Any], y: Any) -> Any:
-        scale = self.scale or xp.exp(xp.clip(theta[NOISE], -20, 20))
-        return _normal_log_pdf(xp, y, mean, variance + scale**2).sum()
-
-
 def shaped_like(outputs: Tensor, y: Tensor) -> Tensor:
     return outputs.reshape(outputs.shape[:-1] + y.shape[1:])
 
 
-def _normal_log_pdf(xp: Any, y: Any, mean: Any, variance: Any) -> Any:
-    return -(((y - mean) / xp.sqrt(variance)) ** 2 + xp.log(2 * math.pi * variance)) / 2
-
-
-def _logsumexp(xp: Any, terms: Any) -> Any:
+def logsumexp(xp: Any, terms: Any) -> Any:
     """Over the first axis."""
     peak = terms.max(0)
     return peak + xp.log(xp.exp(terms - peak).sum(0))
 
 
-def _require_one_each(y: Tensor, outputs: Tensor) -> None:
+def require_one_each(y: Tensor, outputs: Tensor) -> None:
     if y[0].numel() != outputs.shape[-1]:
         raise InputError(
             f"y has shape {tuple(y.shape)}, "
             f"but the module gives {outputs.shape[-1]} outputs for each row"
         )
-
-
-def _labels(y: Tensor, classes: int) -> Tensor:
-    y = y if y.is_floating_point() else y.long()
-    wrong = (y < 0) | (y >= classes) | (y != y.long())
-    if wrong.any():
-        place = wrong.nonzero()[0].tolist()
-        raise InputError(
-            f"label {y[tuple(place)].item():g} in row {place[0]} is out of range: "
-            f"labels must be whole numbers from 0 to {classes - 1}"
-        )
-    return y
