@@ -6,7 +6,7 @@ import numpy as np
 import pyro.distributions as dist
 import pytest
 import torch
-from known import grid_moments, learn, mlp
+from known import grid_moments, learn, mlp, moments
 from scipy import stats
 from torch import nn
 from torch.testing import assert_close
@@ -43,19 +43,19 @@ class Overdispersed(Likelihood):
 
 # Each has two values (a, b) under N(0, 1): the likelihood, the layer's shape, and y's law.
 CASES = {
-    "poisson": (Poisson(), (1, True), lambda a, b: stats.poisson(np.exp(a * X + b))),
-    "own poisson": (OwnPoisson(), (1, True), lambda a, b: stats.poisson(np.exp(a * X + b))),
-    "student": (StudentT(4, 0.5), (1, True), lambda a, b: stats.t(4, a * X + b, 0.5)),
+    "poisson": (Poisson(), (1, True), lambda a, b, x=X: stats.poisson(np.exp(a * x + b))),
+    "own poisson": (OwnPoisson(), (1, True), lambda a, b, x=X: stats.poisson(np.exp(a * x + b))),
+    "student": (StudentT(4, 0.5), (1, True), lambda a, b, x=X: stats.t(4, a * x + b, 0.5)),
     "student's scale": (
         StudentT(4, None, 1.0),
         (1, False),
-        lambda a, b: stats.t(4, a * X, np.exp(b)),
+        lambda a, b, x=X: stats.t(4, a * x, np.exp(b)),
     ),
-    "own site": (Overdispersed(), (1, False), lambda a, b: stats.norm(a * X, np.exp(b))),
+    "own site": (Overdispersed(), (1, False), lambda a, b, x=X: stats.norm(a * x, np.exp(b))),
     "heteroscedastic": (
         HeteroscedasticGaussian(),
         (2, False),
-        lambda a, b: stats.norm(a * X, np.exp(b * X)),
+        lambda a, b, x=X: stats.norm(a * x, np.exp(b * x)),
     ),
 }
 
@@ -90,7 +90,6 @@ def flat(sites):
 BAYESIAN = {
     "vcl": bcl.VCL(covariance="full", epochs=250, lr=0.05),
     "laplace": bcl.Laplace(),
-    "adf": bcl.ADF(),
     "smc": bcl.SMC(particles=400, moves=3),
 }
 
@@ -110,6 +109,25 @@ def test_the_posterior_of_two_tasks(name, scheme):
     assert prediction.std.numpy() == pytest.approx(law.std(), rel=0.15)
     expected = log_density(law, y.numpy()).mean()
     assert float(prediction.log_prob(y).mean()) == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_adf_equals_a_filter_by_quadrature(name):
+    """The exact posterior is no reference: ADF's early projections move it by up to 0.7 sd."""
+    x, y = (part[:10] for part in truth(name)[:2])
+    mean = torch.zeros(2).double()
+    covariance = torch.eye(2).double()
+    for row, target in zip(x.numpy(), y.numpy(), strict=True):
+        belief = dist.MultivariateNormal(mean, covariance)
+
+        def tilted(points, belief=belief, row=row, target=target):
+            law = CASES[name][2](*points.numpy().T, row)
+            return belief.log_prob(points) + torch.tensor(log_density(law, target))
+
+        axes = zip(mean - 5 * belief.stddev, mean + 5 * belief.stddev, (201, 201), strict=True)
+        _, mean, covariance = grid_moments(tilted, *axes)
+    posterior = learn(build(name), bcl.ADF(shuffle=False), [(x, y)]).posterior
+    assert_close(moments(posterior), (mean, covariance), rtol=0, atol=2e-3)
 
 
 @pytest.mark.parametrize(
