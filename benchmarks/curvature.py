@@ -31,10 +31,12 @@ for ours, theirs, rows in [("kronecker", "kron", 60_000), ("diagonal", "diag", 1
     peer.fit(loader)
     own, other = middle - began, time.perf_counter() - middle
     print(
-        f"{ours}, {rows:,} rows: ours {own:.3f} s, laplace-torch {other:.1f} s, {other / own:.1f} × ours"
+        f"{ours}, {rows:,} rows: ours {own:.3f} s, "
+        f"laplace-torch {other:.1f} s, {other / own:.1f} × ours"
     )
 
 diagonal = torch.cat([block.precision.values for block in blocks])
 print(
-    f"the two diagonals differ by {float((diagonal - peer.H).norm() / peer.H.norm()):.1e} of their norm"
+    f"the two diagonals differ by "
+    f"{float((diagonal - peer.H).norm() / peer.H.norm()):.1e} of their norm"
 )

@@ -1,4 +1,4 @@
-"""Rows a second that exact OWM absorbs at 256 features, beside padasip's recursive least squares."""
+"""Rows a second that exact OWM absorbs at 256 features, beside padasip's least squares."""
 
 import time
 
@@ -32,8 +32,10 @@ for recursion, rows in [("rows", 3000), ("blocks", len(x))]:
     rate, posterior = ours(recursion, rows)
     state = posterior.blocks[0].precision.inputs.nbytes
     print(
-        f"{recursion:7} {rate:9,.0f} rows/s, {rate / theirs:.0f} × padasip; Φ is {state:,} bytes after {rows:,} rows"
+        f"{recursion:7} {rate:9,.0f} rows/s, {rate / theirs:.0f} × padasip; "
+        f"Φ is {state:,} bytes after {rows:,} rows"
     )
 print(
-    f"the weights differ by at most {np.abs(ours('rows', 3000)[1].loc['weight'].numpy() - peer.w).max():.1e}"
+    f"the weights differ by at most "
+    f"{np.abs(ours('rows', 3000)[1].loc['weight'].numpy() - peer.w).max():.1e}"
 )

@@ -1,4 +1,7 @@
-"""What averaging a layer's inputs costs deep OWM, on the digits. Each choice gets its best α on validation rows."""
+"""What averaging a layer's inputs costs deep OWM, on the digits.
+
+Each choice gets its best α on validation rows.
+"""
 
 import bayes_cl as bcl
 
@@ -22,5 +25,6 @@ for stream in (bcl.data.permuted_digits(3), bcl.data.split_digits("class", class
         alpha = max(scores, key=scores.get)
         test = accuracy(stream, inputs, alpha, seeds=3)
         print(
-            f"{stream.name:16}{inputs:12} {test['accuracy']:.1%} ± {test['accuracy_se']:.1%} at relative α {alpha}"
+            f"{stream.name:16}{inputs:12} {test['accuracy']:.1%} ± {test['accuracy_se']:.1%} "
+            f"at relative α {alpha}"
         )

@@ -70,7 +70,7 @@ def subspaces(
         ):
             raise InputError("subspaces needs a learner whose scheme is OWM")
         drifts = _drifts(model, before, posterior, tasks) if before and tasks is not None else {}
-        for layer in model.layers([learner.template(head) for head in learner.heads]):
+        for layer in model.anatomy([learner.template(head) for head in learner.heads]).layers:
             if (alpha := posterior.state.get(f"{layer.weight}/alpha")) is None:
                 continue  # a head whose rows are all in the coreset
             values, vectors = (
@@ -101,7 +101,8 @@ def _drifts(
         ):
             for layer, inputs in Sensitivity(model, old.loc, batch).inputs.items():
                 then, later = (
-                    inputs.double() @ LayerState.read(posterior, layer).weights.T for posterior in (old, now)
+                    inputs.double() @ LayerState.read(posterior, layer).weights.T
+                    for posterior in (old, now)
                 )
                 sums[layer] = torch.stack(
                     [(later - then).square().sum(), then.square().sum()]

@@ -26,7 +26,7 @@ class Info:
         evidence: an estimate of log p(this data | earlier data), if the scheme has one.
         evidence_kind: which estimate that is.
         details: plain numbers and words: settings, tempering, jitter, diagnostics.
-        warnings: reasons to distrust the posterior, each of which is raised as an `InferenceWarning`.
+        warnings: reasons to distrust the posterior. Each is raised as an `InferenceWarning`.
         note: a few words that every table must show beside the scheme's name.
         stored: the rows of data held after the update. Set by the learner.
         seconds: the time taken. Set by the learner.

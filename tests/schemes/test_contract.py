@@ -142,9 +142,9 @@ def first_and_last_error(scheme):
 def test_forgets_less_than_fine_tuning(name):
     forgotten = first_and_last_error(bcl.FineTune(epochs=300))[0]
     kept, learnt = first_and_last_error(PROTECTED[name])
-    print(name, forgotten, kept, learnt)
     assert forgotten > 1
-    assert max(kept, learnt) < 0.75
+    assert kept < 0.75
+    assert learnt < 0.1
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_forgets_less_than_fine_tuning(name):
         bcl.VCL(covariance="full"),
         bcl.Laplace(covariance="full"),
         bcl.ADF(covariance="full"),
-        bcl.SMC(particles=10**10),
+        bcl.SMC(particles=10**7),
     ],
 )
 def test_what_cannot_fit_in_memory_is_refused_with_its_size(scheme):

@@ -104,7 +104,7 @@ def test_old_outputs_stay_fixed_as_alpha_vanishes(kind, options):
     y = torch.tensor([0, 1, 1])
 
     def outputs(posterior):
-        """An exact readout's gain is one temperature for all outputs, and no movement of the fit."""
+        """An exact readout's gain is one temperature for all outputs, and does not move the fit."""
         gain = next(
             (value for name, value in posterior.state.items() if name.endswith("/gain")), 1.0
         )

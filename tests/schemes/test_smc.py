@@ -16,7 +16,7 @@ ERROR = 4 / math.sqrt(
 
 
 def evidence_error(learner):
-    """Four sds: each stage at half the ESS adds a variance of about 1/COUNT, doubled for imperfect mixing."""
+    """Four sds: a stage at half the ESS adds a variance near 1/COUNT, doubled for poor mixing."""
     return 4 * math.sqrt(2 * sum(len(info.details["power"]) for info in learner.history) / COUNT)
 
 

@@ -18,7 +18,6 @@ from torch.func import functional_call, vmap
 from bayes_cl.errors import InputError, require_positive, unknown
 from bayes_cl.models.base import SMALL, Moments, NetworkModel, Selector, count_draws
 from bayes_cl.models.networks.anatomy import Anatomy, examine
-from bayes_cl.models.networks.chain import Link
 from bayes_cl.models.networks.curvature import gauss_newton
 from bayes_cl.models.networks.heads import MultiHead
 from bayes_cl.models.networks.layers import Hook, Intercept, Layer, Operation
@@ -68,7 +67,6 @@ class ModuleModel(NetworkModel):
         self.prior_scale = prior_scale
         self.select = select
         self.has_heads = isinstance(module, MultiHead)
-        self.infers_noise = bool(likelihood.sites)
         self._trainable = {name for name, value in module.named_parameters() if value.requires_grad}
         self.module.requires_grad_(False)
         self._follow_device()
@@ -165,12 +163,6 @@ class ModuleModel(NetworkModel):
         if len(tasks) == 1:
             return self._anatomy(tasks[0])
         return Anatomy.join([self._anatomy(task) for task in tasks])
-
-    def layers(self, tasks: Sequence[Task]) -> list[Layer]:
-        return list(self.anatomy(tasks).layers)
-
-    def chain(self, task: Task) -> list[Link] | None:
-        return next(map(list, self._anatomy(task).chains), None)
 
     def is_linear(self, tasks: Sequence[Task]) -> bool:
         """Whether the outputs are an affine function of the Bayesian parameters."""

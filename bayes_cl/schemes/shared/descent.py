@@ -18,11 +18,11 @@ BATCH_SIZE = 256
 
 
 def count_steps(
-    tasks: Sequence[Task], batch_size: int, epochs: int | None, usual: int, least: int
+    tasks: Sequence[Task], batch_size: int, epochs: int | None, default_epochs: int, least: int
 ) -> int:
-    """`epochs` passes if given. Otherwise `usual` passes, but no fewer than `least` steps."""
+    """`epochs` passes if given. Otherwise `default_epochs`, but no fewer than `least` steps."""
     batches = math.ceil(count_rows(tasks) / batch_size)
-    return epochs * batches if epochs else max(least, usual * batches)
+    return epochs * batches if epochs else max(least, default_epochs * batches)
 
 
 def is_regression(target: Target) -> bool:
