@@ -1,7 +1,9 @@
 """A file as people save it gives what a clean one gives, or a message that names the cause."""
 
 import csv
+import gzip
 import io
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -9,11 +11,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bayes_cl.data import table
 from bayes_cl.data.tables import files as table_files
-from bayes_cl.data.tables.columns import code_table
 from bayes_cl.errors import InputError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
+
+
+def unscaled(source, target="y", task_column=None, **options):
+    """The stream, with all rows as they were read in `x` and `y`: in float64, with their gaps."""
+    tasks = None if task_column else 1
+    stream = table(source, target, task_column, tasks, scale=False, **options)
+    return SimpleNamespace(**vars(stream), x=stream._x, y=stream._y, features=stream._features)
 
 
 @pytest.fixture(scope="module")
@@ -23,8 +32,7 @@ def load(tmp_path_factory):
     def load(content, target="y", name="table.csv", encoding=None, **options):
         if content is not None:
             (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        frame = table_files.read(folder / name, target, encoding)
-        return code_table(frame, target, **({"tasks": 1} | options))
+        return unscaled(folder / name, target, encoding=encoding, **options)
 
     load.folder = folder
     return load
@@ -93,7 +101,7 @@ def test_any_file_is_read_or_refused_in_one_line(load, lines, tail, grouped):
     except InputError as error:
         assert "\n" not in str(error)
     else:
-        assert len(coded.x) == len(coded.y) == sum(map(len, coded.tasks.values()))
+        assert len(coded.x) == len(coded.y) == sum(len(t.train) + len(t.test) for t in coded.tasks)
         assert np.isfinite(coded.y).all() and not np.isinf(coded.x).any()
 
 
@@ -150,13 +158,13 @@ def test_another_encoding_can_be_named(load):
         ),
         (
             "x;y\n1.5;a\n2.5;b\n3,5;a\n",
-            "row 4, column 'x': '3,5' does not have the column's decimal mark",
+            "row 4, column 'x': '3,5' lacks the column's decimal mark",
         ),
         ("x,y\n1,a\n2,b\n1e999,a\n", "row 4, column 'x': '1e999' is infinite"),
-        ("x,z,y\n1,1,a\n2,1,b\n3,5,1,a\n", "row 4 has 4 cells, but the header in row 1 has 3"),
+        ("x,z,y\n1,1,a\n2,1,b\n3,5,1,a\n", "row 4 has 4 cells, but the header has 3"),
         ("x,z,y\n1,1,a\n2,1,b\n3,a\n", "row 4 has 2 cells"),
         ('x,y\n1,a\n2,"b\n3,a\n', "row 3 has a quotation mark"),
-        ("x,x,y\n1,2,a\n3,4,b\n", "2 columns are named 'x'"),
+        ("x,x,y\n1,2,a\n3,4,b\n", "several columns are named 'x'"),
         ("x,yy\n1,a\n2,b\n", "unknown column 'y'; did you mean yy"),
         ("x,y\n", "no rows"),
         ("", "no two columns"),
@@ -168,10 +176,13 @@ def test_a_refusal_names_the_cause(load, content, message):
         load(content)
 
 
-@pytest.mark.parametrize("name", ["broken.parquet", "broken.npz", "sheet.xlsx"])
+@pytest.mark.parametrize(
+    "name", ["a.parquet", "a.npz", "a.xlsx", "a.xls", "a.csv.gz", "a.csv.bz2", "a.csv.xz", "a.zip"]
+)
 def test_a_file_that_is_not_what_it_says(load, name):
-    with pytest.raises(InputError, match=f"cannot read .*{name}"):
+    with pytest.raises(InputError, match=f"cannot read .*{name}") as refusal:
         load("x,y\n1,a\n", name=name)
+    assert "--encoding" not in str(refusal.value)
 
 
 def test_every_format_gives_the_same_table(load):
@@ -188,15 +199,20 @@ def test_every_format_gives_the_same_table(load):
         load.folder / "table.npz",
         x=frame[["x0", "x1"]],
         on=frame["on"],
-        y=np.array(list("bab")),
+        y=np.array(list("bab"), "S"),
         version=1,
     )
+    frame.to_excel(load.folder / "table.xlsx", index=False)
+    packed = ["table.csv.gz", "table.csv.bz2", "table.csv.xz", "table.zip", "TABLE.CSV.GZ"]
+    for name in packed:
+        frame.to_csv(load.folder / name, index=False, sep=";", decimal=",")
     expected = load(frame.to_csv(index=False))
     for coded in (
+        *(load(None, name=name) for name in ["table.xlsx", *packed]),
         load(frame.to_csv(sep="\t", index=False), name="table.tsv"),
         load(None, name="table.parquet"),
         load(None, name="table.npz"),
-        code_table(table_files.read(frame, "y"), "y", tasks=1),
+        unscaled(frame),
     ):
         np.testing.assert_array_equal(coded.x, expected.x)
         assert (coded.features, coded.classes, coded.y.tolist()) == (
@@ -215,9 +231,36 @@ def test_npz_is_never_unpickled(load):
 def test_size_limits(load, monkeypatch):
     np.savez_compressed(load.folder / "packed.npz", x=np.zeros(10_000), y=np.zeros(10_000))
     monkeypatch.setattr(table_files, "MAX_BYTES", 10_000)
-    monkeypatch.setattr(table_files, "MAX_CELLS", 100)
-    for content, name in (("x,y\n" * 3000, "table.csv"), (None, "packed.npz")):
-        with pytest.raises(InputError, match="GiB, and the limit is"):
+    bomb = gzip.compress(b"x,y\n" + b"1,a\n2,b\n" * 3000)
+    for content, name in (("x,y\n" * 3000, "table.csv"), (None, "packed.npz"), (bomb, "a.csv.gz")):
+        with pytest.raises(InputError, match="too large"):
             load(content, name=name)
+    monkeypatch.setattr(table_files, "MAX_CELLS", 100)
     with pytest.raises(InputError, match="too large"):
         load("x,y\n" + "1,a\n" * 100)
+
+
+@pytest.mark.parametrize("label", ["−2.5 µg", "½", "é"])
+def test_utf8_with_little_prose_is_not_taken_for_windows_1252(load, label):
+    assert set(load(f"x,y\n1,{label}\n2,a\n").classes) == {label, "a"}
+
+
+@pytest.mark.parametrize("decimal", [None, ","])
+def test_a_workbook_has_a_title_other_sheets_and_numbers_beside_text(load, decimal):
+    blank = ["", ""]
+    rows = [
+        ["Trial 7", ""],
+        blank,
+        ["x", "y"],
+        [1.234, "a"],
+        ["-", "b"],
+        blank,
+        ["2,5", "a"],
+        [2, ""],
+    ]
+    with pd.ExcelWriter(load.folder / "book.xlsx") as book:
+        for name, cells in {"about": [["y", "the class"]], "data": rows}.items():
+            pd.DataFrame(cells).to_excel(book, sheet_name=name, header=False, index=False)
+    coded = load(None, name="book.xlsx", decimal=decimal)
+    np.testing.assert_array_equal(coded.x[:, 0], [1.234, np.nan, 2.5])
+    assert coded.notes[1:3] == ("read only sheet 'data'", "dropped 1 row with no 'y' (row 8)")

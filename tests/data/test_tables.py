@@ -10,6 +10,10 @@ from torch import nn
 
 import bayes_cl as bcl
 from bayes_cl.data import table
+from bayes_cl.data.tables import read_columns
+from bayes_cl.experiments.storage.configuration import describe_stream, digest
+
+silent = pytest.mark.filterwarnings("error")
 
 
 def clinic(rows=60):
@@ -81,6 +85,7 @@ ARRANGEMENTS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore::bayes_cl.errors.InferenceWarning")
 @settings(derandomize=True, database=None, deadline=None, max_examples=25)
 @given(
     st.sampled_from(ARRANGEMENTS),
@@ -182,7 +187,7 @@ def test_new_rows_are_encoded_as_the_tasks_were(tmp_path):
         stream[2].test_x
     )
     with pytest.raises(
-        bcl.InputError, match="row 0, column 'sex': unknown label 'femal'; did you mean female"
+        bcl.InputError, match=r"row 0, column 'sex': 'femal' is none of the labels female, male"
     ):
         stream.encode({"dose": [1], "sex": ["femal"]})
     (tmp_path / "doses.csv").write_text("dose\n1,5\n2\n")
@@ -232,12 +237,12 @@ def test_predictions_carry_the_users_labels():
         ({}, {}, "give either"),
         ({}, {"task_column": "site", "tasks": 2}, "give either"),
         ({}, {"task_column": "sight"}, "unknown column 'sight'; did you mean site"),
-        ({}, {"task_column": "y"}, "both the target and the task column"),
+        ({}, {"task_column": "y"}, "must be different columns"),
         ({}, {"task_column": "dose"}, "has only this row"),
         ({}, {"tasks": 31}, "at most 30 tasks"),
-        ({}, {"tasks": 2, "features": ["y"]}, "cannot be a feature"),
+        ({}, {"tasks": 2, "features": ["y"]}, "must be different columns"),
         ({}, {"tasks": 2, "kind": "regresion"}, "did you mean regression"),
-        ({"y": "a"}, {"tasks": 2}, "has 1 in 60 rows"),
+        ({"y": "a"}, {"tasks": 2}, "has 1 classes"),
         ({"y": "a"}, {"tasks": 2, "kind": "regression"}, "regression needs numbers"),
         ({"y": None}, {"tasks": 2}, "only rows with no 'y'"),
         ({"dose": np.inf}, {"tasks": 2}, "row 0, column 'dose'.*infinite"),
@@ -247,3 +252,225 @@ def test_predictions_carry_the_users_labels():
 def test_a_refusal_names_the_cause(change, options, message):
     with pytest.raises(bcl.InputError, match=message):
         table(clinic().assign(**change), "y", **options)
+
+
+def written(tmp_path, frame, name="table.csv", **options):
+    frame.to_csv(tmp_path / name, index=False, **options)
+    return tmp_path / name
+
+
+def labelled(labels):
+    return clinic().assign(site=np.repeat(labels, 20))
+
+
+@silent
+@pytest.mark.parametrize(
+    "in_time",
+    [
+        ["2020/02/10", "2020/12/05", "2021/03/01"],
+        ["11.2020", "12.2020", "01.2021"],
+        ["11/2020", "12/2020", "1/2021"],
+        ["2020.1", "2020.2", "2020.10"],
+        ["Dec 05, 2019", "Jan 01, 2020", "Feb 01, 2020"],
+        ["Dec 2019", "Jan 2020", "Feb 2020"],
+        ["05-Dec-19", "01-Jan-20", "01-Feb-20"],
+        ["13.01.2020", "01.02.2020", "02.02.2020"],
+        ["1/13/20", "2/1/20", "1/2/21"],
+        ["01/01/2020", "01/02/2020", "01/03/2020"],  # either reading gives this order
+        ["Q4 2019", "Q1 2020", "Q2 2020"],
+        ["2019-W52", "2020-W01", "2020-W10"],
+        ["2018-19", "2019-20", "2020-21"],
+        ["2020-01-01T12:00+05:00", "2020-01-01T10:00Z", "2020-01-01T09:00-05:00"],
+        ["2020.25", "2020.5", "2020.75"],
+        ["9007199254740992", "9007199254740993", "9007199254740999"],
+    ],
+)
+def test_dates_and_numbers_run_in_rising_order_and_keep_their_rows(tmp_path, in_time):
+    stream = table(written(tmp_path, labelled([in_time[i] for i in (2, 0, 1)])), "y", "site")
+    assert [task.name for task in stream] == in_time
+    assert [int(task.train.rows[0]) // 20 for task in stream] == [1, 2, 0]
+
+
+@silent
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["T3", "T1", "T2"],
+        ["10-20", "1-5", "5-10"],
+        ["1.2.4", "1.2.3", "1.1.1"],
+        ["23:00", "1:00", "2:00"],
+    ],
+)
+def test_labels_that_pandas_would_take_for_dates_run_as_they_appear(labels):
+    assert [task.name for task in table(labelled(labels), "y", "site")] == labels
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["01/02/2020", "02/01/2020", "03/01/2020"],
+        ["1.1", "1.2", "1.10"],
+        ["2", "1", "pilot"],
+        ["2020-02-01", "2020-01-01", "soon"],
+    ],
+)
+def test_an_order_that_is_in_doubt_is_the_files_and_is_said(labels):
+    with pytest.warns(bcl.InferenceWarning, match="ambiguous order, and run as they first appear"):
+        assert [task.name for task in table(labelled(labels), "y", "site")] == labels
+
+
+def test_ambiguous_dates_that_are_in_order_under_no_reading_are_refused():
+    with pytest.raises(bcl.InputError, match="ambiguous order; write dates as 2024-01-31"):
+        table(labelled(["03/01/2020", "01/02/2020", "02/01/2020"]), "y", "site")
+
+
+@pytest.mark.parametrize("spelling", ["%Y-%m", "%b %d, %Y", "%m.%Y", "%d/%m/%Y", "%b-%y", "%H:%M"])
+def test_dates_are_left_out_and_never_one_hot(spelling):
+    days = pd.to_datetime(["2020-11-25", "2020-12-01", "2021-01-03"] * 20).strftime(spelling)
+    stream = table(clinic().assign(day=days), "y", "site")
+    assert stream.columns == ("dose", "sex=female", "sex=male")
+    assert stream.notes[1] == "left out column 'day': it holds dates or times"
+
+
+def test_a_date_that_is_named_as_a_feature_counts_days_and_keeps_its_reading():
+    def days(cells):
+        return table(clinic().assign(day=cells * 30), "y", "site", features="day", scale=False)
+
+    day_first = days(["13/01/1970", "01/02/1970"])
+    assert set(day_first[0].x.flatten().tolist()) == {12, 31}
+    assert day_first.encode({"day": ["02/01/1970", "1970-01-05"]}).tolist() == [[1], [4]]
+    with pytest.raises(bcl.InputError, match="'01/13/1970' is not a date like the table's"):
+        day_first.encode({"day": ["01/13/1970"]})
+    with pytest.raises(bcl.InputError, match="'02/01/1970' has two readings"):
+        days(["1970-01-13", "1970-02-01"]).encode({"day": ["02/01/1970"]})
+    with pytest.raises(bcl.InputError, match="'02/01/1970' has two readings"):
+        days(["02/01/1970", "01/02/1970"])
+
+
+@silent
+@pytest.mark.parametrize(
+    "first", [[0.3, 0.1 + 0.2], [0, 0.1 + 0.2 - 0.3], [0.3, float(np.float32(0.3))], [0, 1e-9]]
+)
+def test_a_column_that_is_constant_but_for_rounding_is_scaled_as_a_constant_one(first):
+    def scaled(first):
+        level = np.r_[first * 10, np.linspace(0, 1, 40)]
+        return torch.cat([task.x for task in table(clinic().assign(level=level), "y", "site")])
+
+    np.testing.assert_allclose(scaled(first), scaled([first[0]] * 2), atol=1e-6)
+
+
+@silent
+def test_a_small_spread_about_a_large_mean_is_still_a_spread():
+    stream = table(clinic().assign(dose=lambda frame: 1.7e9 + frame.dose), "y", "site")
+    assert stream[0].x[:, 0].std(correction=0) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("column", "name"), [("dose", "dose"), ("y", "the target")])
+def test_leaving_the_first_tasks_range_by_far_is_said(column, name):
+    frame = clinic()
+    frame.loc[40:, column] *= 1000
+    with pytest.warns(bcl.InferenceWarning, match=f"{name} lies up to .* sds"):
+        table(frame, "y", "site")
+
+
+def test_new_rows_that_are_far_are_said_too():
+    with pytest.warns(bcl.InferenceWarning, match="dose lies up to"):
+        table(clinic(), "y", "site").encode({"dose": [5000], "sex": ["male"]})
+
+
+@pytest.mark.parametrize("first", [[0, 0], [0.3, 0.1 + 0.2], [0, 1e-17]])
+def test_a_target_that_is_constant_at_first_is_said_and_later_ones_stay_in_reach(first):
+    frame = clinic()
+    frame.loc[:19, "y"] = first * 10
+    with pytest.warns(bcl.InferenceWarning, match="target is constant in the first task"):
+        stream = table(frame, "y", "site")
+    y = stream[2].y
+    assert 0.1 < y.abs().max() < 30
+    restored = stream.target_shift + stream.target_scale * y
+    np.testing.assert_allclose(restored, frame.y[stream[2].train.rows.tolist()], rtol=1e-6)
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+@pytest.mark.parametrize(
+    ("cells", "options", "values"),
+    [
+        (["1.250", "0,5"], {}, [1250, 1.25]),
+        (["1.250", "7"], {"decimal": ","}, [1250, 1.25]),
+        (["1.250", "0.5"], {}, [1.25, 1250]),
+    ],
+)
+def test_a_new_cell_means_what_it_would_in_the_table(tmp_path, separator, cells, options, values):
+    path = written(tmp_path, clinic().assign(dose=cells * 30, y=range(60)), sep=";")
+    stream = table(path, "y", "site", scale=False, **options)
+    for cell, value in zip(["1.250", "1,250"], values, strict=True):
+        new = pd.DataFrame({"sex": ["male"], "dose": [cell]})
+        for source in (new, written(tmp_path, new, "new.csv", sep=separator)):
+            assert stream.encode(source).tolist() == [[value, 0, 1]]
+
+
+def test_new_rows_that_show_another_decimal_mark_settle_their_own_cells_or_are_refused(tmp_path):
+    frame = clinic().assign(age=30.5)
+    stream = table(written(tmp_path, frame), "y", "site", features=["dose", "age"], scale=False)
+    new = {"dose": ["1,250"], "age": ["0,5"]}
+    with pytest.raises(bcl.InputError, match=r"'1,250' may be a fraction or thousands"):
+        stream.encode(new)
+    assert stream.encode(new, decimal=",").tolist() == [[1.25, 0.5]]
+    assert stream.encode({"dose": ["1,25"], "age": ["0,5"]}).tolist() == [[1.25, 0.5]]
+
+
+def test_a_table_is_described_as_the_release_described_it(tmp_path):
+    """A stored comparison resumes only if this stays the same, notes and all."""
+    rows = (
+        f"{i};0{i % 3};{i % 7},5;{['a', 'B', 'b', 'NA'][i % 4]};2020-01-{i + 1:02};{i * i % 11}"
+        for i in range(30)
+    )
+    text = "\n".join(["id;t;x;z;day;y", *rows, "30;01;1,5;a;;", "Total;;;;;9"])
+    (tmp_path / "table.csv").write_text(text)
+    assert digest(describe_stream(table(tmp_path / "table.csv", "y", "t"))) == "824d8fbdb20b"
+
+
+def test_named_columns_are_unscaled_and_cut_as_a_table_is(tmp_path):
+    frame = labelled(["3 Mar 2020", "1 Jan 2020", "2 Feb 2020"]).assign(count=range(60), on=True)
+    frame.loc[7, "dose"] = np.nan
+    path = written(tmp_path, frame, sep=";", decimal=",")
+    for cut in (("site", None), (None, 7)):
+        stream = table(path, "y", *cut)
+        parts = read_columns(path, ["Dose", "count", "on", "n_groups"], *cut)
+        for task, part in zip(stream, parts, strict=True):
+            rows = torch.cat([task.train.rows, task.test.rows]).sort().values.tolist()
+            assert part.attrs["name"] == task.name
+            assert part.dtypes.to_dict() == {"Dose": "float64", "count": "int64", "on": "int64"}
+            np.testing.assert_array_equal(
+                part, frame.loc[rows, ["dose", "count", "on"]].astype(float)
+            )
+
+
+def test_named_columns_allow_single_rows_and_tell_names_apart_by_case():
+    parts = read_columns({"n": [3, 4]}, ["N", "n"], tasks=2)
+    assert [part.to_dict("list") for part in parts] == [{"n": [3]}, {"n": [4]}]
+
+
+@pytest.mark.parametrize(
+    ("names", "task", "message"),
+    [
+        (["sex"], "site", "row 0, column 'sex': '.*male' is text"),
+        (["dose"], "sight", "unknown column 'sight'"),
+        (["a", "b"], "site", "none of the columns a, b; it has site, dose"),
+    ],
+)
+def test_named_columns_that_cannot_be_read_are_refused(names, task, message):
+    with pytest.raises(bcl.InputError, match=message):
+        read_columns(clinic(), names, task)
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "doubt"),
+    [
+        ("city", ["Lima", "Lima."], "has the label 'Lima.'"),
+        ("mass", ["1.5 kg", "2.5 kg"], "has the label '1.5 kg'"),
+        ("visit_date", [44256, 44190], "is taken as plain numbers"),
+    ],
+)
+def test_a_feature_that_may_not_be_what_it_seems_is_said(name, cells, doubt):
+    with pytest.warns(bcl.InferenceWarning, match=f"column '{name}' {doubt}"):
+        table(clinic().assign(**{name: cells * 30}), "y", "site")

@@ -1,203 +1,158 @@
 """What the cells of a column mean: numbers, labels, or nothing."""
 
 from collections.abc import Collection
-from functools import cache, cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-from pandas.api import types
+from pandas.api.types import is_float
 
 from bayes_cl.data.tables.files import TEXT, fold
-from bayes_cl.errors import InputError
+from bayes_cl.errors import InputError, require_choice, unknown
 
-_MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "<na>", "?"]
-_MISSING_NUMBER = [
-    "none",
-    "-",
-    "--",
-    "–",
-    "—",
-    ".",
-    "missing",
-]  # among labels, these mean something
-_GAPS = " \u00a0\u202f'’"  # group digits in any locale
-_SPELLINGS = [
-    ("[ \u00a0]?[$€£¥][ \u00a0]?|^'", ""),
-    ("[ \u00a0]%", "%"),
-    ("−", "-"),
-    (r"^\((.*)\)$", r"-\1"),  # the two ways in which accounts write a negative number
-    (r"^(.*\d)-$", r"-\1"),
-]
-_DATE = r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d\d(\d\d)?|\d\d?:\d\d)([ T:].*)?"
+_MISSING = ["", "na", "n/a", "#n/a", "nan", "-nan", "null", "<na>", "?"]
+_MISSING_NUMBER = ["none", "-", "--", "–", "—", ".", "missing"]  # among labels, they are labels
+_MARKS = (".", ",")
+_SPELLINGS = {"[ \u00a0]?[$€£¥][ \u00a0]?|^'": "", "[ \u00a0]%": "%", "−": "-"}
+_NEGATIVES = {r"^\((.*)\)$": r"-\1", r"^(.*\d)-$": r"-\1"}  # as accounts write them
 
 
-def _pattern(decimal: str) -> str:
-    group = "," if decimal == "." else "."
-    whole = rf"([1-9]\d{{0,2}}([{group}{_GAPS}]\d{{3}})+|\d+)"
-    return rf"[-+]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][-+]?\d+)?%?"
+def some(items: Any) -> str:
+    return ", ".join(map(str, items[:6])) + (", …" if len(items) > 6 else "")
 
 
-def _bare(text: pd.Series) -> pd.Series:
-    """Text without what a spreadsheet puts around a number."""
-    text = text.mask(text.str.lower().isin(_MISSING_NUMBER))
-    for written, meant in _SPELLINGS:
-        text = text.str.replace(written, meant, regex=True)
-    return text
+def count_rows(count: int) -> str:
+    return f"{count:,} row{'' if count == 1 else 's'}"
 
 
-def _fits(text: pd.Series, pattern: str) -> np.ndarray:
-    return text.str.fullmatch(pattern).to_numpy(bool, na_value=False)
+@dataclass(eq=False)
+class Table:
+    """A frame's columns by name, and `notes` on what was decided about them."""
+
+    frame: pd.DataFrame
+    notes: list[str]
+    decimal: str | None = None
+    categorical: Collection[str] = ()  # these hold labels as written, even "NA" and numbers
+    earlier_marks: Collection[str] = ()  # for new rows, the decimal marks of their table
+
+    def __post_init__(self) -> None:
+        require_choice("decimal mark", self.decimal, None, *_MARKS)
+        exact = set(map(self.find, self.categorical))
+        self.columns = {name: Column(self, name, name in exact) for name in self.frame}
+        proved = set(self.earlier_marks).union(*(column.marks for column in self.columns.values()))
+        self.marks = {self.decimal} if self.decimal else proved
+
+    def find(self, name: object) -> str:
+        """This name, or the only one that differs from it in letter case or spaces alone."""
+        alike = (column for column in self.frame if fold(column) == fold(name))
+        if len(matches := [str(name)] if str(name) in self.frame else list(alike)) != 1:
+            raise unknown("column", str(name), self.frame)
+        return matches[0]
+
+    def __getitem__(self, name: object) -> "Column":
+        return self.columns[self.find(name)]
+
+    def without(self, rows: Any, reason: str, detail: str = "") -> Self:
+        if not rows.any():
+            return self
+        reason += f" ({detail or 'row ' + some(self.frame.index[rows])})"
+        if rows.all():
+            raise InputError(f"the table has only rows {reason}")
+        self.notes.append(f"dropped {count_rows(rows.sum())} {reason}")
+        return replace(self, frame=self.frame[~rows])
 
 
-class Cells:
-    """Reads the columns of a frame, whether they hold numbers already or text.
+class Column:
+    """`readings` (2, N) are the numbers under a decimal point and comma; `marks`, those needed."""
 
-    Args:
-        frame: from `table_files.read`.
-        decimal: "." or ",", or None to tell from the cells.
-        exact: the columns that hold labels just as they are written, even "NA" and numbers.
-    """
-
-    def __init__(
-        self, frame: pd.DataFrame, decimal: str | None = None, exact: Collection[str] = ()
-    ) -> None:
-        self.frame, self.decimal, self.exact = frame, decimal, exact
-        self.text, self.numbers = cache(self._find_text), cache(self._find_numbers)
-        self._plain, self._numerals = cache(self._find_plain), cache(self._find_numerals)
-
-    def without(self, rows: np.ndarray) -> "Cells":
-        return Cells(self.frame[~rows], self.decimal, self.exact) if rows.any() else self
-
-    def _find_text(self, name: str) -> pd.Series:
-        """The cells without surrounding spaces, and NA where they are missing."""
-        text = self.frame[name].astype(TEXT).str.strip()
-        if types.is_float_dtype(self.frame[name]):  # a gap turns a column of codes into floats
-            text = text.str.replace(r"\.0$", "", regex=True)
-        return text.mask(text.str.lower().isin([""] if name in self.exact else _MISSING))
-
-    def _find_plain(self, name: str) -> np.ndarray | None:
-        """The column's numbers, if there is no doubt about any cell. That is usual, and needs no patterns."""
-        column = self.frame[name]
-        if name in self.exact:
-            return None
-        if types.is_float_dtype(column) or types.is_integer_dtype(column):
-            return column.to_numpy(float, na_value=np.nan)
-        if self.decimal == "," or self.frame.attrs.get("separator") != ",":
-            return None
-        try:
-            return pa.array(column).cast(pa.float64()).to_numpy(zero_copy_only=False)
-        except pa.ArrowInvalid:
-            return None
-
-    def _find_numerals(self, name: str) -> tuple[pd.Series, dict[str, np.ndarray]]:
-        """The bare cells, and for each decimal mark, those that it makes numbers of."""
-        text = self.text(name)
-        plain = (
-            _fits(text, r"-?\d+(\.\d+)?([eE][-+]?\d+)?").sum() == text.count()
-        )  # usual, and much quicker
-        text = text if plain else _bare(text)
-        return text, {mark: _fits(text, _pattern(mark)) for mark in ".,"}
-
-    def present(self, name: str) -> np.ndarray:
-        plain = self._plain(name)
-        return self.text(name).notna().to_numpy() if plain is None else ~np.isnan(plain)
-
-    def dashes(self, name: str) -> np.ndarray:
-        """The cells that are gaps if the column holds numbers, and labels otherwise."""
-        if self._plain(name) is not None:
-            return np.zeros(len(self.frame), bool)
-        return self.text(name).str.lower().isin(_MISSING_NUMBER).to_numpy()
-
-    def holds_dates(self, name: str) -> bool:
-        return (
-            self.frame[name].dtype.kind in "mM"
-            or _fits(self.text(name).dropna(), _DATE).mean() > 0.5
-        )
-
-    def holds_numbers(self, name: str) -> bool:
-        """Whether more than half of the cells that are present are numbers."""
-        if name in self.exact or self._plain(name) is not None:
-            return name not in self.exact
-        text, fits = self._numerals(name)
-        return 2 * (fits["."] | fits[","]).sum() > text.count()
-
-    def _find_numbers(self, name: str) -> np.ndarray:
-        """Floats, and NaN where a cell is missing."""
-        plain = self._plain(name)
-        values = self._parse(name) if plain is None else plain
-        self._refuse(name, np.isinf(values), "is infinite; correct or empty the cell")
-        return values
-
-    def labels(self, name: str) -> pd.Series:
-        """Text, and NA where a cell is missing. Unless the column is exact, each label takes its commonest spelling."""
-        text = self.text(name)
-        if name in self.exact:
-            return text
-        spellings: dict[str, str] = {}
-        commonest_first = (
-            text.value_counts().sort_index().sort_values(ascending=False, kind="stable").index
-        )
-        usual = {
-            label: spellings.setdefault(fold(label), " ".join(label.split()))
-            for label in commonest_first
-        }
-        return text.map(usual).astype(TEXT)
-
-    def _parse(self, name: str) -> np.ndarray:
-        text, fits = self._numerals(name)
-        present = text.notna().to_numpy()
-        mark = self.decimal or ("," if fits[","].sum() > fits["."].sum() else ".")
-        other = "," if mark == "." else "."
-        self._refuse(
-            name,
-            present & ~fits[mark] & ~fits[other],
-            "is not a finite number; correct or empty the cell, or name the column as categorical (--categorical)",
-        )
-        self._refuse(
-            name, present & ~fits[mark], f"does not have the column's decimal mark, {mark!r}"
-        )
-        if self.decimal is None and (fits["."] == fits[","]).all():
-            # Such as 1.234 or 1,234. The table's other numbers decide, but beside commas a point is always decimal.
-            marked = _fits(text, ".*[.,].*")
-            pointed = not _fits(text, ".*,.*").any() and self.frame.attrs.get("separator") != ";"
-            if (
-                marked.any()
-                and len(self._marks) == 1
-                and not (pointed and self.frame.attrs.get("separator") == ",")
-            ):
-                (mark,) = self._marks
-            elif not pointed:
-                self._refuse(
-                    name,
-                    marked,
-                    "may be a fraction or thousands; give the decimal mark (--decimal)",
-                )
-        plain = text.str.replace(
-            f"[{',' if mark == '.' else '.'}{_GAPS}%]|^[+]", "", regex=True
-        ).str.replace(",", ".")
-        values = plain.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
-        return np.where(_fits(text, ".*%"), values / 100, values)
+    def __init__(self, table: Table, name: str, exact: bool) -> None:
+        self.table = table
+        self.name = name
+        self.exact = exact
+        self.cells = table.frame[name]
+        if typed := self.cells.dtype.kind in "fiu" and not exact:
+            self.readings = np.tile(self.cells.to_numpy(float, na_value=np.nan), (2, 1))
+            self.blank = gaps = np.isnan(self.readings[0])
+        else:
+            self.readings = _readings(self.text)
+            self.blank = self.text.isna().to_numpy()
+            gaps = self.blank | self.text.str.lower().isin(_MISSING_NUMBER).to_numpy()
+        if self.cells.dtype == object:  # a workbook's numbers have no mark, even beside text
+            self.readings = np.where(self.cells.map(is_float), self.readings[0], self.readings)
+        fits = ~np.isnan(self.readings)
+        self.holds_numbers = typed or (not exact and 2 * fits.any(0).sum() > (~gaps).sum())
+        self.missing = gaps if self.holds_numbers else self.blank
+        self.marks = set(np.compress((fits > fits[::-1]).any(1) & self.holds_numbers, _MARKS))
 
     @cached_property
-    def _marks(self) -> set[str]:
-        """The decimal marks that some number in the table can only be read with."""
-        marks = set()
-        for name in self.frame.columns:
-            if not types.is_numeric_dtype(self.frame[name]) and self.holds_numbers(name):
-                point, comma = self._numerals(name)[1].values()
-                marks |= {
-                    mark
-                    for mark, only in ((".", point & ~comma), (",", comma & ~point))
-                    if only.any()
-                }
-        return marks
+    def text(self) -> pd.Series:
+        """The cells without surrounding spaces, and NA where they are blank."""
+        text = self.cells.astype(TEXT).str.strip()
+        if self.cells.dtype.kind == "f":  # a gap turns a column of codes into floats
+            text = text.str.removesuffix(".0")
+        return text.mask(text.str.lower().isin([""] if self.exact else _MISSING))
 
-    def _refuse(self, name: str, wrong: np.ndarray, cause: str) -> None:
-        if wrong.any():
-            place = int(wrong.argmax())
-            cell = str(self.frame[name].iloc[place])[:40]
-            more = f" ({wrong.sum()} such cells)" if wrong.sum() > 1 else ""
-            raise InputError(
-                f"row {self.frame.index[place]}, column {name!r}{more}: {cell!r} {cause}"
+    def numbers(self) -> np.ndarray:
+        """Floats, and NaN where a cell is missing."""
+        words = ~self.missing & np.isnan(self.readings).all(0)
+        self.refuse(words, "is not a finite number; correct or empty it, or use --categorical")
+        mark = self.table.decimal or self._decimal_mark()
+        values = self.readings[_MARKS.index(mark)]
+        self.refuse(~self.missing & np.isnan(values), f"lacks the column's decimal mark, {mark!r}")
+        self.refuse(abs(values) > 1e150, "is infinite or too large; correct or empty it")
+        return values
+
+    def _decimal_mark(self) -> str:
+        """By the column's own cells, or for 1.234 and 1,234 by the table's other numbers."""
+        doubtful = self.readings.max(0) > self.readings.min(0)
+        if self.marks or not doubtful.any():
+            return _MARKS[np.isnan(self.readings).sum(1).argmin()]
+        separator = self.table.frame.attrs.get("separator")
+        commas = self.text.str.contains(",").any() or "," in self.table.earlier_marks
+        if not commas and (separator == "," or (separator != ";" and self.table.marks != {","})):
+            return "."
+        if len(self.table.marks) != 1:
+            self.refuse(doubtful, "may be a fraction or thousands; give the mark (--decimal)")
+        return min(self.table.marks)
+
+    def labels(self) -> pd.Series:
+        """Text, and NA where it is blank. Unless exact, a label takes its commonest spelling."""
+        if self.exact:
+            return self.text
+        counts = self.text.value_counts().sort_index().sort_values(ascending=False, kind="stable")
+        commonest = {fold(label): " ".join(label.split()) for label in reversed(counts.index)}
+        labels = self.text.map({text: commonest[fold(text)] for text in counts.index}).astype(TEXT)
+        if (changed := (labels != self.text).fillna(False)).any():
+            self.table.notes.append(
+                f"respelt the label in {count_rows(changed.sum())} of {self.name!r}, such as "
+                f"{self.text[changed].iloc[0]!r} as {labels[changed].iloc[0]!r}; "
+                "name the column as categorical (--categorical) to keep them apart"
             )
+        return labels
+
+    def refuse(self, wrong: Any, cause: str) -> None:
+        if wrong.any():
+            row, cell = next(self.cells[wrong].items())
+            raise InputError(f"row {row}, column {self.name!r}: {str(cell)[:40]!r} {cause}")
+
+
+def _readings(text: pd.Series) -> np.ndarray:
+    try:  # usual, and much quicker than patterns
+        point = text.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
+    except ValueError:
+        for written, meant in (_SPELLINGS | _NEGATIVES).items():
+            text = text.str.replace(written, meant, regex=True)
+        point = _parse(text, ".", ",")
+    return np.array([point, _parse(text, ",", ".")])
+
+
+def _parse(text: pd.Series, decimal: str, thousands: str) -> np.ndarray:
+    groups = thousands + " \u00a0\u202f'’"  # these group digits in any locale
+    whole = rf"([1-9]\d{{0,2}}([{groups}]\d{{3}})+|\d+)"
+    number = rf"[-+]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][-+]?\d+)?%?"
+    text = text.where(text.str.fullmatch(number, na=False))
+    digits = text.str.replace(f"[{groups}%+]", "", regex=True).str.replace(",", ".")
+    values = digits.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
+    return np.where(text.str.endswith("%", na=False), values / 100, values)
