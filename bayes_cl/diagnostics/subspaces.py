@@ -14,9 +14,9 @@ from bayes_cl.continual import Learner
 from bayes_cl.diagnostics.display import style
 from bayes_cl.errors import InputError
 from bayes_cl.export.snapshots import as_snapshots
+from bayes_cl.models.base import NetworkModel
 from bayes_cl.models.networks.curvature import Sensitivity
 from bayes_cl.models.networks.layers import Layer
-from bayes_cl.models.networks.module import ModuleModel
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.schemes.owm.state import LayerState
 from bayes_cl.task import Task, as_task
@@ -63,11 +63,9 @@ def subspaces(
     bases = {}
     before: Learner | None = None
     for index, learner in as_snapshots(history).items():
-        model = learner.model
+        model = learner.model.network
         posterior = learner.carried
-        if not (
-            isinstance(model, ModuleModel) and isinstance(posterior, Gaussian) and posterior.state
-        ):
+        if not (model and isinstance(posterior, Gaussian) and posterior.state):
             raise InputError("subspaces needs a learner whose scheme is OWM")
         drifts = _drifts(model, before, posterior, tasks) if before and tasks is not None else {}
         for layer in model.anatomy([learner.template(head) for head in learner.heads]).layers:
@@ -89,7 +87,7 @@ def subspaces(
 
 
 def _drifts(
-    model: ModuleModel, before: Learner, now: Gaussian, tasks: Sequence[Any]
+    model: NetworkModel, before: Learner, now: Gaussian, tasks: Sequence[Any]
 ) -> dict[Layer, float]:
     old = before.carried
     assert isinstance(old, Gaussian)
