@@ -1,12 +1,32 @@
-"""Seeds that leave the user's random number generators as they were."""
+"""Seeds that leave the user's random number generators as they were, in one thread at a time."""
 
+import functools
 import hashlib
 import random
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 import torch
+
+# The generators, Pyro's handlers and a module's swapped-in weights belong to the whole process.
+_TURN = threading.RLock()
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+def exclusive(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Let no other thread into the library's global state while the function runs."""
+
+    @functools.wraps(function)
+    def in_turn(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        with _TURN:
+            return function(*args, **kwargs)
+
+    return in_turn
 
 
 def derive_seed(*keys: object) -> int:
@@ -17,17 +37,18 @@ def derive_seed(*keys: object) -> int:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators, which Pyro and users' code draw from, and then restore them."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(devices):
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed)
-            if devices:
-                torch.cuda.manual_seed_all(seed)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    with _TURN:
+        python_state = random.getstate()
+        numpy_state = np.random.get_state()
+        devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+        try:
+            with torch.random.fork_rng(devices):
+                random.seed(seed)
+                np.random.seed(seed % 2**32)
+                torch.default_generator.manual_seed(seed)
+                if devices:
+                    torch.cuda.manual_seed_all(seed)
+                yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

@@ -1,8 +1,10 @@
-"""A task: rows of inputs and targets, and the head that they train."""
+"""A task: named rows, their constants and weights, and the head that they train."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,43 +14,133 @@ from torch import Tensor
 from bayes_cl.errors import InputError
 
 Head = int | str | None
+Rows = dict[str, Tensor]  # {name: (N, …)}
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What the names of a task stand for.
+
+    Attributes:
+        outcomes: the rows that the model explains. The others are its inputs.
+        blank: the rows that were not given, and hold placeholders, as outcomes do in a prediction.
+        counts: the model's arguments that take the number of rows.
+        columns: for rows that came as a data frame, the names of its columns.
+    """
+
+    outcomes: tuple[str, ...] = ("y",)
+    blank: tuple[str, ...] = ()
+    counts: tuple[str, ...] = ()
+    columns: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+
+class Constants(dict[str, Any]):
+    """Values that never change, with a `key` that is hashable, and equal for equal values."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        super().__init__(values)
+        self.key = tuple((name, self._key(values[name])) for name in sorted(values))
+
+    @staticmethod
+    def _key(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.dtype, value.shape, value.numpy(force=True).tobytes()
+        plain = value is None or isinstance(value, int | float | str | tuple | list)
+        return repr(value) if plain else id(value)
 
 
 class Task:
-    """Inputs `x` (N, …) and targets `y` (N, …).
+    """Named arrays with one entry for each row. `Task(x, y, head)` has the two names x and y.
 
-    Code that reads a task through `len` and `batches` alone also works on one that is streamed from disk.
+    Code that uses only `len`, `batches` and `peek` also works on a task that is streamed from disk.
+
+    Attributes:
+        rows: {name: (N, …)}.
+        constants: the model's other arguments, which all the rows share.
+        weights: (N,), how many times each row's log-likelihood counts, or None for once.
     """
 
-    def __init__(self, x: Tensor, y: Tensor, head: Head = None) -> None:
-        self._x, self._y, self.head = x, y, head
+    def __init__(
+        self,
+        x: Tensor | None = None,
+        y: Tensor | None = None,
+        head: Head = None,
+        *,
+        rows: Rows | None = None,
+        roles: Roles | None = None,
+        constants: Mapping[str, Any] | None = None,
+        weights: Tensor | None = None,
+    ) -> None:
+        pair = {name: values for name, values in (("x", x), ("y", y)) if values is not None}
+        self.rows = pair | (rows or {})
+        self.head = head
+        self.roles = roles or Roles()
+        self.constants = (
+            constants if isinstance(constants, Constants) else Constants(constants or {})
+        )
+        self.weights = weights
+
+    @property
+    def inputs(self) -> Rows:
+        return {name: rows for name, rows in self.rows.items() if name not in self.roles.outcomes}
+
+    @property
+    def outcomes(self) -> Rows:
+        return {name: self.rows[name] for name in self.roles.outcomes}
 
     @property
     def x(self) -> Tensor:
-        return self._x
+        """The one input, or else all of them side by side: (N, ·)."""
+        return self._side_by_side(self.inputs)
 
     @property
     def y(self) -> Tensor:
-        return self._y
+        """The one outcome, or else all of them side by side: (N, ·)."""
+        return self._side_by_side(self.outcomes)
+
+    @property
+    def is_pair(self) -> bool:
+        """Whether this is no more than inputs x and targets y."""
+        named = self.constants or self.roles.counts
+        return self.rows.keys() == {"x", "y"} and self.roles.outcomes == ("y",) and not named
 
     def __len__(self) -> int:
-        return self.y.shape[0]
+        return next(iter(self.rows.values())).shape[0]
 
-    def __getitem__(self, rows: slice | Tensor) -> Task:
-        if isinstance(rows, Tensor) and rows.dtype == torch.long:
-            rows = rows.to(
-                self.x.device
-            )  # index_select copies whole rows, twice as fast as x[rows]
-            return Task(self.x.index_select(0, rows), self.y.index_select(0, rows), self.head)
-        return Task(self.x[rows], self.y[rows], self.head)
+    def __getitem__(self, chosen: slice | Tensor) -> Task:
+        def take(values: Tensor) -> Tensor:
+            if isinstance(chosen, Tensor) and chosen.dtype == torch.long:
+                return values.index_select(0, chosen.to(values.device))  # twice as fast as [ ]
+            return values[chosen]
+
+        rows = {name: take(values) for name, values in self.rows.items()}
+        return self.replace(rows=rows, weights=None if self.weights is None else take(self.weights))
 
     def __repr__(self) -> str:
         return f"Task({len(self)} rows, head={self.head!r})"
 
+    def replace(self, **changes: Any) -> Task:
+        """This task with other `rows`, `head`, `roles`, `constants` or `weights`."""
+        return Task(**(self.fields() | changes))
+
+    def fields(self) -> dict[str, Any]:
+        return {
+            "rows": self.rows,
+            "head": self.head,
+            "roles": self.roles,
+            "constants": self.constants,
+            "weights": self.weights,
+        }
+
+    def copy(self) -> Task:
+        """In memory of its own, so that the caller may reuse its arrays."""
+        return self.replace(rows={name: values.clone() for name, values in self.rows.items()})
+
     def batches(self, size: int, shuffle: bool = False) -> Iterator[Task]:
-        """One pass over the rows. The last batch may be short."""
+        """One pass over the rows. In order, the last batch may be short; shuffled, none is."""
         if shuffle and size < len(self):
-            return (self[rows] for rows in torch.randperm(len(self)).to(self.x.device).split(size))
+            order = torch.randperm(len(self)).to(next(iter(self.rows.values())).device)
+            return (self[chosen] for chosen in order.split(even_sizes(len(self), size)))
         return (self[start : start + size] for start in range(0, len(self), size))
 
     def peek(self, rows: int = 8) -> Task:
@@ -60,15 +152,31 @@ class Task:
         return convert(self)
 
     def template(self) -> Task:
-        """Two made-up rows with this task's shapes and dtypes: enough to run a model on, and no one's data."""
+        """Two made-up rows with this task's shapes, dtypes and constants, and no one's data."""
         first = self.peek(1)
-        x, y = (part.new_zeros(2, *part.shape[1:]) for part in (first.x, first.y))
-        if x.is_floating_point():
-            x = torch.linspace(0.1, 0.9, x.numel()).to(x).view_as(x)
-        return Task(x, y + 1 if y.is_floating_point() else y, self.head)
+        rows = {}
+        for name, values in first.rows.items():
+            zeros = values.new_zeros(2, *values.shape[1:])
+            if zeros.is_floating_point() and name not in first.roles.outcomes:
+                rows[name] = torch.linspace(0.1, 0.9, zeros.numel()).to(zeros).view_as(zeros)
+            else:  # 0 is always an index, and 1 is in most supports
+                rows[name] = zeros if zeros.dtype == torch.long else torch.ones_like(zeros)
+        return first.replace(rows=rows, weights=None)
+
+    def _side_by_side(self, rows: Rows) -> Tensor:
+        if len(rows) == 1:
+            return next(iter(rows.values()))
+        none = next(iter(self.rows.values())).new_zeros(len(self), 0)
+        return torch.cat([none, *(values.reshape(len(self), -1) for values in rows.values())], 1)
 
 
 Step = list[tuple[Task, float]]  # a batch of each task, and its weight N/n
+
+
+def even_sizes(total: int, most: int) -> list[int]:
+    """The fewest parts of at most `most`, which differ by no more than one."""
+    parts = math.ceil(total / most)
+    return [total // parts + (index < total % parts) for index in range(parts)]
 
 
 def count_rows(tasks: Sequence[Task]) -> int:
@@ -76,23 +184,26 @@ def count_rows(tasks: Sequence[Task]) -> int:
 
 
 def merge_by_head(tasks: Sequence[Task]) -> list[Task]:
-    """One task for each head that has rows, in order of first appearance."""
-    groups: dict[Head, list[Task]] = {}
+    """One task for each head that has rows, or several if its constants differ. First come first."""
+    groups: dict[tuple, list[Task]] = {}
     for task in tasks:
         if len(task):
-            groups.setdefault(task.head, []).append(task)
-    return [
-        group[0]
-        if len(group) == 1
-        else Task(
-            torch.cat([task.x for task in group]), torch.cat([task.y for task in group]), head
-        )
-        for head, group in groups.items()
-    ]
+            groups.setdefault((task.head, task.constants.key), []).append(task)
+    return [group[0] if len(group) == 1 else _concatenate(group) for group in groups.values()]
+
+
+def _concatenate(tasks: Sequence[Task]) -> Task:
+    tasks = [task[:] for task in tasks]
+    rows = {name: torch.cat([task.rows[name] for task in tasks]) for name in tasks[0].rows}
+    like = next((task.weights for task in tasks if task.weights is not None), None)
+    if like is None:
+        return tasks[-1].replace(rows=rows)
+    weights = [like.new_ones(len(task)) if task.weights is None else task.weights for task in tasks]
+    return tasks[-1].replace(rows=rows, weights=torch.cat(weights))
 
 
 def minibatches(tasks: Sequence[Task], size: int) -> Iterator[Step]:
-    """Endless shuffled steps. Each has a batch of every task, with the weight N/n that keeps sums unbiased."""
+    """Endless shuffled steps: a batch of each task, with the weight N/n that keeps sums unbiased."""
     total = count_rows(tasks)
 
     def endless(task: Task) -> Iterator[tuple[Task, float]]:
@@ -104,36 +215,57 @@ def minibatches(tasks: Sequence[Task], size: int) -> Iterator[Step]:
     return (list(step) for step in zip(*map(endless, tasks), strict=True))
 
 
-def as_rows(values: Any, name: str) -> Tensor:
-    """A tensor of finite rows from a tensor, an array, a data frame or nested lists."""
-    if not isinstance(values, Tensor):
-        try:
-            array = np.asarray(values)
-            values = torch.from_numpy(
-                np.array(array, float if array.dtype == object else None, order="C")
-            )
-        except (TypeError, ValueError) as error:
-            raise InputError(f"{name} must be a rectangular array of numbers: {error}") from None
+def as_tensor(values: Any, name: str) -> Tensor:
+    """From a tensor, an array, a data frame or nested lists. Masked and empty cells become NaN."""
+    if isinstance(values, Tensor):
+        return values.detach()
+    try:
+        if np.ma.is_masked(values):
+            values = values.astype(float).filled(np.nan)
+        array = np.asarray(values)
+        if array.dtype == object and hasattr(values, "to_numpy"):
+            array = values.to_numpy(float, na_value=np.nan)
+        return torch.from_numpy(
+            np.array(array, float if array.dtype == object else None, order="C")
+        )
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be a rectangular array of numbers: {error}") from None
+
+
+def as_rows(values: Any, name: str, finite: bool = True) -> Tensor:
+    """A tensor with one or more rows."""
+    values = as_tensor(values, name)
     if values.dim() == 0:
         raise InputError(f"{name} must have one row for each example, but it is a single number")
     if len(values) == 0:
         raise InputError(f"{name} is empty: a task needs at least one row")
-    require_finite(values, name)
-    return values.detach()
+    if finite:
+        require_finite(values, name)
+    return values
 
 
-def require_finite(values: Tensor, name: str) -> None:
-    if not values.sum().isfinite() and not values.isfinite().all():
-        place = (~values.isfinite()).nonzero()[0].tolist()
+def require_finite(values: Tensor, name: str, missing: bool = False) -> None:
+    """With `missing`, NaN is let through."""
+    if values.sum().isfinite():
+        return
+    wrong = values.isinf() if missing else ~values.isfinite()
+    if wrong.any():
+        place = wrong.nonzero()[0].tolist()
         kind = "NaN" if values[tuple(place)].isnan() else "an infinite value"
         raise InputError(f"{name} has {kind} in row {place[0]}")
 
 
+def require_equal_lengths(rows: Rows) -> None:
+    if len({len(values) for values in rows.values()}) > 1:
+        *others, last = rows
+        lengths = ", ".join(f"{len(values)} rows of {name}" for name, values in rows.items())
+        raise InputError(f"{', '.join(others)} and {last} differ in length: {lengths}")
+
+
 def as_task(x: Any, y: Any, head: Any = None) -> Task:
-    x, y = as_rows(x, "x"), as_rows(y, "y")
-    if len(x) != len(y):
-        raise InputError(f"x and y differ in length: {len(x)} rows of x and {len(y)} of y")
-    return Task(x, y, as_head(head))
+    task = Task(as_rows(x, "x"), as_rows(y, "y"), as_head(head))
+    require_equal_lengths(task.rows)
+    return task
 
 
 def as_head(head: Any) -> Head:

@@ -55,6 +55,7 @@ def audit(
     test_fraction: options.TestFraction = None,
     decimal: options.Decimal = None,
     encoding: options.Encoding = None,
+    constant: options.Constants = None,
 ) -> None:
     """Say how far each scheme's posterior is from the truth, and why.
 
@@ -66,7 +67,7 @@ def audit(
     from bayes_cl.experiments.inputs.arms import name_arms
 
     name_arms(schemes or USUAL_SCHEMES, coreset, None)  # refuses a bad spec before any data load
-    problem = _problem(data, model, seed, **options.data_settings(ctx))
+    problem = _problem(data, model, seed, constant, **options.data_settings(ctx))
     notes = [problem.description, *problem.tasks.notes]
     print(*notes, sep="\n", file=sys.stderr)
     judged_by = predictions_only or problem.predictions_only
@@ -99,12 +100,20 @@ def _cell(value: Any) -> str:
     return value if isinstance(value, str) else f"{value:.2f}".replace("nan", "–")
 
 
-def _problem(data: str, model: str | None, seed: int, **settings: Any) -> "Problem":
+def _problem(
+    data: str, model: str | None, seed: int, constant: list[str] | None, **settings: Any
+) -> "Problem":
     from bayes_cl.data.named import NAMES
     from bayes_cl.experiments import problems
     from bayes_cl.experiments.inputs.own_models import build_model
 
     name = data.lower().replace("_", "-")
+    if name not in problems.PROBLEMS or constant:
+        every_row = {"test_fraction": settings["test_fraction"] or 0.0}
+        if stream := options.named_stream(data, model, constant, **settings | every_row):
+            return problems.Problem(
+                build_model(model, stream, seed), stream, f"The model is {model}."
+            )
     if name in problems.PROBLEMS:
         if given := [key for key, value in settings.items() if value is not None]:
             raise InputError(

@@ -45,6 +45,7 @@ def compare(
     workers: options.Workers = None,
     threads: options.Threads = 1,
     scheduler: options.Scheduler = None,
+    constant: options.Constants = None,
 ) -> None:
     """Compare schemes on one stream of tasks.
 
@@ -57,7 +58,9 @@ def compare(
 
     source = options.model_source(model, hidden, prior_scale)
     require_runs(len(name_arms(schemes or USUAL_SCHEMES, coreset, None)), range(seeds), orders)
-    stream = options.load_stream(data, scenario=scenario, **options.data_settings(ctx))
+    settings = options.data_settings(ctx) | {"scenario": scenario}
+    stream = options.named_stream(data, model, constant, **settings)
+    stream = stream or options.load_stream(data, **settings)
     for note in stream.notes:
         print(note, file=sys.stderr)
     if model and hasattr(stream, "columns"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -80,6 +81,10 @@ Model = Annotated[
     str | None,
     Option(metavar="FILE.py:NAME", help="Your Pyro or NumPyro program, module, or factory of one."),
 ]
+Constants = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=VALUE...", help="Arguments of your program that are not columns."),
+]
 Hidden = Annotated[
     list[int] | None,
     Option(min=0, metavar="WIDTH...", help="The network's hidden layers; 0 for a linear model."),
@@ -127,6 +132,24 @@ def load_stream(data: str, **settings: Any) -> Stream:
         if isinstance(settings.get(key), str):
             settings[key] = [name.strip() for name in settings[key].split(",")]
     return open_stream(data, **settings)
+
+
+def named_stream(
+    data: str, model: str | None, constant: list[str] | None, **settings: Any
+) -> Stream | None:
+    """DATA as a stream, if --model is a program that takes a table's columns by name."""
+    from bayes_cl.experiments.inputs.sources import open_for_program
+
+    constants = {}
+    for item in constant or ():
+        name, equals, text = item.partition("=")
+        if not equals:
+            raise InputError(f"--constant takes NAME=VALUE, not {item!r}")
+        try:
+            constants[name] = ast.literal_eval(text)
+        except (ValueError, SyntaxError):
+            constants[name] = text
+    return open_for_program(data, model, constants, **settings)
 
 
 def model_source(

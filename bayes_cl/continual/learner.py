@@ -6,21 +6,20 @@ import copy
 import dataclasses
 import os
 import time
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from bayes_cl.arguments import Arguments
 from bayes_cl.continual import checkpoints
 from bayes_cl.continual.coresets import Coreset
 from bayes_cl.continual.state import State
+from bayes_cl.continual.step import advance
 from bayes_cl.continual.streamed import StreamedTask
 from bayes_cl.engines.svi.pairs import ModulePair, ProgramPair, pair_for
 from bayes_cl.errors import (
-    DivergenceError,
-    InferenceWarning,
     InputError,
     require_choice,
     require_count,
@@ -28,41 +27,20 @@ from bayes_cl.errors import (
 )
 from bayes_cl.export import to_arviz
 from bayes_cl.models import Model
-from bayes_cl.models.prediction import Prediction, predict
+from bayes_cl.models.prediction import Prediction, predict_sites
+from bayes_cl.models.tasks import prepare_like, widened
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
-from bayes_cl.randomness import derive_seed, seeded
+from bayes_cl.randomness import derive_seed, exclusive, seeded
 from bayes_cl.schemes import Info, Scheme
 from bayes_cl.schemes.owm.phi import read_phi
 from bayes_cl.schemes.shared.gaussians import discounted
-from bayes_cl.task import Head, Task, as_head, as_rows, as_task, count_rows, merge_by_head
-
-
-def advance(
-    model: Model, scheme: Scheme, prior: Posterior, tasks: Sequence[Task], seed: int
-) -> tuple[Posterior, Info]:
-    """One update of a whole posterior. Blocks that the tasks do not touch, such as other heads, pass through."""
-    untouched = Gaussian()
-    if isinstance(prior, Gaussian):
-        prior, untouched = model.extend(prior, tasks).split(model.layout(tasks))
-    with seeded(seed):
-        posterior, info = scheme.update(model, prior, tasks, seed)
-    values = [*posterior.mean.values()]
-    if isinstance(posterior, Gaussian):
-        values += [block.precision.diagonal().log() for block in posterior.blocks]
-        posterior = untouched | dataclasses.replace(posterior, new=frozenset())
-    if not all(value.isfinite().all() for value in values):
-        raise DivergenceError(
-            "the fit diverged: the posterior is not finite; lower lr or rescale the data"
-        )
-    for message in info.warnings:
-        warnings.warn(message, InferenceWarning, stacklevel=4)
-    return posterior, info
+from bayes_cl.task import Head, Task, as_head, count_rows, merge_by_head
 
 
 class Learner:
     """A model, a scheme and what they have learnt so far.
 
-    An update that fails or is interrupted leaves the learner as it was.
+    An update that fails or is interrupted leaves the learner as it was. Threads take turns.
 
     Args:
         model: from `from_pyro`, `from_numpyro` or `from_module`.
@@ -82,24 +60,25 @@ class Learner:
             )
         if coreset is not None and not isinstance(coreset, Coreset):
             raise InputError(f"coreset must be such as coresets.Random(40), not {coreset!r}")
-        if (
-            coreset is not None
-            and coreset.scheme is not None
-            and type(coreset.scheme) is not type(scheme)
-        ):
+        if coreset is not None and type(coreset.scheme or scheme) is not type(scheme):
             raise InputError(
-                f"the coreset's scheme must be a {type(scheme).__name__} too, to go on from its posterior"
+                f"the coreset's scheme must be a {type(scheme).__name__} too, "
+                "to go on from its posterior"
             )
         if coreset is None and not getattr(scheme, "carries", True):
             raise InputError(
                 f"{type(scheme).__name__} learns from a coreset alone, and none was given"
             )
-        self.model, self.scheme, self.coreset, self.seed = model, scheme, coreset, int(seed)
+        self.model = model
+        self.scheme = scheme
+        self.coreset = coreset
+        self.seed = int(seed)
         self._state = State()
         self._refinements: dict[tuple[int, Head], tuple[Posterior, str]] = {}
 
     def __repr__(self) -> str:
-        return f"Learner({type(self.scheme).__name__}, {len(self.history)} tasks, {self.stored} rows stored)"
+        scheme = type(self.scheme).__name__
+        return f"Learner({scheme}, {len(self.history)} tasks, {self.stored} rows stored)"
 
     @property
     def history(self) -> tuple[Info, ...]:
@@ -139,69 +118,86 @@ class Learner:
         """Two made-up rows with the shapes and dtypes of this head's data."""
         if not self.heads:
             raise InputError("the learner has seen no task yet; call update first")
-        for template in self._state.templates:
-            if template.head == as_head(head):
-                return template
+        if (template := self._earlier(as_head(head))) is not None:
+            return template
         if head is None:
             raise InputError(f"say which head to use with head=; the learner has {self.heads}")
         raise unknown("head", head, self.heads)
 
-    def update(self, x: Any, y: Any = None, head: Head = None) -> Info:
-        """Learn one task, from tensors, arrays or data frames, or from a `Dataset` or `DataLoader` of (x, y)."""
-        began, state, index = time.perf_counter(), self._state, len(self.history)
+    def prediction_method(self, head: Head = None) -> str:
+        """How `predict` uses this head's posterior by default: "sampled", "linearised" or "mean"."""
+        return self._refined(self.template(head).head)[1]
+
+    @exclusive
+    def update(self, x: Any = None, y: Any = None, head: Head = None, **data: Any) -> Info:
+        """Learn one task.
+
+        Give inputs `x` and targets `y`; or the model's own arguments by name, as keywords, one dict
+        or one data frame; or a `Dataset` or `DataLoader` of (x, y) pairs or of dicts.
+        """
+        began = time.perf_counter()
+        index = len(self.history)
         with seeded(derive_seed(self.seed, index, "coreset")):
-            task = self._read(x, y, head).map(self.prepare)
-            template = task.template()
-            memory, released = (
-                self.coreset.absorb(state.memory, task) if self.coreset else ((), [task])
-            )
-        tasks = merge_by_head(released) if getattr(self.scheme, "carries", True) else []
-        if tasks:
-            carried, info = advance(
-                self.model, self.scheme, state.carried, tasks, derive_seed(self.seed, index)
-            )
-        else:
-            carried, info = (
-                state.carried,
-                Info("nothing: only the coreset has changed", state.method),
-            )
+            task = self.read(x, y, head, data)
+            state = self._state.widened(lambda earlier: self.model.widen(earlier, task))
+            memory: tuple[Task, ...] = ()
+            released = [task]
+            if self.coreset is not None:
+                memory, released = self.coreset.absorb(state.memory, task)
+        carried = state.carried
+        info = Info("nothing: only the coreset has changed", state.method)
+        if getattr(self.scheme, "carries", True) and (tasks := merge_by_head(released)):
+            seed = derive_seed(self.seed, index)
+            carried, info = advance(self.model, self.scheme, carried, tasks, seed)
         kept = [rows for rows, _ in carried.data] if isinstance(carried, Particles) else []
-        info = dataclasses.replace(
-            info, stored=count_rows([*memory, *kept]), seconds=time.perf_counter() - began
-        )
-        templates = (*(other for other in state.templates if other.head != task.head), template)
+        stored = count_rows([*memory, *kept])
+        info = dataclasses.replace(info, stored=stored, seconds=time.perf_counter() - began)
+        others = (other for other in state.templates if other.head != task.head)
+        templates = (*others, task.template())
         self._refinements = {}
         self._state = State(carried, memory, templates, (*state.history, info), info.prediction)
         return info
 
+    @exclusive
     def predict(
-        self, x: Any, head: Head = None, *, draws: int | None = None, method: str | None = None
+        self,
+        x: Any = None,
+        head: Head = None,
+        *,
+        draws: int | None = None,
+        method: str | None = None,
+        **data: Any,
     ) -> Prediction:
-        """The predictive distribution of each row of `x`.
+        """The predictive distribution of each row.
 
         Args:
-            x: inputs like those of `update`.
+            x: inputs like those of `update`. Or give them by name, and leave the outcomes out.
             head: which head to use, if the model has them.
-            draws: how many draws of a Gaussian posterior to average. By default 1,000, or fewer for large models.
+            draws: how many draws of a Gaussian posterior to average. By default 1,000, or fewer
+                for large models.
             method: "sampled", "linearised" or "mean". By default the scheme's choice.
         """
         require_count(draws=draws)
         require_choice("method", method, None, "sampled", "linearised", "mean")
-        template, x = self.template(head), as_rows(x, "x")
-        task = self._like(
-            template, Task(x, template.y[:1].expand(len(x), *template.y.shape[1:]), template.head)
-        )
-        posterior, usual = self._refined(template.head)
+        task = self.read(x, None, head, data, "unused")
+        self.model.widen(self.template(task.head), task)  # refuses a site that shrinks
+        posterior, default = self._refined(task.head)
         with seeded(derive_seed(self.seed, "predict")):
-            return predict(self.model, posterior, task, method or usual, draws)
+            return predict_sites(self.model, posterior, task, method or default, draws)
 
+    @exclusive
     def sample(self, count: int, *, seed: int | None = None) -> Sites:
-        """{site: (count, *shape)}: draws of `posterior` in the model's own, constrained space."""
+        """{site: (count, *shape)}: draws of `posterior` in the model's own, constrained space.
+
+        Deterministic sites are among them, unless they have a value for each row.
+        """
         require_count(count=count)
         posterior = self.posterior
+        templates = self._state.templates
         with seeded(derive_seed(self.seed, "sample", seed)), torch.no_grad():
-            draws = self.model.constrain(posterior.sample(count), self._state.templates)
-        return {name: value for name, value in draws.items() if name in posterior.layout}
+            draws = self.model.constrain(posterior.sample(count), templates)
+        unknown_sites = self.model.layout(templates).keys() - posterior.layout.keys()
+        return {name: value for name, value in draws.items() if name not in unknown_sites}
 
     def phi(self, layer: int | str | None = None) -> torch.Tensor:
         """OWM's precision Φ = αI + Σ aaᵀ over a layer's inputs a = [x, 1]: (D, D), in float64.
@@ -228,25 +224,54 @@ class Learner:
         """
         return self._pair().guide
 
+    @exclusive
+    def read(
+        self, x: Any, y: Any, head: Any, data: Mapping[str, Any], outcomes: str = "required"
+    ) -> Task:
+        """The arguments of `update` as a prepared task. `outcomes` is as in `Arguments`."""
+        if isinstance(x, Task):
+            return self.prepare(x)
+        if not isinstance(x, Dataset | DataLoader):
+            given = Arguments.of(x, y, head, data, outcomes)
+            like = (
+                self._earlier(given.head) if outcomes == "required" else self.template(given.head)
+            )
+            return prepare_like(self.model, self.model.read(given, like), like)
+        if y is not None:
+            raise InputError("a Dataset or DataLoader yields its own targets, so leave y out")
+        like = self._earlier(as_head(head))
+
+        def read_batch(x: Any, y: Any) -> Task:
+            nonlocal like
+            batch = prepare_like(
+                self.model, self.model.read(Arguments.of(x, y, head, data), like), like
+            )
+            like = like or batch.template()
+            return batch
+
+        return StreamedTask(x, as_head(head), read_batch)
+
     def prepare(self, task: Task) -> Task:
         """The task checked against the model and the earlier tasks, and in their dtype."""
-        earlier = next((other for other in self._state.templates if other.head == task.head), None)
-        task = self.model.prepare(task if earlier is None else self._like(earlier, task))
-        return as_task(task.x, task.y, task.head)  # a narrower dtype can overflow
+        return prepare_like(self.model, task, self._earlier(task.head))
 
+    @exclusive
     def snapshot(self) -> Learner:
         """A learner that stays as this one is now. It shares the tensors, which never change."""
         return copy.copy(self)
 
+    @exclusive
     def to_arviz(self, *args: Any, **options: Any) -> Any:
-        """This learner as the installed ArviZ's own data type. See `bayes_cl.to_arviz` for the options."""
+        """This learner as the installed ArviZ's own data type; see `bayes_cl.to_arviz`."""
         return to_arviz(self, *args, **options)
 
+    @exclusive
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint, atomically and without pickle."""
         checkpoints.save(path, self.model, self.scheme, self.coreset, self.seed, self._state)
 
     @classmethod
+    @exclusive
     def load(
         cls,
         path: str | os.PathLike[str],
@@ -254,42 +279,11 @@ class Learner:
         scheme: Scheme | None = None,
         coreset: Coreset | None = None,
     ) -> Learner:
-        """Go on from a checkpoint. Code is never stored, so give again a scheme or coreset that holds your own."""
+        """Go on from a checkpoint. It holds no code, so give again a scheme or coreset of your own."""
         scheme, coreset, seed, state = checkpoints.load(path, model, scheme, coreset)
         learner = cls(model, scheme, coreset, seed)
         learner._state = state
         return learner
-
-    @staticmethod
-    def _read(x: Any, y: Any, head: Any) -> Task:
-        if isinstance(x, Dataset | DataLoader):
-            if y is not None:
-                raise InputError("a Dataset or DataLoader yields its own targets, so leave y out")
-            return StreamedTask(x, as_head(head))
-        if y is None:
-            raise InputError("update needs targets y, unless x is a Dataset or DataLoader")
-        return as_task(x, y, head)
-
-    @staticmethod
-    def _like(template: Task, task: Task) -> Task:
-        if task.x.shape[1:] != template.x.shape[1:]:
-            shape, expected = tuple(task.x.shape[1:]), tuple(template.x.shape[1:])
-            raise InputError(
-                f"each row of x has shape {shape}, but in earlier tasks it had shape {expected}"
-            )
-        if task.y[0].numel() != template.y[0].numel():
-            shape, expected = tuple(task.y.shape[1:]), tuple(template.y.shape[1:])
-            raise InputError(
-                f"each row of y has shape {shape}, but in earlier tasks it had shape {expected}"
-            )
-        if not template.x.is_floating_point() and (task.x != task.x.long()).any():
-            raise InputError("x must hold whole numbers, since the model uses it as indices")
-        y = task.y.reshape(len(task), *template.y.shape[1:])
-        return Task(
-            task.x.to(template.x),
-            y.to(template.y) if template.y.is_floating_point() else y,
-            task.head,
-        )
 
     def _pair(self) -> ModulePair | ProgramPair:
         prior = self.carried
@@ -298,6 +292,10 @@ class Learner:
             prior = discounted(self.model, prior, self._state.templates, forgetting)
         return pair_for(self.model, prior, task=len(self.history))
 
+    def _earlier(self, head: Head) -> Task | None:
+        return next((other for other in self._state.templates if other.head == head), None)
+
+    @exclusive
     def _refined(self, head: Head) -> tuple[Posterior, str]:
         state = self._state
         by_head = self.coreset is not None and self.coreset.refine == "head"
@@ -312,9 +310,16 @@ class Learner:
         if key not in self._refinements:
             scheme: Any = self.coreset.scheme or self.scheme
             if dataclasses.is_dataclass(scheme) and getattr(scheme, "forgetting", 1) != 1:
-                scheme = dataclasses.replace(scheme, forgetting=1.0)  # type: ignore[type-var]  # no time has passed
+                # No time has passed since the update.
+                scheme = dataclasses.replace(scheme, forgetting=1.0)  # type: ignore[type-var]
             posterior, info = advance(
                 self.model, scheme, state.carried, tasks, derive_seed(self.seed, "refine", *key)
             )
             self._refinements[key] = posterior, info.prediction
         return self._refinements[key]
+
+
+def caught_up(learner: Learner, task: Task) -> Task:
+    """The task with all the groups that the learner knows, as when tasks come in another order."""
+    known = [learner.template(head) for head in learner.heads] if task.constants else []
+    return widened(learner.model, [*known, task])[-1]

@@ -1,8 +1,11 @@
 """All that a learner knows, as one value, so that an update either happens whole or not at all."""
 
-from dataclasses import dataclass, field
+from __future__ import annotations
 
-from bayes_cl.posteriors import Gaussian, Posterior
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from bayes_cl.posteriors import Gaussian, Particles, Posterior
 from bayes_cl.schemes import Info
 from bayes_cl.task import Task
 
@@ -14,3 +17,14 @@ class State:
     templates: tuple[Task, ...] = ()  # the shapes of each head's data, the latest head last
     history: tuple[Info, ...] = ()
     method: str = "sampled"  # how to predict from the carried posterior
+
+    def widened(self, widen: Callable[[Task], Task]) -> State:
+        """With `widen` applied to all the rows that are held, so that they suit grown sites."""
+        carried = self.carried
+        if isinstance(carried, Particles):
+            carried = replace(
+                carried, data=tuple((widen(task), power) for task, power in carried.data)
+            )
+        templates = tuple(map(widen, self.templates))
+        memory = tuple(widen(task) if len(task) else task for task in self.memory)
+        return replace(self, carried=carried, memory=memory, templates=templates)

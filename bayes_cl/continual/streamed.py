@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torch.utils.data import (
 )
 
 from bayes_cl.errors import InputError
-from bayes_cl.task import Head, Task, as_task, merge_by_head
+from bayes_cl.task import Head, Rows, Task, count_rows, even_sizes, merge_by_head
 
 _LOADER_OPTIONS = (
     "collate_fn",
@@ -30,72 +31,91 @@ _LOADER_OPTIONS = (
 
 
 class StreamedTask(Task):
-    """Items are (x, y) pairs. Only `x`, `y` and indexing load the whole of it."""
+    """Items are (x, y) pairs or dicts. Only `rows`, `x`, `y` and indexing load the whole of it.
 
-    def __init__(self, source: Dataset | DataLoader, head: Head) -> None:
+    Args:
+        read: makes a task of a batch's `x` and `y`, or of its dict and None.
+    """
+
+    def __init__(
+        self, source: Dataset | DataLoader, head: Head, read: Callable[[Any, Any], Task]
+    ) -> None:
         if isinstance(source, DataLoader) and _resamples(source.sampler):
             raise InputError(
-                "the DataLoader's sampler picks other rows on each pass, but each must count exactly once"
+                "the DataLoader's sampler picks other rows on each pass, "
+                "but each must count exactly once"
             )
-        self.source, self.head = source, head
-        self.convert: Callable[[Task], Task] = lambda batch: batch
-        self.rows: int | None = None
+        self.source = source
+        self.head = head
+        self.read = read
+        self.weights = None
+        self._survey()
 
     @property
-    def x(self) -> Tensor:
-        return self._whole().x
-
-    @property
-    def y(self) -> Tensor:
-        return self._whole().y
+    def rows(self) -> Rows:  # type: ignore[override]
+        return self._whole().rows
 
     def __len__(self) -> int:
-        if self.rows is None:
-            self.rows = sum(len(batch) for batch in self.batches(1024))
-        return self.rows
+        return self._count
 
-    def __getitem__(self, rows: slice | Tensor) -> Task:
-        return self._whole()[rows]
+    def __getitem__(self, chosen: slice | Tensor) -> Task:
+        return self._whole()[chosen]
 
     def map(self, convert: Callable[[Task], Task]) -> Task:
-        """Converts as it reads, after one pass now, so that bad rows are found before any training."""
         task = copy.copy(self)
-        task.convert, task.rows = lambda batch: convert(self.convert(batch)), None
-        if len(task) == 0:
-            raise InputError("the data set is empty: a task needs at least one row")
-        if next(task.batches(1), None) is None:
-            raise InputError("the data set can be read only once, but a task is read several times")
+        task.read = lambda x, y: convert(self.read(x, y))
+        task._survey()
         return task
 
     def batches(self, size: int, shuffle: bool = False) -> Iterator[Task]:
+        sizes = chain(even_sizes(len(self), size) if shuffle else [], repeat(size))
+        wanted = next(sizes)
         waiting: list[Task] = []
+        for batch in self._read_batches(size, shuffle):
+            waiting.append(batch)
+            while count_rows(waiting) >= wanted:
+                rows = _merged(waiting)
+                yield rows[:wanted]
+                waiting = [rows[wanted:]]
+                wanted = next(sizes)
+        if count_rows(waiting):
+            yield _merged(waiting)
+
+    def _survey(self) -> None:
+        """One pass now, so that bad rows are found before any training."""
+        self._count = sum(len(batch) for batch in self._read_batches(1024, shuffle=False))
+        if self._count == 0:
+            raise InputError("the data set is empty: a task needs at least one row")
+        first = next(self.batches(1), None)
+        if first is None:
+            raise InputError("the data set can be read only once, but a task is read several times")
+        self.roles = first.roles
+        self.constants = first.constants
+
+    def _read_batches(self, size: int, shuffle: bool) -> Iterator[Task]:
         seen = 0
         for item in self._loader(size, shuffle):
+            if isinstance(item, Mapping):
+                item = (item, None)
             if not isinstance(item, tuple | list) or len(item) != 2:
-                raise InputError("each item of a Dataset or DataLoader must be a pair (x, y)")
+                raise InputError(
+                    "each item of a Dataset or DataLoader must be a pair (x, y), or a dict"
+                )
             try:
-                waiting.append(self.convert(as_task(item[0], item[1], self.head)))
+                batch = self.read(*item)
             except InputError as error:  # it counts rows from the start of the batch
-                raise (
-                    InputError(f"in the batch that starts at row {seen}: {error}")
-                    if seen
-                    else error
-                ) from None
-            seen += len(waiting[-1])
-            if sum(map(len, waiting)) >= size:
-                waiting = list(merge_by_head(waiting)[0].batches(size))
-                while waiting and len(waiting[0]) == size:
-                    yield waiting.pop(0)
-        yield from merge_by_head(waiting)
+                place = f"in the batch that starts at row {seen}: " if seen else ""
+                raise InputError(f"{place}{error}") from None
+            seen += len(batch)
+            yield batch
 
     def _loader(self, size: int, shuffle: bool) -> DataLoader:
-        """Draws from the global generator exactly as `Task.batches` does, so that the two give the same fit."""
-        source, options = self.source, {}
+        """Draws from the global generator as `Task.batches` does, so that both give one fit."""
+        source = self.source
+        options = {}
         if isinstance(source, DataLoader):
-            if (
-                type(source.sampler) not in (SequentialSampler, RandomSampler)
-                or source.batch_size is None
-            ):
+            plain = type(source.sampler) in (SequentialSampler, RandomSampler)
+            if not plain or source.batch_size is None:
                 return source  # its own sampler decides which rows the task has
             options = {name: getattr(source, name) for name in _LOADER_OPTIONS}
             source = source.dataset
@@ -107,12 +127,19 @@ class StreamedTask(Task):
         return DataLoader(source, size, sampler=order, generator=generator, **options)
 
     def _whole(self) -> Task:
-        return merge_by_head(list(self.batches(4096)))[0]
+        return _merged(list(self.batches(4096)))
+
+
+def _merged(batches: list[Task]) -> Task:
+    merged, *others = merge_by_head(batches)
+    if others:
+        raise InputError("the batches of one data set must have the same constants")
+    return merged
 
 
 def _resamples(sampler: Any) -> bool:
     if isinstance(sampler, RandomSampler):
         return sampler.replacement or len(sampler) != len(sampler.data_source)
-    return isinstance(sampler, WeightedRandomSampler) and (
-        sampler.replacement or len(sampler) != len(sampler.weights)
-    )
+    if isinstance(sampler, WeightedRandomSampler):
+        return sampler.replacement or len(sampler) != len(sampler.weights)
+    return False

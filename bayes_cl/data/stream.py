@@ -12,7 +12,7 @@ from torch import Tensor
 from bayes_cl.errors import InputError
 from bayes_cl.memory import require_memory
 from bayes_cl.randomness import derive_seed
-from bayes_cl.task import Head
+from bayes_cl.task import Head, Task, as_task
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +78,15 @@ class StreamTask:
     @property
     def test_y(self) -> Tensor:
         return self.test.y
+
+    @property
+    def data(self) -> Task:
+        """The training rows, as `Learner.update` takes them."""
+        return as_task(self.x, self.y, self.head)
+
+    @property
+    def test_data(self) -> Task:
+        return as_task(self.test_x, self.test_y, self.head)
 
 
 @dataclass(frozen=True, eq=False)

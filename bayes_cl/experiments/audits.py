@@ -6,12 +6,14 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from bayes_cl.arguments import is_frame
 from bayes_cl.continual import Learner
 from bayes_cl.continual.checkpoints import fingerprint
+from bayes_cl.data.stream import StreamTask
 from bayes_cl.diagnostics.auditing import Audit, Auditor
 from bayes_cl.diagnostics.auditing.result import EXACT
 from bayes_cl.errors import InferenceWarning, InputError, require_count
@@ -23,6 +25,7 @@ from bayes_cl.files import write_atomically
 from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL
+from bayes_cl.models.tasks import read_batches, widened
 from bayes_cl.task import Task, as_task, count_rows
 
 FORMAT = 1
@@ -54,7 +57,7 @@ def audit(
         model: from `from_numpyro`, `from_pyro` or `from_module`, with at most 1,000 values.
         schemes: a list of schemes or of specs such as "vcl:covariance=full", or a dict that names
             them.
-        tasks: a stream, or a list of (x, y) or (x, y, head).
+        tasks: a stream, or a list of (x, y), of (x, y, head), or of dicts or data frames.
         coreset: a coreset or its spec, for each scheme.
         predictions_only: ignore the parameters, as symmetric weights require. By default, only for
             a non-linear module; set it for a network that is written as a program.
@@ -104,11 +107,11 @@ class AuditPlan:
         if not pairs:
             raise InputError("there is no task to audit")
         self.held_out = all(test is not None for _, test in pairs)
-        self.tasks = [model.prepare(task) for task, _ in pairs]
-        self.probes = (
-            [model.prepare(test) for _, test in pairs if test] if self.held_out else self.tasks
-        )
-        size = model.layout(self.tasks).size
+        tests = [test for _, test in pairs] if self.held_out else []
+        read = read_batches(model, [*(task for task, _ in pairs), *tests])
+        self.tasks = read[: len(pairs)]
+        self.probes = read[len(pairs) :] or self.tasks
+        size = model.layout(widened(model, self.tasks)).size
         rows = count_rows(self.tasks)
         if size > SMALL or size * rows > _MOST_WORK:
             raise InputError(
@@ -136,6 +139,7 @@ class AuditPlan:
                 repr(task).encode()
                 + task.x.numpy(force=True).tobytes()
                 + task.y.numpy(force=True).tobytes()
+                + (repr(task.constants.key).encode() if task.constants else b"")
             )
         model = fingerprint.take(self.model, [task.template() for task in self.tasks])
         model["log_densities"] = [f"{value:.3g}" for row in model["log_densities"] for value in row]
@@ -188,17 +192,20 @@ class AuditPlan:
         folder.mkdir(parents=True, exist_ok=True)
 
 
-def _read(index: int, task: Any) -> tuple[Task, Task | None]:
+def _read(index: int, task: Any) -> tuple[Any, Task | None]:
     """Its training rows, and its test rows if it has any."""
     if isinstance(task, tuple | list) and len(task) in (2, 3):
         return as_task(*task), None
+    if isinstance(task, Task | Mapping) or is_frame(task):
+        return task, None
+    if isinstance(task, StreamTask):
+        return task.data, task.test_data if len(task.test) else None
     if not (hasattr(task, "x") and hasattr(task, "y")):
         raise InputError(
-            f"task {index} must be (x, y) or (x, y, head), or have x and y, "
+            f"task {index} must be (x, y), (x, y, head), a dict or a data frame, or have x and y, "
             f"not {type(task).__name__}"
         )
     head = getattr(task, "head", None)
-    tested = len(getattr(task, "test_y", ())) > 0
-    return as_task(task.x, task.y, head), as_task(
-        task.test_x, task.test_y, head
-    ) if tested else None
+    if len(getattr(task, "test_y", ())) == 0:
+        return as_task(task.x, task.y, head), None
+    return as_task(task.x, task.y, head), as_task(task.test_x, task.test_y, head)

@@ -18,8 +18,9 @@ from bayes_cl.data import Stream
 from bayes_cl.errors import LIMITS, InferenceWarning, InputError, require_choice, require_count
 from bayes_cl.experiments import report
 from bayes_cl.experiments.inputs.arms import ArmLike, name_arms
+from bayes_cl.experiments.inputs.named_data import named_stream
 from bayes_cl.experiments.inputs.networks import require_device
-from bayes_cl.experiments.inputs.own_models import build_model
+from bayes_cl.experiments.inputs.own_models import as_program, build_model
 from bayes_cl.experiments.inputs.sources import open_stream
 from bayes_cl.experiments.results import Results
 from bayes_cl.experiments.runs import pools
@@ -37,7 +38,7 @@ Orders = int | Sequence[Sequence[int]]
 
 
 def compare(
-    data: Stream | str = "split-digits",
+    data: Stream | str | Sequence[Any] = "split-digits",
     schemes: Schemes = USUAL_SCHEMES,
     *,
     model: Any = None,
@@ -59,7 +60,8 @@ def compare(
     A run that fails is recorded, and the others finish.
 
     Args:
-        data: a stream from `bayes_cl.data`, or the name of a standard one.
+        data: a stream from `bayes_cl.data`, or the name of a standard one. For a program, also a
+            list of dicts or data frames of named data, of which a quarter of each is held out.
         schemes: schemes, specs such as "laplace:covariance=kronecker", or `Arm`s; or a dict that
             names them.
         model: a `Network` (the default), a model, a module, a Pyro or NumPyro program, a factory,
@@ -97,7 +99,7 @@ class Comparison:
 
     def __init__(
         self,
-        data: Stream | str,
+        data: Stream | str | Sequence[Any],
         schemes: Schemes,
         model: Any = None,
         coreset: Any = None,
@@ -113,6 +115,8 @@ class Comparison:
         self.seeds = list_seeds(seeds)
         require_runs(len(self.arms), self.seeds, orders)
         stream = open_stream(data) if isinstance(data, str) else data
+        if isinstance(stream, list) and stream and (program := as_program(model, device)):
+            stream = named_stream(program, stream)
         if not isinstance(stream, Stream) or not len(stream):
             raise InputError(
                 "data must be a stream of one task or more, such as bayes_cl.data.table(…) returns"

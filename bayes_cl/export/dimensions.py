@@ -60,6 +60,8 @@ def select(
     names = {
         site: [f"{site}_dim_{axis}" for axis in range(len(shape))] for site, shape in shapes.items()
     }
+    if not templates[0].is_pair:
+        _name_plates(names, shapes, model.plates(templates), model.layout(templates))
     layer_dims = _network_dims(model.network, templates) if model.network else {}
     for site, leading in layer_dims.items():
         if site in names:
@@ -97,6 +99,28 @@ def select(
     return Selection(
         chosen, indices, {dim: labels[dim][indices[dim]] for own in chosen.values() for dim in own}
     )
+
+
+def _name_plates(
+    names: dict[str, list[str]], shapes: Layout, plates: dict[str, dict[int, str]], sampled: Layout
+) -> None:
+    """Axes along plates take their names. So does a deterministic site's, if its size tells which."""
+    axes = [(site, axis, plate) for site in shapes for axis, plate in plates.get(site, {}).items()]
+    axes = [(site, axis, plate) for site, axis, plate in axes if 0 <= axis < len(shapes[site])]
+    sizes: dict[str, set[int]] = {}
+    for site, axis, plate in axes:
+        sizes.setdefault(plate, set()).add(shapes[site][axis])
+    usable = [
+        plate for plate in sizes if len(sizes[plate]) == 1 and plate not in (*RESERVED, *shapes)
+    ]
+    for site in (site for site in shapes if site not in sampled and not plates.get(site)):
+        for axis, size in enumerate(shapes[site]):
+            fitting = [plate for plate in usable if sizes[plate] == {size}]
+            if len(fitting) == shapes[site].count(size) == 1:
+                axes.append((site, axis, fitting[0]))
+    for site, axis, plate in axes:
+        if plate in usable:
+            names[site][axis] = plate
 
 
 def _network_dims(model: NetworkModel, templates: Sequence[Task]) -> dict[str, list[str]]:

@@ -44,13 +44,14 @@ def chunks(
 
 def simulate(
     model: Model, theta: Sites, tasks: Sequence[Task], method: str, centre: Sites
-) -> Tensor:
-    """(S, N, …): a new observation for each draw and row, by the method of `Learner.predict`."""
+) -> Sites:
+    """{site: (S, N, …)}: new observations for each draw, by the method of `Learner.predict`."""
     if method == "mean":
-        theta = theta | {name: value.expand_as(theta[name]) for name, value in centre.items()}
+        count = count_draws(theta)
+        theta = theta | {name: value.expand(count, *value.shape) for name, value in centre.items()}
     network = model.network
     if method != "linearised" or network is None:
-        return _over_rows(model, model.simulate, theta, tasks)
+        return replicate(model, theta, tasks, draw=True)
 
     def linearised(theta: Sites, batch: Task) -> Tensor:
         if not all(name in centre for name in network.weights(batch.head)):
@@ -69,7 +70,14 @@ def simulate(
             .reshape(-1, *batch.y.shape)
         )
 
-    return _over_rows(model, linearised, theta, tasks)
+    return {"y": _over_rows(model, linearised, theta, tasks)}
+
+
+def replicate(model: Model, theta: Sites, tasks: Sequence[Task], draw: bool) -> Sites:
+    """{site: (S, N, …)}: the observed and deterministic sites, with outcomes drawn or as given."""
+    rows = model.chunk_size(count_draws(theta))
+    parts = [model.replicate(theta, batch, draw) for task in tasks for batch in task.batches(rows)]
+    return {site: torch.cat([part[site] for part in parts], 1) for site in parts[0]}
 
 
 def log_likelihood(model: Model, theta: Sites, tasks: Sequence[Task]) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -14,12 +14,14 @@ from torch import Tensor
 
 from bayes_cl.errors import InferenceWarning, InputError, require_count, require_positive
 from bayes_cl.export import arviz_seam, dimensions
-from bayes_cl.export.draws import chunks, log_likelihood, log_ratio, simulate
+from bayes_cl.export.draws import chunks, log_likelihood, log_ratio, replicate, simulate
+from bayes_cl.export.rows import RowNames, constant_data, observed_data, read_rows
 from bayes_cl.export.snapshots import LearnerLike, as_snapshots
 from bayes_cl.models import Model
+from bayes_cl.models.tasks import widened
 from bayes_cl.posteriors import Gaussian, Layout, Particles, Posterior
 from bayes_cl.randomness import derive_seed, seeded
-from bayes_cl.task import Head, Task, as_rows, as_task, count_rows
+from bayes_cl.task import Head, Task, count_rows
 
 _NOT_CHAINS = (
     "These draws are not a Markov chain, so R-hat and ESS say nothing about the approximation. "
@@ -43,6 +45,7 @@ def to_arviz(
     dims: Mapping[str, Sequence[str]] | None = None,
     coords: Mapping[str, Any] | None = None,
     max_gib: float = 2.0,
+    **data: Any,
 ) -> Any:
     """An `InferenceData` under ArviZ 0.23, or a `DataTree` under 1.x.
 
@@ -50,8 +53,8 @@ def to_arviz(
 
     Args:
         learner: a learner, or a list of `learner.snapshot()`s, which adds the dimension `task`.
-        x: inputs, for the predictive groups. Or a list of tasks that each have `x`, `y` and `head`,
-            such as a stream.
+        x: inputs, for the predictive groups; or named data, as `update` takes them, here or as
+            keywords. Or a list of tasks, such as a stream or a list of dicts.
         y: their targets, for `observed_data`.
         head: their head, if the model has heads.
         draws: how many, of the posterior and of the prior.
@@ -71,7 +74,10 @@ def to_arviz(
     last = snapshots[max(snapshots)]
     model = last.model
     templates = [last.template(own) for own in last.heads]
-    tasks, labelled = _read(last, x, y, head)
+    everything = widened(model, [*templates, *read_rows(last, x, y, head, data)])
+    templates = everything[: len(templates)]
+    tasks = everything[len(templates) :]
+    labelled = bool(tasks) and not any(task.roles.blank for task in tasks)
     if (log_likelihood or pareto_k) and not labelled:
         raise InputError("log_likelihood and pareto_k need rows: give x and y, or a list of tasks")
     if pareto_k and history and len(tasks) != len(last.history):
@@ -88,19 +94,28 @@ def to_arviz(
     if pareto_k and not all(isinstance(posterior, Gaussian) for posterior in posteriors.values()):
         raise InputError("pareto_k needs the density of a Gaussian posterior; particles have none")
 
-    example = model.constrain(
-        next(chunks(model, posteriors[max(snapshots)], templates, 1, 0))[1], templates
-    )
-    shapes = Layout({site: example[site].shape[1:] for site in model.layout(templates)})
+    if pareto_k and any(model.growing(one.layout, templates).growth for one in posteriors.values()):
+        raise InputError(
+            "pareto_k needs a posterior over all the groups; export one with its own rows"
+        )
+
+    draw = next(chunks(model, posteriors[max(snapshots)], templates, 1, 0))[1]
+    example = model.constrain(draw, templates)
+    sampled = model.layout(templates)
+    derived = [site for site in example if site not in sampled and site not in draw]
+    shapes = Layout({site: example[site].shape[1:] for site in (*sampled, *derived)})
     selection = dimensions.select(
         model, templates, shapes, sites, units or {}, dims or {}, coords or {}
     )
-    plan = _Plan(model, templates, selection, tasks, draws, len(snapshots))
+    names = RowNames.of(model, (tasks or templates)[0], [*shapes, *selection.indices])
+    if sites is not None:
+        names = replace(names, derived={})
+    plan = _Plan(model, templates, selection, tasks, names, draws, len(snapshots))
     plan.require_size(next(iter(example.values())).element_size(), log_likelihood, max_gib)
 
     arrays = _Arrays(draws, len(snapshots))
     for slot, (task, one) in enumerate(snapshots.items()):
-        method = one.predict(one.template(one.heads[-1]).x, one.heads[-1], draws=2).method
+        method = one.prediction_method(one.heads[-1])
         seed = derive_seed(one.seed, "arviz", task)
         plan.fill(arrays, slot, posteriors[task], method, seed, log_likelihood)
         if pareto_k:
@@ -108,16 +123,20 @@ def to_arviz(
                 arrays, slot, posteriors[task], tasks[: task + 1] if history else tasks, seed
             )
         arrays.describe(posteriors[task], one.history[-1].approximation, method)
-    prior = _Arrays(draws, 1)
-    plan.fill(prior, 0, Gaussian(), "sampled", derive_seed(last.seed, "arviz", "prior"), False)
 
     groups = plan.datasets(arrays, list(snapshots) if history else None)
-    groups |= {
-        name.replace("posterior", "prior"): group
-        for name, group in plan.datasets(prior, None).items()
-    }
+    if not model.improper_sites(templates):
+        prior = _Arrays(draws, 1)
+        plan.fill(prior, 0, Gaussian(), "sampled", derive_seed(last.seed, "arviz", "prior"), False)
+        for name, group in plan.datasets(prior, None).items():
+            groups[name.replace("posterior", "prior")] = group
+    if tasks:
+        groups["constant_data"] = _dataset(*constant_data(tasks, names))
+    if labelled:
+        with seeded(0):
+            groups["observed_data"] = _dataset(observed_data(model, draw, tasks, names), {})
     groups["posterior"].attrs |= {"scheme": type(last.scheme).__name__, "note": _NOT_CHAINS}
-    return arviz_seam.assemble(groups | _data_groups(tasks, labelled))
+    return arviz_seam.assemble(groups)
 
 
 class _Arrays:
@@ -155,11 +174,13 @@ class _Plan:
     templates: list[Task]
     selection: dimensions.Selection
     tasks: list[Task]
+    names: RowNames
     draws: int
     snapshots: int
 
     def require_size(self, item: int, pointwise: bool, max_gib: float) -> None:
         targets = sum(task.y.numel() * max(item, task.y.element_size()) for task in self.tasks)
+        targets += len(self.names.derived) * count_rows(self.tasks) * item
         parts = {
             "parameters": (self.snapshots + 1) * self.selection.layout.size * item,
             "predictions": (self.snapshots + 1) * targets,
@@ -192,14 +213,19 @@ class _Plan:
                 ).items():
                     arrays.put("posterior", site, part, slot, values)
                 if tasks:
-                    simulated = simulate(model, theta, tasks, method, posterior.mean).to(
-                        tasks[0].y.dtype
-                    )
-                    arrays.put("posterior_predictive", "y", part, slot, simulated)
+                    for site, values in simulate(
+                        model, theta, tasks, method, posterior.mean
+                    ).items():
+                        if name := self.names.observed.get(site):
+                            values = values.to(tasks[0].y.dtype) if name == "y" else values
+                            arrays.put("posterior_predictive", name, part, slot, values)
+                if tasks and self.names.derived:
+                    given = replicate(model, theta, tasks, draw=False)
+                    for site, name in self.names.derived.items():
+                        arrays.put("posterior", name, part, slot, given[site])
                 if pointwise:
-                    arrays.put(
-                        "log_likelihood", "y", part, slot, log_likelihood(model, theta, tasks)
-                    )
+                    terms = log_likelihood(model, theta, tasks)
+                    arrays.put("log_likelihood", self.names.likelihood, part, slot, terms)
 
     def add_pareto_k(
         self, arrays: _Arrays, slot: int, posterior: Any, seen: list[Task], seed: int
@@ -236,63 +262,9 @@ class _Plan:
         return groups
 
     def _dims(self, group: str, name: str, count: int) -> list[str]:
-        return self.selection.dims[name] if group == "posterior" else _row_dims(name, count)
-
-
-def _read(learner: LearnerLike, x: Any, y: Any, head: Head) -> tuple[list[Task], bool]:
-    """The rows as the model takes them, and whether their targets are real."""
-    if x is None:
-        if y is not None:
-            raise InputError("y needs its inputs x")
-        return [], False
-    if (
-        isinstance(x, Sequence)
-        and len(x)
-        and all(hasattr(task, "head") and hasattr(task, "y") for task in x)
-    ):
-        if y is not None or head is not None:
-            raise InputError(
-                "a list of tasks has its own targets and heads, so leave y and head out"
-            )
-        tasks = [as_task(task.x, task.y, learner.template(task.head).head) for task in x]
-    elif y is None:
-        template = learner.template(head)
-        x = as_rows(x, "x")
-        return [
-            learner.prepare(
-                Task(x, template.y[:1].expand(len(x), *template.y.shape[1:]), template.head)
-            )
-        ], False
-    else:
-        tasks = [as_task(x, y, learner.template(head).head)]
-    tasks = [learner.prepare(task) for task in tasks]
-    if len({(task.x.shape[1:], task.y.shape[1:]) for task in tasks}) > 1:
-        raise InputError(
-            "the tasks' rows differ in shape, so they cannot share one "
-            "export; give one head at a time"
-        )
-    return tasks, True
-
-
-def _data_groups(tasks: list[Task], labelled: bool) -> dict[str, Any]:
-    if not tasks:
-        return {}
-    x, y = (
-        torch.cat(parts).cpu().numpy()
-        for parts in ([task.x for task in tasks], [task.y for task in tasks])
-    )
-    origin = np.repeat(np.arange(len(tasks)), [len(task) for task in tasks])
-    constant = {"x": (_row_dims("x", x.ndim), x)} | (
-        {"from_task": (["row"], origin)} if len(tasks) > 1 else {}
-    )
-    observed = (
-        {"observed_data": _dataset({"y": (_row_dims("y", y.ndim), y)}, {})} if labelled else {}
-    )
-    return observed | {"constant_data": _dataset(constant, {})}
-
-
-def _row_dims(name: str, count: int) -> list[str]:
-    return ["row", *(f"{name}_dim_{axis}" for axis in range(count))][:count]
+        if group == "posterior" and name in self.selection.dims:
+            return self.selection.dims[name]
+        return self.names.dims(name, count)
 
 
 def _dataset(variables: Mapping[str, Any], coords: Mapping[str, Any]) -> Any:

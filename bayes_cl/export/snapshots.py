@@ -1,12 +1,11 @@
 """What is read from a learner, and a run's history: the learner after each of several tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, Protocol, TypeVar
 
 from bayes_cl.errors import InputError
 from bayes_cl.models import Model
-from bayes_cl.models.prediction import Prediction
 from bayes_cl.posteriors import Posterior
 from bayes_cl.schemes import Info, Scheme
 from bayes_cl.task import Head, Task
@@ -28,7 +27,8 @@ class LearnerLike(Protocol):
     def posterior_for(self, head: Head = None) -> Posterior: ...
     def template(self, head: Head = None) -> Task: ...
     def prepare(self, task: Task) -> Task: ...
-    def predict(self, x: Any, head: Head = None, *, draws: int | None = None) -> Prediction: ...
+    def prediction_method(self, head: Head = None) -> str: ...
+    def read(self, x: Any, y: Any, head: Any, data: Mapping[str, Any], outcomes: str) -> Task: ...
 
 
 AnyLearner = TypeVar("AnyLearner", bound=LearnerLike)

@@ -9,11 +9,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from bayes_cl.arguments import Arguments, read_pair
 from bayes_cl.errors import InputError
 from bayes_cl.memory import require_memory
 from bayes_cl.models.moments import Moments as Moments
@@ -21,11 +23,24 @@ from bayes_cl.models.networks.anatomy import Anatomy
 from bayes_cl.models.networks.layers import Hook
 from bayes_cl.models.networks.likelihoods import Likelihood
 from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Layout, Sites
-from bayes_cl.task import Head, Task
+from bayes_cl.posteriors.growth import Growth
+from bayes_cl.task import Head, Task, as_task
 
 SMALL = 1000  # the most values for which dense matrices and Newton's method are the default
 
 Selector = str | Sequence[str] | Callable[[str], bool] | None
+
+
+class Observable(NamedTuple):
+    """A site with a value for each row.
+
+    Attributes:
+        observed: False if it is deterministic.
+        column: the rows of data that it observes as they are; None if it observes a transform.
+    """
+
+    observed: bool
+    column: str | None
 
 
 class Model(ABC):
@@ -33,6 +48,7 @@ class Model(ABC):
 
     device = torch.device("cpu")  # where a loaded checkpoint goes
     jax: Any = None  # the same density as a JAX function, if the model offers one: a `JaxDensity`
+    growth = Growth(Layout({}), Layout({}))  # which sites it holds in two parts; see `growing`
 
     @abstractmethod
     def prepare(self, task: Task) -> Task:
@@ -77,6 +93,50 @@ class Model(ABC):
     @abstractmethod
     def describe(self) -> dict[str, Any]:
         """Plain facts about the model, for results and checkpoints."""
+
+    def read(self, given: Arguments, like: Task | None) -> Task:
+        """A user's arguments as a task, whose names have the roles that they have in `like`."""
+        return read_pair(given, like)
+
+    def total_log_likelihood(self, theta: Sites, task: Task) -> Tensor:
+        """(S,): Σₙ wₙ log p(rowₙ | θ), with the task's weights."""
+        terms = self.log_likelihood(theta, task)
+        return terms.sum(-1) if task.weights is None else terms @ task.weights.to(terms)
+
+    def observables(self, task: Task) -> dict[str, Observable]:
+        """The sites that can be predicted."""
+        return {"y": Observable(True, "y")}
+
+    def focus(self, name: str, task: Task) -> Model:
+        """This model with the moments, draws and likelihood of one of its `observables` alone."""
+        return self
+
+    def with_outcome(self, task: Task, values: Any) -> Task:
+        """The rows of a prediction, with the site in focus observed at these values."""
+        y = as_task(task.x, values).y.to(task.y.device)
+        return self.prepare(task.replace(rows=task.rows | {"y": y}))
+
+    def replicate(self, theta: Sites, task: Task, draw: bool = True) -> Sites:
+        """{site: (S, N, …)}: all the `observables` jointly, with outcomes drawn or as observed."""
+        if draw:
+            return {"y": self.simulate(theta, task)}
+        return {"y": task.y.expand(count_draws(theta), *task.y.shape)}
+
+    def widen(self, earlier: Task, task: Task) -> Task:
+        """Earlier rows, as they are once sites have grown as they have in `task`."""
+        return earlier
+
+    def growing(self, known: Layout, tasks: Sequence[Task]) -> Model:
+        """This model, with the entries that these tasks add to `known` sites as sites of their own."""
+        return self
+
+    def improper_sites(self, tasks: Sequence[Task]) -> list[str]:
+        """The sites whose declared priors cannot be sampled."""
+        return []
+
+    def plates(self, tasks: Sequence[Task]) -> dict[str, dict[int, str]]:
+        """For each site, the names of those of its axes that lie along plates."""
+        return {}
 
     def anatomy(self, tasks: Sequence[Task]) -> Anatomy:
         """The layers and other structure that these tasks' rows meet. A program has none."""
@@ -123,7 +183,7 @@ class Model(ABC):
                 'covariance="kronecker" needs the layers of a module; use "diagonal" or "full"'
             )
         matrix = -sum(
-            self.hessian(lambda theta, batch=batch: self.log_likelihood(theta, batch), point)  # type: ignore[misc]
+            self.hessian(partial(self.total_log_likelihood, task=batch), point)
             for task in tasks
             for batch in task.batches(self.chunk_size(64))
         )

@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bayes_cl.errors import InputError
-from bayes_cl.models.base import Model, Moments, count_draws, one_draw
-from bayes_cl.models.networks.curvature import linearise, rows_at_once
-from bayes_cl.models.networks.likelihoods import shaped_like
-from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
-from bayes_cl.task import Task, as_task
+from bayes_cl.errors import InputError, require_count, unknown
+from bayes_cl.memory import require_memory
+from bayes_cl.models.base import Model, Moments
+from bayes_cl.models.mixtures import Linearised, Sampled
+from bayes_cl.posteriors import Posterior
+from bayes_cl.posteriors.particles import systematic_resample
+from bayes_cl.randomness import derive_seed, exclusive, seeded
+from bayes_cl.task import Task
+
+_QUANTILE_DRAWS = 4000
 
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """The predictive distribution of each row.
+    """The predictive distribution of each row. `prediction["site"]` is that of a site by name.
+
+    The name is needed if the model observes several sites, or a transform of its data. A
+    deterministic site with a value for each row is predicted by name too.
 
     Attributes:
         mean: (N, …), shaped like y. For a categorical likelihood, the class probabilities.
@@ -36,132 +43,131 @@ class Prediction:
     probs: Tensor | None
     method: str
     _log_prob: Callable[[Any], Tensor] = field(repr=False)
+    _draws: Callable[[int], Iterator[Tensor]] = field(default=lambda count: iter(()), repr=False)
+    _sites: Mapping[str, Callable[[], Prediction]] = field(default_factory=dict, repr=False)
+
+    def __getitem__(self, site: str) -> Prediction:
+        if site not in self._sites:
+            raise unknown("site", site, self._sites)
+        return self._sites[site]()
+
+    @property
+    def sites(self) -> list[str]:
+        """The names by which a site can be asked for."""
+        return list(self._sites)
 
     @property
     def std(self) -> Tensor:
         """The sd of a new observation: model and noise together."""
         return (self.model_variance + self.noise_variance).sqrt()
 
+    @exclusive
     def log_prob(self, y: Any) -> Tensor:
-        """(N,): the log predictive density of these targets."""
+        """(N,): the log predictive density of these values."""
         return self._log_prob(y)
 
+    def sample(self, count: int, *, seed: int | None = None) -> Tensor:
+        """(count, N, …): new observations. Those of linearised rows are drawn independently."""
+        require_count(count=count)
+        size = count * self.mean.numel() * self.mean.element_size()
+        require_memory(f"{count:,} draws of these rows", size, "take fewer", copies=2)
+        with seeded(derive_seed("draws", seed)), torch.no_grad():
+            return torch.cat(list(self._draws(count)), 1)
 
-class _Sampled:
-    """A mixture over draws of the sites. The particles themselves are the draws."""
-
-    def __init__(
-        self, model: Model, posterior: Posterior, task: Task, method: str, draws: int
-    ) -> None:
-        self.model = model
-        if method == "mean":
-            self.theta = one_draw(posterior.mean)
-        elif isinstance(posterior, Gaussian):
-            posterior = posterior.split(model.layout([task]))[0]
-            half = posterior.sample(math.ceil(draws / 2))  # mirrored, so that their mean is exact
-            self.theta = {
-                name: torch.cat([value, 2 * posterior.loc[name] - value])
-                for name, value in half.items()
-            }
-        else:
-            if posterior.fixed and model.network:  # the fixed layers then run once, not S times
-                self.model = model.network.restricted(
-                    lambda name: name in posterior.values, posterior.fixed
-                )
-            self.theta = posterior.take(torch.arange(len(posterior))) | posterior.values
-        log_weights = torch.zeros(count_draws(self.theta))
-        if isinstance(posterior, Particles) and method != "mean":
-            log_weights = posterior.log_weights
-        self.log_weights = log_weights.double().log_softmax(0)
-        self.rows = self.model.chunk_size(len(self.log_weights))
-
-    def moments(self, batch: Task) -> Moments:
-        return self.model.moments(self.theta, batch)
-
-    def log_likelihood(self, batch: Task) -> Tensor:
-        return self.model.log_likelihood(self.theta, batch)
+    def quantile(self, q: Any) -> Tensor:
+        """(N, …) for one level q, or (len(q), N, …) for several; from 4,000 draws."""
+        levels = torch.as_tensor(q, dtype=torch.float64)
+        if levels.dim() > 1 or not ((levels >= 0) & (levels <= 1)).all():
+            raise InputError(f"q must be a level from 0 to 1, or a list of them, not {q!r}")
+        ranks = ((levels * _QUANTILE_DRAWS).ceil().long() - 1).clamp_min(0)
+        with seeded(derive_seed("draws", None)), torch.no_grad():
+            parts = [draws.sort(0).values[ranks] for draws in self._draws(_QUANTILE_DRAWS)]
+        return torch.cat(parts, levels.dim())
 
 
-class _Linearised:
-    """Outputs are N(f(μ), JΣJᵀ). Under Gaussian noise they are integrated out, and else drawn."""
+class _ByName(Prediction):
+    """A prediction in which no one site stands for the data, so that each is asked for by name."""
 
     def __init__(
-        self, model: Model, posterior: Posterior, task: Task, method: str, draws: int
+        self, method: str, sites: Mapping[str, Callable[[], Prediction]], why: str
     ) -> None:
-        if model.network is None or not isinstance(posterior, Gaussian):
-            raise InputError(
-                'linearised predictions need a module and a Gaussian posterior; use "sampled"'
-            )
-        self.model = network = model.network
-        self.posterior = posterior
-        self.likelihood = network.likelihood
-        self.noise = self.likelihood.gaussian_noise
-        count = 1 if self.noise and not self.likelihood.sites else 2 * math.ceil(draws / 2)
-        quantiles = torch.special.ndtri((torch.arange(count) + 0.5) / count)
-        self.theta: Sites = {}
-        for name in self.likelihood.sites:  # a Latin hypercube over their marginals
-            loc = posterior.loc[name]
-            normals = quantiles[torch.randperm(count)] if self.theta else quantiles
-            self.theta[name] = loc + posterior.variance[name].sqrt() * normals.to(loc)
-        outputs = network.forward(posterior.loc, task.template().x, task.head)
-        half = torch.randn(count // 2, outputs.shape[1]).to(outputs)
-        self.normals = torch.cat([half, -half])  # shared by all rows, so chunking changes nothing
-        self.log_weights = torch.zeros(count, dtype=torch.float64).log_softmax(0)
-        self.rows = min(rows_at_once(network, task, posterior.structure), max(16, 2**18 // count))
+        vars(self).update(method=method, _sites=sites, _why=why)
 
-    def moments(self, batch: Task) -> Moments:
-        mean, covariance = linearise(self.model, self.posterior, batch)
-        if self.noise is None:
-            return self.likelihood.moments(self._draw(mean, covariance), self.theta, batch.y)
-        spread = shaped_like(covariance.diagonal(dim1=-2, dim2=-1), batch.y)
-        return self.likelihood.moments(mean[None], self.theta, batch.y)._replace(spread=spread)
+    def __getattr__(self, name: str) -> Any:
+        if name in ("mean", "model_variance", "noise_variance", "probs", "_log_prob"):
+            raise InputError(self._why)
+        raise AttributeError(name)
 
-    def log_likelihood(self, batch: Task) -> Tensor:
-        mean, covariance = linearise(self.model, self.posterior, batch)
-        if self.noise is None:
-            return self.likelihood.log_prob(self._draw(mean, covariance), self.theta, batch.y)
-        values, vectors = torch.linalg.eigh(covariance)
-        residuals = torch.einsum("nk,nkj->nj", self.likelihood.observed(batch.y) - mean, vectors)
-        variance = values.clamp_min(0)[None] + self.noise.sd(mean, self.theta).square()
-        return -(residuals.square() / variance + (2 * math.pi * variance).log()).sum(-1) / 2
+    def __repr__(self) -> str:
+        return f"Prediction(sites={self.sites})"
 
-    def _draw(self, mean: Tensor, covariance: Tensor) -> Tensor:
-        trace = covariance.diagonal(dim1=-2, dim2=-1).sum(-1).double()[:, None, None]
-        root = torch.linalg.cholesky(
-            covariance + (1e-6 * trace + 1e-30) * torch.eye(mean.shape[1]).to(trace)
+    def quantile(self, q: Any) -> Tensor:
+        raise InputError(self._why)
+
+
+def predict_sites(
+    model: Model, posterior: Posterior, task: Task, method: str, draws: int | None = None
+) -> Prediction:
+    """All of a model's observables. Each is computed when it is first asked for."""
+    state = torch.get_rng_state()
+
+    @cache
+    @exclusive
+    def of(name: str) -> Prediction:
+        with torch.random.fork_rng([]):
+            torch.set_rng_state(state)  # every site meets the same draws
+            return predict(model.focus(name, task), posterior, task, method, draws)
+
+    observables = model.observables(task)
+    sites = {name: partial(of, name) for name in observables}
+    observed = [name for name, site in observables.items() if site.observed]
+    if len(observed) == 1 and observables[observed[0]].column:
+        return replace(of(observed[0]), _sites=sites)
+    if not sites:
+        raise InputError(
+            "the program has no site with a value for each row, so there is nothing to predict; "
+            "factors and sequential plates have none"
         )
-        return mean + torch.einsum("nkj,sj->snk", root.to(mean), self.normals)
+    first = next(iter(observed or sites))
+    if len(observed) == 1:
+        why = f"site {first!r} observes a transform of the data, and is predicted as that"
+    else:
+        why = f"the program observes {', '.join(map(repr, observed)) or 'only factors'}"
+    return _ByName(method, sites, f"{why}; ask for a site by name, as in prediction[{first!r}]")
 
 
 @torch.no_grad()
 def predict(
     model: Model, posterior: Posterior, task: Task, method: str, draws: int | None = None
 ) -> Prediction:
-    """Predict `task.x`, drawing from torch's global generator. `task.y` gives only the shape."""
+    """Of the site in focus, drawing from torch's global generator."""
     if draws is None:
         draws = _quick_draws(model.layout([task]).size, method)
-    kind = _Linearised if method == "linearised" else _Sampled
+    kind = Linearised if method == "linearised" else Sampled
     mixture = kind(model, posterior, task, method, draws)
-    chunks = [
-        _mix(mixture.moments(batch), mixture.log_weights.exp())
-        for batch in task.batches(mixture.rows)
-    ]
+    weights = mixture.log_weights.exp()
+    chunks = [_mix(mixture.moments(batch), weights) for batch in task.batches(mixture.rows)]
     mean, model_variance, noise, *probs = (torch.cat(parts) for parts in zip(*chunks, strict=True))
 
     @torch.no_grad()
     def log_prob(y: Any) -> Tensor:
-        labelled = as_task(task.x, y, task.head)
-        labelled = model.prepare(Task(task.x, labelled.y.to(task.y.device), task.head))
-        if probs and probs[0].dim() == 2:  # no second pass, unless a probability has underflowed
+        labelled = model.with_outcome(task, y)
+        if probs and probs[0].dim() == 2 and labelled.is_pair:
             chosen = probs[0].gather(1, labelled.y.long().reshape(-1, 1))[:, 0]
-            if chosen.min() > 1e-30:
+            if chosen.min() > 1e-30:  # no second pass, unless a probability has underflowed
                 return chosen.log()
-        terms = (mixture.log_likelihood(batch) for batch in labelled.batches(mixture.rows))
-        return torch.cat(
-            [(term + mixture.log_weights.to(term)[:, None]).logsumexp(0) for term in terms]
-        )
+        with seeded(0):  # outcomes that come before the site may be drawn
+            terms = map(mixture.log_likelihood, labelled.batches(mixture.rows))
+            log_weights = mixture.log_weights[:, None]
+            return torch.cat([(term + log_weights.to(term)).logsumexp(0) for term in terms])
 
-    return Prediction(mean, model_variance, noise, probs[0] if probs else None, method, log_prob)
+    def simulate(count: int) -> Iterator[Tensor]:
+        indices = systematic_resample(weights, count)[torch.randperm(count)]
+        rows = min(mixture.rows, model.chunk_size(count))
+        return (mixture.simulate(batch, indices) for batch in task.batches(rows))
+
+    first_probs = probs[0] if probs else None
+    return Prediction(mean, model_variance, noise, first_probs, method, log_prob, simulate)
 
 
 def _quick_draws(size: int, method: str) -> int:

@@ -179,4 +179,4 @@ class Target:
     def _likelihood_terms(self, flat: Tensor) -> Iterator[Tensor]:
         for task, power in zip(self.tasks, self.powers, strict=True):
             for batch in task.batches(self.model.chunk_size(len(flat))) if power else ():
-                yield power * self.model.log_likelihood(self.layout.unflatten(flat), batch).sum(-1)
+                yield power * self.model.total_log_likelihood(self.layout.unflatten(flat), batch)

@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import torch
-
 from bayes_cl.errors import InputError, require_positive
 from bayes_cl.models import Model
 from bayes_cl.posteriors import Posterior
@@ -68,11 +66,6 @@ def reproducible(update: Callable[..., tuple[Any, Info]]) -> Callable[..., tuple
             return update(self, model, prior, tasks, seed)
 
     return seeded_update
-
-
-def kept_copy(task: Task) -> Task:
-    """The task's rows in memory of their own, since the caller may reuse its arrays."""
-    return task[torch.arange(len(task))]
 
 
 def require_forgetting(factor: float) -> None:

@@ -9,7 +9,7 @@ import torch
 from bayes_cl.errors import require_positive
 from bayes_cl.models import Model, Target
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
-from bayes_cl.schemes.base import Info, Scheme, kept_copy, reproducible, require_forgetting
+from bayes_cl.schemes.base import Info, Scheme, reproducible, require_forgetting
 from bayes_cl.schemes.shared.descent import Descent
 from bayes_cl.schemes.shared.gaussians import discounted, sharpened
 from bayes_cl.task import Task, merge_by_head
@@ -52,7 +52,7 @@ class Joint(Descent):
         self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
     ) -> tuple[Particles, Info]:
         past, previous = (prior.data, prior.mean) if isinstance(prior, Particles) else ((), {})
-        everything = merge_by_head([*(task for task, _ in past), *map(kept_copy, tasks)])
+        everything = merge_by_head([*(task for task, _ in past), *(task.copy() for task in tasks)])
         point, warnings = _point_fit(self, model, everything, previous)
         posterior = Particles.point(point, tuple((task, 1.0) for task in everything))
         return posterior, Info(

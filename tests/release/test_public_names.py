@@ -333,10 +333,10 @@ def test_heads_and_likelihoods():
 
 
 def test_a_likelihood_of_ones_own():
+    from bayes_cl.models.likelihoods import Likelihood, shaped_like
     from pyro.distributions import Normal
 
     from bayes_cl.models.base import Moments
-    from bayes_cl.models.likelihoods import Likelihood, shaped_like
 
     class HalfUnitNoise(Likelihood):
         def targets(self, y, outputs):

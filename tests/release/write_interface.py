@@ -10,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 import typer
+from bayes_cl.models.likelihoods import Likelihood, shaped_like
 
 import bayes_cl as bcl
 from bayes_cl.cli import COMMANDS
@@ -18,7 +19,6 @@ from bayes_cl.diagnostics.pruning import Pruning
 from bayes_cl.experiments.reproduction import Reproduction
 from bayes_cl.models import Model, ModuleModel
 from bayes_cl.models.base import Moments
-from bayes_cl.models.likelihoods import Likelihood, shaped_like
 from bayes_cl.models.prediction import Prediction
 
 # Users are handed these, and never construct them.

@@ -15,7 +15,7 @@ from bayes_cl.continual.state import State
 from bayes_cl.errors import InputError
 from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Kronecker, Particles, Storable
 from bayes_cl.schemes import BUILT_IN, Info
-from bayes_cl.task import Task
+from bayes_cl.task import Roles, Task
 
 _CLASSES: dict[str, type] = {
     **BUILT_IN,
@@ -24,6 +24,7 @@ _CLASSES: dict[str, type] = {
     "state": State,
     "info": Info,
     "task": Task,
+    "roles": Roles,
     "gaussian": Gaussian,
     "particles": Particles,
     "block": Block,
@@ -107,7 +108,7 @@ def decode(node: Any, tensors: dict[str, Tensor]) -> Any:
 
 def _fields(value: Any) -> dict[str, Any]:
     if isinstance(value, Task):
-        return {"x": value.x, "y": value.y, "head": value.head}
+        return value.fields()
     if isinstance(value, Block):
         return value._asdict()
     stored = (field for field in dataclasses.fields(value) if field.metadata.get("stored", True))

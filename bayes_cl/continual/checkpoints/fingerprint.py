@@ -8,6 +8,8 @@ import torch
 
 from bayes_cl.errors import InputError
 from bayes_cl.models import Model
+from bayes_cl.posteriors import Gaussian
+from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
 
 
@@ -19,7 +21,8 @@ def take(model: Model, templates: Sequence[Task]) -> dict[str, Any]:
     for template in templates:
         layout = model.layout([template])
         shapes |= {name: list(shape) for name, shape in layout.items()}
-        like = next(iter(model.gaussian_prior([template]).loc.values()), template.y)
+        with seeded(0):
+            like = next(iter(model.initial(Gaussian(), [template]).values()))
         theta = layout.unflatten(
             (0.3 * torch.arange(1, layout.size + 1, dtype=torch.float64).square().sin()).to(like)[
                 None
@@ -43,8 +46,9 @@ def difference(saved: dict[str, Any], model: Model, templates: Sequence[Task]) -
     except (InputError, RuntimeError, IndexError, TypeError) as error:
         return f"this one does not take the same data ({error})"
     for site in saved["shapes"] | found["shapes"]:
-        if saved["shapes"].get(site) != found["shapes"].get(site):
-            return f"site {site!r} was {saved['shapes'].get(site, 'absent')}, and is {found['shapes'].get(site, 'absent')}"
+        was, now = (fingerprint["shapes"].get(site, "absent") for fingerprint in (saved, found))
+        if was != now:
+            return f"site {site!r} was {was}, and is {now}"
     for before, now in zip(saved["log_densities"], found["log_densities"], strict=True):
         for index, pair in enumerate(zip(before, now, strict=True)):
             if not (math.isclose(*pair, rel_tol=1e-3, abs_tol=1e-4) or all(map(math.isnan, pair))):

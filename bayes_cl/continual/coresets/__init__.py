@@ -1,7 +1,7 @@
 """Which rows to keep, for any scheme.
 
-With memory C_t, the carried posterior absorbs (D_t ∪ C_{t-1}) \\ C_t, and predictions refine it on C_t.
-So every row counts exactly once: when it is passed over, or when it is evicted.
+With memory C_t, the carried posterior absorbs (D_t ∪ C_{t-1}) \\ C_t, and predictions refine it on
+C_t. So every row counts exactly once: when it is passed over, or when it is evicted.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ class Coreset:
 
     Attributes:
         size: rows kept from each task.
-        budget: instead, rows kept in all. Tasks share it equally, and older ones give up their last picks.
-        refine: "all" refines on the whole memory; "head" on the rows of the head that is asked to predict.
+        budget: instead, rows kept in all. Tasks share it equally; older ones drop their last picks.
+        refine: "all" refines on the whole memory; "head" on the rows of the head that predicts.
         scheme: other settings of the learner's scheme, to refine with.
     """
 
@@ -46,7 +46,10 @@ class Coreset:
         require_choice("refine", self.refine, "all", "head")
 
     def select(self, x: Tensor, y: Tensor, count: int) -> Any:
-        """The indices of `count` distinct rows, most valuable first."""
+        """The indices of `count` distinct rows, most valuable first.
+
+        Several named inputs come side by side in `x`, and several outcomes in `y`.
+        """
         raise NotImplementedError
 
     def absorb(self, memory: Sequence[Task], task: Task) -> tuple[tuple[Task, ...], list[Task]]:
@@ -58,7 +61,7 @@ class Coreset:
             shares = [
                 self.budget // tasks + (index < self.budget % tasks) for index in range(tasks)
             ]
-        task = Task(task.x, task.y, task.head)
+        task = task[:]  # a streamed task is read once
         chosen = self._checked_selection(task, min(shares[-1], len(task)))
         passed = torch.ones(len(task), dtype=torch.bool).index_fill_(0, chosen, False)
         old = list(zip(memory, shares, strict=False))
@@ -91,10 +94,11 @@ class Random(Coreset):
 
 @dataclass(frozen=True)
 class KCenter(Coreset):
-    """Greedy k-center (Gonzalez, 1985): from a random row on, the input farthest from those chosen."""
+    """Greedy k-center (Gonzalez, 1985): a random row, then the input farthest from those chosen."""
 
     def select(self, x: Tensor, y: Tensor, count: int) -> Tensor:
-        points = x.reshape(len(x), -1).to(torch.promote_types(x.dtype, torch.float32))
+        points = (x if x.numel() else y.nan_to_num()).reshape(len(x), -1)  # there may be no inputs
+        points = points.to(torch.promote_types(points.dtype, torch.float32))
         points = points - points.mean(0)  # or a large offset would swamp the distances below
         norms = points.square().sum(1)
         nearest = torch.full_like(norms, torch.inf)

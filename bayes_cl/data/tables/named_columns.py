@@ -22,6 +22,7 @@ def read_columns(
 ) -> list[pd.DataFrame]:
     """A frame for each task, with those of the `names` that the table has, spelt as in `names`.
 
+    Columns such as `lag1` and `lag2` count as the name `lag`.
     A column of whole numbers with no gap is int64, and any other is float64 with NaN for gaps.
     `task` and `tasks` cut the rows as in `table`, but a task may have a single row. A frame's
     `attrs` hold its task's "name" and the table's "notes", and its index the rows' numbers.
@@ -32,6 +33,9 @@ def read_columns(
     # A program may take both `n` and `N`, and then a column goes to its own spelling alone.
     unclaimed = {fold(name) for name in frame.columns if name not in names}
     found = [name for name in names if name in frame.columns or fold(name) in unclaimed]
+    found += [
+        column for column in frame.columns if _numbered(column, names) and column not in found
+    ]
     if not found:
         raise InputError(
             f"the table has none of the columns {', '.join(names)}; "
@@ -44,6 +48,11 @@ def read_columns(
         parts.append(numbers.iloc[rows])
         parts[-1].attrs = {"name": name, "notes": tuple(table.notes)}
     return parts
+
+
+def _numbered(column: str, names: Sequence[str]) -> bool:
+    stem = column.rstrip("0123456789")
+    return stem != column and (stem in names or stem.removesuffix("_") in names)
 
 
 def _numbers(column: Column) -> pd.Series:

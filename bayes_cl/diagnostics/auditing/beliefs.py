@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from bayes_cl.models import Model, Moments
+from bayes_cl.models.base import one_draw
 from bayes_cl.models.prediction import predict
 from bayes_cl.posteriors import Full, Gaussian, Particles, Posterior
 from bayes_cl.task import Task
@@ -82,6 +83,9 @@ class Evaluator:
             for name, shape in self.shapes.items()
             for index in np.ndindex(shape)
         ]
+        self.sampled = np.array(  # the others are deterministic
+            [name in self.layout for name, shape in self.shapes.items() for _ in np.ndindex(shape)]
+        )
 
     @torch.no_grad()
     def belief(self, posterior: Posterior, method: str = "sampled") -> Belief:
@@ -93,9 +97,10 @@ class Evaluator:
         )
         parts = []
         for probe in self.probes:
-            if method == "sampled":
-                moments = self.model.moments(theta, probe)
-                log_density = self.model.log_likelihood(theta, probe)
+            if method != "linearised":
+                used = theta if method == "sampled" else one_draw(posterior.mean)
+                moments = self.model.moments(used, probe)
+                log_density = self.model.log_likelihood(used, probe)
             else:
                 one = predict(self.model, posterior, probe, method, DRAWS)
                 probs = None if one.probs is None else one.probs[None]
@@ -117,7 +122,7 @@ class Evaluator:
         return self.model.constrain(self.layout.unflatten(flat.to(self.like)), self.seen)
 
     def _draws(self, posterior: Posterior) -> Tensor:
-        if isinstance(posterior, Gaussian) and set(posterior.loc) == set(self.layout):
+        if isinstance(posterior, Gaussian) and posterior.layout == self.layout:
             root = Full(posterior.dense_precision(self.layout)).root
             return (
                 self.layout.flatten(posterior.loc)

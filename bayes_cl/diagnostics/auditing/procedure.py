@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 import random
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,7 +17,8 @@ import torch
 
 from bayes_cl.continual import Learner
 from bayes_cl.continual.coresets import Coreset
-from bayes_cl.continual.learner import advance
+from bayes_cl.continual.learner import caught_up
+from bayes_cl.continual.step import advance
 from bayes_cl.diagnostics.auditing import gaps
 from bayes_cl.diagnostics.auditing.beliefs import DRAWS, Array, Belief, Evaluator
 from bayes_cl.diagnostics.auditing.findings import Traits
@@ -26,6 +29,7 @@ from bayes_cl.errors import InferenceWarning, InputError
 from bayes_cl.export import arviz_seam
 from bayes_cl.models import Model, Target
 from bayes_cl.models.prediction import predict
+from bayes_cl.models.tasks import widened
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.randomness import derive_seed, seeded
 from bayes_cl.schemes import ADF, Info, Scheme
@@ -68,10 +72,10 @@ class Auditor:
             self.probes = [probe[:: math.ceil(len(probe) / share)] for probe in self.probes]
             for index in range(len(self.tasks)):
                 self.progress(f"checking against the truth after task {index}")
-                seen = merge_by_head(self.tasks[: index + 1])
-                heads = {task.head for task in seen}
+                seen = merge_by_head(widened(self.model, self.tasks[: index + 1]))
+                probes = [self.probes[task] for task in self._known(seen)]
                 evaluator = Evaluator(
-                    self.model, seen, [probe for probe in self.probes if probe.head in heads]
+                    self.model, seen, widened(self.model, [*seen, *probes])[len(seen) :]
                 )
                 truth = self._reference(
                     EXACT, index, Target(self.model, Gaussian(), seen), evaluator
@@ -104,11 +108,21 @@ class Auditor:
                 self._remarks[name] = [str(error)]
         if not runs:
             raise errors[0]
-        # Every task in the dtype and shapes of the first.
-        like = next(iter(runs.values()))[-1].prepare
-        self.tasks = list(map(like, self.tasks))
-        self.probes = list(map(like, self.probes))
         return runs
+
+    def _known(self, seen: Sequence[Task]) -> list[int]:
+        """The tasks whose heads and groups are all among those seen."""
+        heads = {task.head for task in seen}
+        layout = self.model.layout(seen)
+        return [
+            index
+            for index, probe in enumerate(self.probes)
+            if probe.head in heads
+            and all(
+                site in layout and all(map(operator.le, shape, layout[site]))
+                for site, shape in self.model.layout([probe]).items()
+            )
+        ]
 
     def _reference(self, name: str, index: int, target: Target, evaluator: Evaluator) -> Reference:
         with seeded(derive_seed(self.seed, "reference", index, name == EXACT)):
@@ -139,13 +153,12 @@ class Auditor:
         if math.isfinite(truth.log_evidence):
             rows.append(Row("log_evidence", "", truth.log_evidence, truth.evidence_floor))
         if self.parameters:  # the best mean-field fit to a Gaussian has its conditional sds
-            ratios = (
-                np.linalg.pinv(gaps.correlation(truth.belief.values), hermitian=True).diagonal()
-                ** -0.5
-            )
+            correlation = gaps.correlation(truth.belief.values[:, evaluator.sampled])
+            ratios = np.linalg.pinv(correlation, hermitian=True).diagonal() ** -0.5
+            names = itertools.compress(evaluator.names, evaluator.sampled)
             rows += [
                 Row("mean_field_sd_ratio", *pair, math.nan)
-                for pair in zip(evaluator.names, ratios, strict=True)
+                for pair in zip(names, ratios, strict=True)
             ]
         self._record(EXACT, index, "model", rows)
 
@@ -174,13 +187,15 @@ class Auditor:
         prior = before.carried if before else Gaussian()
         # Particles have no density.
         if isinstance(posterior, Gaussian) and isinstance(prior, Gaussian):
-            fresh = merge_by_head([*(before.memory if before else ()), self.tasks[index]])
-            step = Target(self.model, prior, fresh)
+            held = [rows for rows in (before.memory if before else ()) if len(rows)]
+            fresh = widened(self.model, [*evaluator.seen, *held, self.tasks[index]])
+            fresh = merge_by_head(fresh[len(evaluator.seen) :])
+            step = Target(self.model.growing(prior.layout, fresh), prior, fresh)
             whole = Target(self.model, Gaussian(), evaluator.seen)
             theta = posterior.sample(DRAWS)
             self._record(name, index, "step", _pareto(posterior, theta, step, _STEP))
             self._record(name, index, "total", _pareto(posterior, theta, whole, _WHOLE))
-            if set(step.layout) == set(evaluator.layout):
+            if step.layout.size == evaluator.layout.size:
                 ideal = self._reference(name, index, step, evaluator) if index else truth
                 self._record(name, index, "step", self._compare(ideal, belief, evaluator))
                 if not ideal.checks.problem:
@@ -273,10 +288,7 @@ class Auditor:
 
         `densities[1:]` give its noise.
         """
-        heads = {probe.head for probe in evaluator.probes}
-        owners = np.concatenate(
-            [[t] * len(probe) for t, probe in enumerate(self.probes) if probe.head in heads]
-        )
+        owners = np.concatenate([[t] * len(self.probes[t]) for t in self._known(evaluator.seen)])
         logs = np.log(np.clip(densities, 1e-300, None))
         scores = [logs[:, owners == task].mean(1) for task in range(index + 1)]
         self._first_scores[name, index] = scores[index]
@@ -304,7 +316,8 @@ class Auditor:
         """Keep what the plots need: some draws and, with a single input, the predicted curve."""
         curve = None
         probe = evaluator.probes[0]
-        if probe.x[0].numel() == 1 and probe.x.is_floating_point() and probe.head is None:
+        single = probe.is_pair and probe.x[0].numel() == 1 and probe.x.is_floating_point()
+        if single and probe.head is None:
             inputs = torch.cat([task.x for task in self.tasks])
             low = float(inputs.min())
             high = float(inputs.max())
@@ -325,7 +338,7 @@ class Auditor:
 def _learn(learner: Learner, tasks: Iterable[Task]) -> list[Learner]:
     snapshots = []
     for task in tasks:
-        learner.update(task.x, task.y, task.head)
+        learner.update(caught_up(learner, task))
         _predictive_posterior(learner)  # refining on a coreset may fail too
         snapshots.append(learner.snapshot())
     return snapshots
@@ -333,11 +346,7 @@ def _learn(learner: Learner, tasks: Iterable[Task]) -> list[Learner]:
 
 def _predictive_posterior(learner: Learner) -> tuple[Posterior, str]:
     """The posterior that predictions use, and how they use it."""
-    if learner.coreset is None:
-        return learner.posterior, learner.history[-1].prediction
-    # The coreset may be refined on by a scheme of its own.
-    template = learner.template(learner.heads[-1])
-    return learner.posterior, learner.predict(template.x, template.head).method
+    return learner.posterior, learner.prediction_method(learner.heads[-1])
 
 
 def _rounding(evaluator: Evaluator) -> float:
@@ -358,10 +367,13 @@ def _evidence(updates: Sequence[Info], truth: Reference, evaluator: Evaluator) -
 @torch.no_grad()
 def _pareto(posterior: Gaussian, theta: Sites, target: Target, label: str) -> list[Row]:
     """The floor is 2.6 asymptotic standard errors of k̂, fitted to the largest 3√S ratios."""
-    if set(posterior.loc) != set(target.layout):
+    if posterior.layout.size != target.layout.size:
         return []
     k = arviz_seam.pareto_k(
-        (target.log_prob(target.layout.flatten(theta)) - posterior.log_prob(theta)).cpu()
+        (
+            target.log_prob(target.layout.flatten(target.model.growth.split(theta)))
+            - posterior.log_prob(theta)
+        ).cpu()
     )
     return [Row("pareto_k", label, k, 2.6 * (1 + max(k, 0)) / math.sqrt(3 * math.sqrt(DRAWS)))]
 

@@ -114,7 +114,10 @@ def reference(
         if not jitter:  # else the posterior is improper, which NUTS will show
             exact = Gaussian.from_flat(target.layout, mode, precision)
             log_evidence = float(target.log_prob(mode[None])) - exact.log_normaliser
-            return Reference(exact, evaluator.belief(exact), parameters, log_evidence=log_evidence)
+            joined = target.model.growth.join_belief(exact)
+            return Reference(
+                joined, evaluator.belief(joined), parameters, log_evidence=log_evidence
+            )
     searches = 0
     if small and parameters:
         searches = 8 if whole else 2
@@ -123,7 +126,8 @@ def reference(
     effort = nuts.Effort(draws or (1000 if compiled else 400), acceptance=0.9 if compiled else 0.8)
     for _ in range(2):
         flat, divergences = nuts.sample(target, launch, effort)
-        posterior = evaluator.particles(evaluator.layout.flatten(target.layout.unflatten(flat)))
+        theta = target.model.growth.join(target.layout.unflatten(flat))
+        posterior = evaluator.particles(evaluator.layout.flatten(theta))
         belief = evaluator.belief(posterior)
         checks = _check(belief, chains, divergences, parameters)
         if not checks.problem or checks.r_hat > _HOPELESS_R_HAT:

@@ -28,9 +28,10 @@ def pair_for(
 ) -> ModulePair | ProgramPair:
     """The model and guide of a task. The guide begins at `start`, or else at `previous`."""
     if not callable(source):
+        kind = source.describe()["kind"]
         raise InputError(
-            "a Pyro model or guide needs a model from from_pyro or from_module, "
-            f"not a {source.describe()['kind']} program"
+            "a Pyro model or guide needs a model from from_pyro or from_module, not "
+            + ("one whose sites grow" if kind == "pyro" else f"a {kind} program")
         )
     if not isinstance(previous, Gaussian):
         raise InputError("a Pyro model needs a Gaussian posterior: particles have no density")
@@ -100,10 +101,10 @@ class ProgramPair:
 
     def batch_model(self, batch: Task, size: int) -> None:
         with Weighted(size / len(batch)), _AsModel(self.previous):
-            self.source(batch.x, batch.y, batch.head)
+            self.source.run(batch)
 
     def batch_guide(self, batch: Task, size: int) -> None:
-        self._guide(self.source, batch.x, batch.y, batch.head)
+        self._guide(self.source.run, batch)
 
     def _guide(self, program: Callable[..., Any], *args: Any, **kwargs: Any) -> Sites:
         with _AsGuide(self.previous, self.start) as guide:

@@ -58,7 +58,10 @@ class Problem:
             _observe(index, log_prob, batch.y, self.plan.samples, weight)
 
     def log_likelihood(self, theta: Sites, batch: Task, y: Tensor) -> Tensor:
-        return self.source.log_likelihood(theta, Task(batch.x, y, batch.head))
+        """(S, 1). Several outcomes stand side by side in `y`, and are read from the batch."""
+        if len(batch.roles.outcomes) == 1:
+            batch = batch.replace(rows=batch.rows | {batch.roles.outcomes[0]: y})
+        return self.source.total_log_likelihood(theta, batch)[:, None]
 
     def loss(
         self, model: Callable[[Step], None], guide: Callable[[Step], None], step: Step

@@ -9,11 +9,11 @@ from typing import ClassVar
 import pyro.distributions as dist
 import torch
 from pyro.distributions import Distribution, constraints
+from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
 from torch.distributions import ReshapeTransform, biject_to, kl_divergence, register_kl
 
 from bayes_cl.errors import InputError
-from bayes_cl.models.programs.pyro.trace import unwrapped
 from bayes_cl.posteriors import Diagonal, Full, Gaussian, Kronecker, Sites
 
 INITIAL_VARIANCE = 2.5e-3  # a new site starts narrow, so that the first gradients are not all noise
@@ -38,7 +38,10 @@ class Prior:
         shape = tuple(biject_to(declared.support).inverse_shape(declared.shape()))
         carried = block.layout[name]
         if shape[len(shape) - len(carried) :] != carried:  # particles may add leading dimensions
-            raise InputError(f"site {name!r} has shape {shape}, but earlier it had {carried}")
+            raise InputError(
+                f"site {name!r} has shape {shape}, but earlier it had {carried}; "
+                "a site grows under Learner.update, but not in a Pyro model and guide"
+            )
         if not self.is_correlated(name):
             return self.constrain(name, dist.Normal(block.loc[name], block.variance[name].sqrt()))
         known = self.unconstrain({site: given[site] for site in block.loc if site in given})
@@ -83,7 +86,9 @@ def centre(declared: Distribution) -> Tensor:
     """An unconstrained value: the mean of a Gaussian prior, and else zero."""
     bijection = biject_to(declared.support)
     shape = bijection.inverse_shape(declared.shape())
-    base = unwrapped(declared)
+    base = declared
+    while isinstance(base, torch.distributions.Independent | ExpandedDistribution):
+        base = base.base_dist
     if isinstance(base, torch.distributions.Normal | torch.distributions.LogNormal):
         return base.loc.detach().expand(shape)
     like = (value for value in vars(base).values() if isinstance(value, Tensor))

@@ -68,15 +68,19 @@ def fit_own_guide(
             f"over more than {_DRAWS // 20} values"
         )
 
-    def model(x: Tensor, y: Tensor) -> None:
-        pair.batch_model(Task(x, y, task.head), len(task))
+    def model(*pair_of_rows: Tensor, **named: Any) -> None:
+        rows = dict(zip(first.rows, pair_of_rows, strict=False)) | named
+        pair.batch_model(first.replace(rows={name: rows[name] for name in first.rows}), len(task))
+
+    def run_declared() -> None:
+        pair_for(source, Gaussian()).batch_model(first, len(first))
 
     def draw() -> Sites:
-        drawn = poutine.trace(guide).get_trace(first.x, first.y)
+        drawn = poutine.trace(_call).get_trace(guide, first)
         if missing := set(layout) - set(drawn.nodes):
             raise InputError(f"the guide does not sample {sorted(missing)}")
-        declared = poutine.trace(poutine.replay(source, drawn))  # supports may depend on the draw
-        nodes = declared.get_trace(first.x, first.y, task.head).nodes
+        declared = poutine.trace(poutine.replay(run_declared, drawn))  # a support may be latent
+        nodes = declared.get_trace().nodes
         sites = Prior(prior, {name: nodes[name]["fn"] for name in layout})
         return sites.unconstrain({name: nodes[name]["value"].detach() for name in layout})
 
@@ -87,7 +91,7 @@ def fit_own_guide(
         draw()  # a guide that lacks a site is refused before any training
         losses = _train(
             pair.batch_model,
-            lambda batch, size: guide(batch.x, batch.y),
+            lambda batch, size: _call(guide, batch),
             Trace_ELBO(plan.samples),
             lambda param: plan.lr,
             task,
@@ -101,6 +105,13 @@ def fit_own_guide(
             f"the guide puts all its mass on one value of {flat}, which cannot be the next prior"
         )
     return Fit(Particles(values, torch.zeros(_DRAWS)).gaussian(full), losses, plan, "own guide")
+
+
+def _call(guide: Callable[..., Any], batch: Task) -> Any:
+    """A user's guide takes the data as the user gave them."""
+    if batch.is_pair:
+        return guide(batch.x, batch.y)
+    return guide(**batch.rows, **batch.constants, **dict.fromkeys(batch.roles.counts, len(batch)))
 
 
 def _one_head(source: Model, prior: Gaussian, tasks: Sequence[Task], who: str) -> Task:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from pyro.nn import PyroModule
 from torch import nn
 
 from bayes_cl.data import Stream
@@ -16,6 +17,8 @@ from bayes_cl.errors import InputError
 from bayes_cl.experiments.inputs import own_code
 from bayes_cl.experiments.inputs.networks import Network, as_model
 from bayes_cl.models import Model
+from bayes_cl.models.programs.call import unhandled
+from bayes_cl.models.programs.program import Program
 from bayes_cl.models.programs.pyro.model import from_pyro
 from bayes_cl.randomness import derive_seed, seeded
 
@@ -26,22 +29,18 @@ def build_model(source: Any, stream: Stream, seed: int = 0, device: str = "cpu")
     """A model for the stream.
 
     Args:
-        source: None or a `Network`; a model; an `nn.Module`; a Pyro or NumPyro program
-            `fn(x, y=None)`; a factory of a module or a model, which is called under the seed with
+        source: None or a `Network`; a model; an `nn.Module`; a Pyro or NumPyro program;
+            a factory of a module or a model, which is called under the seed with
             whichever of `inputs`, `outputs`, `stream` and `device` it names; or `file.py:name` for
             any of these.
     """
-    name = source if isinstance(source, str) else getattr(source, "__name__", type(source).__name__)
-    if isinstance(source, str):
-        source = own_code.load(source)
-    elif source is None:
-        source = Network()
+    name = _name(source)
+    source = as_program(source, device) or (
+        own_code.load(source) if isinstance(source, str) else source
+    )
+    source = Network() if source is None else source
     if callable(source) and not isinstance(source, Model | nn.Module):
         parameters = inspect.signature(source).parameters
-        if not all(
-            key in _FACTORY_ARGUMENTS or _optional(value) for key, value in parameters.items()
-        ):
-            return _program(source, name, device)
         outputs = max(task.outputs for task in stream)
         offered = {
             "inputs": math.prod(stream.input_shape),
@@ -60,8 +59,7 @@ def build_model(source: Any, stream: Stream, seed: int = 0, device: str = "cpu")
         return as_model(copy.deepcopy(source), stream, 1.0, device)
     if not isinstance(source, Model):
         raise InputError(
-            f"{name} must give a module, a model or a program fn(x, y=None), "
-            f"not {type(source).__name__}"
+            f"{name} must give a module, a model or a program, not {type(source).__name__}"
         )
     if source.device.type != device.partition(":")[0] != "cpu":
         raise InputError(
@@ -71,6 +69,10 @@ def build_model(source: Any, stream: Stream, seed: int = 0, device: str = "cpu")
     return source
 
 
+def _name(source: Any) -> str:
+    return source if isinstance(source, str) else getattr(source, "__name__", type(source).__name__)
+
+
 def _optional(parameter: inspect.Parameter) -> bool:
     return parameter.default is not parameter.empty or parameter.kind in (
         parameter.VAR_POSITIONAL,
@@ -78,13 +80,19 @@ def _optional(parameter: inspect.Parameter) -> bool:
     )
 
 
-def _program(fn: Callable[..., Any], name: str, device: str) -> Model:
-    try:
-        inspect.signature(fn).bind("x", "y")
-    except TypeError:
-        raise InputError(
-            f"{name} is neither a program fn(x, y=None) nor a factory such as make(inputs, outputs)"
-        ) from None
+def as_program(source: Any, device: str = "cpu") -> Program | None:
+    """The source as a model, if it is a Pyro or NumPyro program and not a module or a factory."""
+    name = _name(source)
+    fn = own_code.load(source) if isinstance(source, str) else source
+    if isinstance(fn, Program):
+        return fn
+    if isinstance(fn, PyroModule):
+        return from_pyro(fn, device)
+    if not callable(fn) or isinstance(fn, Model | nn.Module):
+        return None
+    parameters = inspect.signature(unhandled(fn)).parameters
+    if all(key in _FACTORY_ARGUMENTS or _optional(value) for key, value in parameters.items()):
+        return None
     if not _samples_in_numpyro(fn):
         return from_pyro(fn, device)
     if device != "cpu":
@@ -96,7 +104,7 @@ def _program(fn: Callable[..., Any], name: str, device: str) -> Model:
 
 def _samples_in_numpyro(fn: Callable[..., Any]) -> bool:
     """By the libraries that the function names, or else by those that its file has imported."""
-    function = inspect.unwrap(getattr(fn, "func", fn))
+    function = inspect.unwrap(getattr(unhandled(fn), "func", unhandled(fn)))
     if not inspect.isfunction(function):
         return "numpyro" in _libraries(vars(sys.modules[type(function).__module__]))
     used = inspect.getclosurevars(function)

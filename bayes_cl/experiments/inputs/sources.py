@@ -1,13 +1,17 @@
 """A stream from a standard name or from a table's path."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from bayes_cl import data
 from bayes_cl.data.named import NAMES
 from bayes_cl.errors import InputError, require_count, unknown
+from bayes_cl.experiments.inputs.named_data import table_stream
+from bayes_cl.experiments.inputs.own_models import as_program
 
+_PROGRAM_SETTINGS = ("tasks", "task_column", "target", "test_fraction", "decimal", "encoding")
 _NAMED_SETTINGS = ("data_dir", "scenario", "tasks")
 
 
@@ -33,3 +37,36 @@ def open_stream(source: str | os.PathLike[str], **settings: Any) -> data.Stream:
     if folder := settings.pop("data_dir", None):
         path = path if path.exists() else Path(folder) / path
     return data.table(path, **settings)
+
+
+def open_for_program(
+    source: str, model: Any, constants: Mapping[str, Any], **settings: Any
+) -> data.Stream | None:
+    """A table's columns by name, if `model` is a program that takes them so; or else None.
+
+    Given a target, a program of two arguments gets the other columns as x and the target as y.
+    """
+    settings = {key: value for key, value in settings.items() if value is not None}
+    program = None if source.lower().replace("_", "-") in NAMES else as_program(model)
+    signature = program and program.signature
+    takes_pair = (
+        signature and len(signature.pair) == 2 and {*signature.required} <= {*signature.pair}
+    )
+    if program is None or (takes_pair and "target" in settings and not constants):
+        if constants:
+            raise InputError(
+                "--constant is for a table and a program that takes its columns by name"
+            )
+        return None
+    require_count(tasks=settings.get("tasks"))
+    path = Path(source)
+    if folder := settings.pop("data_dir", None):
+        path = path if path.exists() else Path(folder) / path
+    if settings.get("scale") is False:
+        del settings["scale"]
+    if others := [key for key in settings if key not in _PROGRAM_SETTINGS]:
+        raise InputError(
+            f"--{others[0].replace('_', '-')} does not apply: the program takes the columns "
+            "by name, as they are"
+        )
+    return table_stream(program, path, constants, **settings)

@@ -17,14 +17,17 @@ import numpy as np
 import torch
 
 from bayes_cl.continual import Learner
-from bayes_cl.data import Stream
+from bayes_cl.continual.learner import caught_up
+from bayes_cl.data.stream import Stream, StreamTask
 from bayes_cl.diagnostics import metrics
 from bayes_cl.errors import InferenceWarning, InputError
 from bayes_cl.experiments.inputs.arms import Arm
+from bayes_cl.experiments.inputs.named_data import NamedTask
 from bayes_cl.experiments.inputs.own_code import one_line
 from bayes_cl.experiments.inputs.own_models import build_model
 from bayes_cl.experiments.storage.folder import Folder
 from bayes_cl.experiments.storage.records import Run, Step
+from bayes_cl.models.prediction import Prediction
 from bayes_cl.posteriors import Particles
 from bayes_cl.task import Head
 
@@ -56,7 +59,8 @@ def perform(job: Job, stream: Stream, notify: Callable[[Run], object] = lambda r
                 return failed(run, error)
             if folder:
                 if not run.finished:
-                    learner.save(folder.checkpoint(run))
+                    with suppress(InputError):  # what cannot be stored is run again from the start
+                        learner.save(folder.checkpoint(run))
                 folder.write(run)
             notify(run)
     return run
@@ -86,12 +90,10 @@ def _learn(
 
 def _step(learner: Learner, seen: Stream, evaluate: bool, draws: int | None) -> Step:
     """Learn the last of `seen`, and score them all."""
-    x = seen[-1].x
-    y = seen[-1].y
-    head = seen[-1].head
+    data = caught_up(learner, seen[-1].data)
     with _inference_warnings() as messages:
         began = time.perf_counter()
-        info = learner.update(x, y, head)
+        info = learner.update(data)
         for known in learner.heads if evaluate else ():
             # Refining on the coreset is training, and is timed as such.
             learner.posterior_for(known)
@@ -100,8 +102,7 @@ def _step(learner: Learner, seen: Stream, evaluate: bool, draws: int | None) -> 
         bins = []
         method = None
         for task in seen if evaluate else ():
-            # Outside the task scenario there is no head, so the learner is not told the task.
-            prediction = learner.predict(task.test_x, task.head, draws=draws)
+            prediction = _predict(learner, task, draws)
             figures, counts = metrics.score(prediction, task.test_y)
             scores.append(_in_users_units(figures, seen))
             bins.append(counts)
@@ -111,11 +112,19 @@ def _step(learner: Learner, seen: Stream, evaluate: bool, draws: int | None) -> 
         _plain(dataclasses.asdict(info)),
         seconds,
         messages,
-        _sds(learner, head),
+        _sds(learner, data.head),
         scores,
         method,
         calibration,
     )
+
+
+def _predict(learner: Learner, task: StreamTask, draws: int | None) -> Prediction:
+    """Outside the task scenario there is no head, so the learner is not told the task."""
+    if not isinstance(task, NamedTask):
+        return learner.predict(task.test_x, task.head, draws=draws)
+    rows = caught_up(learner, task.test_data)
+    return learner.predict(rows, draws=draws)[str(task.site)]
 
 
 def _in_users_units(figures: dict[str, float], stream: Stream) -> dict[str, float]:

@@ -21,10 +21,12 @@ from bayes_cl.continual.checkpoints import fingerprint
 from bayes_cl.data import Stream
 from bayes_cl.errors import InputError
 from bayes_cl.experiments.inputs import own_code
+from bayes_cl.experiments.inputs.named_data import NamedTask
 from bayes_cl.experiments.inputs.networks import Network
 from bayes_cl.models import Model
+from bayes_cl.models.base import one_draw
+from bayes_cl.posteriors import Gaussian
 from bayes_cl.randomness import seeded
-from bayes_cl.task import as_task
 
 _LIBRARIES = ("bayes-cl", "torch", "pyro-ppl", "numpyro", "jax", "numpy", "pandas", "scikit-learn")
 
@@ -43,13 +45,14 @@ def describe_stream(stream: Stream) -> dict[str, Any]:
     parts = [getattr(view, field.name) for view in views for field in dataclasses.fields(view)]
     distinct = {id(part): part for part in parts}  # the tasks share their data, which is read once
     described = {key: describe(part) for key, part in distinct.items()}
+    constants = [describe(task.batch.constants) for task in stream if isinstance(task, NamedTask)]
     return {
         "name": stream.name,
         "scenario": stream.scenario,
         "kind": stream.kind,
         "tasks": [task.name for task in stream],
         "rows": [[len(task.train), len(task.test)] for task in stream],
-        "digest": digest([described[id(part)] for part in parts]),
+        "digest": digest([described[id(part)] for part in parts] + constants),
         "notes": list(stream.notes),
     }
 
@@ -60,18 +63,17 @@ def describe_model(source: Any, model: Model, stream: Stream) -> dict[str, Any]:
         return {"hidden": (source or Network()).widths(stream), **describe(model.describe())}
     try:
         with seeded(0):
-            rows = model.prepare(as_task(stream[0].x, stream[0].y, stream[0].head))
+            rows = model.prepare(stream[0].data)
             template = rows.template()
             found = fingerprint.take(model, [template])
-            classifies = (
-                model.moments(model.sample_prior({}, [template], 1), template).probs is not None
-            )
+            theta = one_draw(model.initial(Gaussian(), [template]))
+            classifies = model.moments(theta, template).probs is not None
     except Exception as error:
         raise InputError(
             f"the model does not fit {stream.name}: {own_code.one_line(error)}"
         ) from error
     # Counts, say, would have been renumbered as labels.
-    if stream.kind == "classification" and not classifies:
+    if stream.kind == "classification" and not classifies and rows.is_pair:
         raise InputError(
             "the target was read as classes, but the model gives no class probabilities; "
             "for a table of numbers or counts, use --kind regression --no-scale"

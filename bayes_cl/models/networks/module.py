@@ -183,7 +183,7 @@ class ModuleModel(NetworkModel):
                 failure = failure or error
             else:
                 y = self.likelihood.targets(task.y.to(like.device), outputs)
-                return Task(task.x.to(like.device, dtype), y, task.head)
+                return task.replace(rows={"x": task.x.to(like.device, dtype), "y": y})
         raise InputError(f"x of shape {tuple(task.x.shape)} does not fit the module: {failure}")
 
     def layout(self, tasks: Sequence[Task]) -> Layout:

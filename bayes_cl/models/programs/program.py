@@ -1,158 +1,306 @@
-"""What Pyro and NumPyro programs share as models."""
+"""A Pyro or NumPyro function as a model. All that differs between the two is behind a `Runner`."""
 
 from __future__ import annotations
 
-import inspect
+import copy
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from bayes_cl.arguments import Arguments
 from bayes_cl.errors import InputError
-from bayes_cl.models.base import Model, one_draw
-from bayes_cl.models.programs.structure import Structure
+from bayes_cl.models.base import Model, Moments, Observable, count_draws, one_draw
+from bayes_cl.models.programs.call import SITE_VALUE, Call, Signature
+from bayes_cl.models.programs.evaluation import Evaluation
+from bayes_cl.models.programs.growing import Growing
+from bayes_cl.models.programs.priors import entries, jittered_start, share_out
+from bayes_cl.models.programs.reader import Reader
+from bayes_cl.models.programs.run import improper_prior
+from bayes_cl.models.programs.runner import Read, Runner
+from bayes_cl.models.programs.survey import RowSite, Structure, agree, trial_point
 from bayes_cl.posteriors import Block, Diagonal, Gaussian, Layout, Sites
-from bayes_cl.task import Head, Task
+from bayes_cl.posteriors.growth import Growth
+from bayes_cl.randomness import seeded
+from bayes_cl.task import Rows, Task, as_rows, require_equal_lengths
 
 
 class Program(Model):
-    """A function `fn(x, y=None)` or `fn(x, y=None, head=…)`, which an engine runs."""
+    """A function with any signature, whose observed sites and factors are the likelihood."""
 
-    duties = "take any number of rows"  # what to remind the user of when the function fails
+    requirement = "take any number of rows"  # what to remind the user of when the function fails
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], rows: Collection[str], constants: Collection[str]
+    ) -> None:
         if not callable(fn):
-            raise InputError(
-                f"from_{self.describe()['kind']} needs a function fn(x, y=None), not {type(fn).__name__}"
-            )
+            kind = self.describe()["kind"]
+            raise InputError(f"from_{kind} needs the model's function, not {type(fn).__name__}")
         self.fn = fn
-        self.has_heads = "head" in inspect.signature(getattr(fn, "forward", fn)).parameters
-        self._structures: dict[tuple, Structure] = {}
+        self.signature = Signature(fn)
+        self.has_heads = self.signature.has_heads
+        self.reader = Reader(self.signature, self.runner, self.requirement, rows, constants)
+        self._focus: str | None = None
 
     @abstractmethod
-    def _survey(self, template: Task) -> Structure:
-        """What the program is like on such rows. Refuses a program that cannot be carried from task to task."""
-
-    @abstractmethod
-    def _check(self, task: Task) -> None:
-        """Refuse data that the program cannot explain, or on which its prior depends."""
-
-    @abstractmethod
-    def _complete(self, given: Sites, template: Task, count: int) -> Sites:
-        """Draws of all the sites of one head: those in `given`, and the others from their priors."""
+    def runner(self, dtype: torch.dtype) -> Runner: ...
 
     @abstractmethod
     def _squared_scores(self, point: Sites, batch: Task) -> Sites:
-        """Σₙ (∂ log p(yₙ | θ) / ∂θ)², for at least the sites that the batch involves."""
+        """Σₙ wₙ (∂ log p(rowₙ | θ) / ∂θ)², for the sites that the batch involves."""
 
-    def run(self, x: Any, y: Any = None, head: Head = None) -> Any:
-        if head is not None and not self.has_heads:
-            raise InputError(f"unknown head {head!r}: this program has no argument named head")
-        return self.fn(x, y) if head is None else self.fn(x, y, head=head)
+    def read(self, given: Arguments, like: Task | None) -> Task:
+        return self.reader.read(given, like, self.device)
 
     def prepare(self, task: Task) -> Task:
-        own = task.x.dtype if task.x.is_floating_point() else task.y.dtype
-        floats = (
-            [torch.float64, torch.float32]
-            if own == torch.float64
-            else [torch.float32, torch.float64]
-        )
-        failure = None
-        for dtype, indices in [(dtype, kept) for kept in (False, True) for dtype in floats]:
-            if indices and task.x.is_floating_point():
-                break
-            cast = Task(
-                task.x.to(self.device, torch.long if indices else dtype),
-                task.y.to(self.device, dtype),
-                task.head,
-            )
-            try:
-                if self.structure(cast).dtype != dtype:
-                    continue
-                self._check(cast)
-                return cast
-            except InputError:
-                raise
-            except (RuntimeError, IndexError, TypeError, ValueError) as error:
-                failure = failure or error
-        raise InputError(
-            f"the program fails on x of shape {tuple(task.x.shape)} and y of shape {tuple(task.y.shape)} "
-            f"(it must {self.duties}): {failure}"
-        ) from failure
+        return self.reader.prepare(task, self.device)
+
+    def widen(self, earlier: Task, task: Task) -> Task:
+        return self.reader.widen(earlier, task)
 
     def structure(self, task: Task) -> Structure:
-        first = task if type(task) is Task else task.peek(1)
-        key = (
-            task.head,
-            first.x.shape[1:],
-            first.x.dtype,
-            first.y.shape[1:],
-            first.y.dtype,
-            first.x.device,
-        )
-        if key not in self._structures:
-            self._structures[key] = self._survey(task.template())
-        return self._structures[key]
+        return self.reader.structure(task)
 
-    def templates(self, tasks: Sequence[Task]) -> list[Task]:
-        """Made-up rows for each head: enough for what does not depend on the data."""
-        return [
-            self.structure(task).template for task in {task.head: task for task in tasks}.values()
-        ]
+    def structures(self, tasks: Sequence[Task]) -> list[Structure]:
+        return list(dict.fromkeys(map(self.structure, tasks)))
 
     def layout(self, tasks: Sequence[Task]) -> Layout:
-        return Layout(
-            {name: shape for task in tasks for name, shape in self.structure(task).layout.items()}
-        )
+        shapes: dict[str, tuple[int, ...]] = {}
+        for structure in self.structures(tasks):
+            for name, shape in structure.layout.items():
+                if shapes.setdefault(name, shape) != shape:
+                    raise InputError(f"site {name!r} has shape {shapes[name]}, and also {shape}")
+        return Layout(shapes)
+
+    def growing(self, known: Layout, tasks: Sequence[Task]) -> Model:
+        growth = Growth(known, self.layout(tasks))
+        return Growing(self, growth) if growth else self
 
     def gaussian_prior(self, tasks: Sequence[Task]) -> Gaussian:
         prior = Gaussian()
-        for task in tasks:
-            prior |= self.structure(task).gaussian.split(prior.loc)[1]
+        for structure in self.structures(tasks):
+            prior |= structure.gaussian.split(prior.loc)[1]
         return prior
 
     def hyperparameters(self, tasks: Sequence[Task]) -> dict[str, list[str]]:
-        return {
-            name: parents
-            for task in tasks
-            for name, parents in self.structure(task).parents.items()
-        }
+        return {name: own for one in self.structures(tasks) for name, own in one.parents.items()}
+
+    def improper_sites(self, tasks: Sequence[Task]) -> list[str]:
+        return [name for structure in self.structures(tasks) for name in structure.improper]
+
+    def plates(self, tasks: Sequence[Task]) -> dict[str, dict[int, str]]:
+        plates: dict[str, dict[int, str]] = {}
+        for structure in self.structures(tasks):
+            plates |= structure.sketch.plates
+            plates |= {name: plates[site.name] for name, site in structure.row_sites.items()}
+        return plates
+
+    def log_prior(self, theta: Sites, tasks: Sequence[Task], sites: Collection[str]) -> Tensor:
+        return self.log_prior_of(theta, tasks, entries(self.layout(tasks), sites))
+
+    def log_prior_of(self, theta: Sites, tasks: Sequence[Task], chosen: Sites) -> Tensor:
+        """(S,): the declared log density of the entries at which `chosen` is True."""
+        total = torch.zeros(())
+        structures = self.structures(tasks)
+        for structure, mask in zip(
+            structures, share_out([one.layout for one in structures], chosen), strict=True
+        ):
+            if mask.any():
+                shares = self._densities(Evaluation.log_priors, theta, structure.template)
+                total = total + shares[:, mask].sum(1)
+        return total
+
+    def prior_curvature(
+        self, point: Sites, tasks: Sequence[Task], sites: Collection[str]
+    ) -> Tensor:
+        return self.prior_curvature_of(point, tasks, entries(self.layout(tasks), sites))
+
+    def prior_curvature_of(self, point: Sites, tasks: Sequence[Task], chosen: Sites) -> Tensor:
+        return -self.hessian(lambda theta: self.log_prior_of(theta, tasks, chosen), point)
 
     def sample_prior(self, given: Sites, tasks: Sequence[Task], count: int) -> Sites:
+        known = Layout({name: values.shape[1:] for name, values in given.items()})
+        if (model := self.growing(known, tasks)) is not self:
+            return model.growth.join(model.sample_prior(given, tasks, count))
         theta = dict(given)
-        for template in self.templates(tasks):
-            if set(self.layout([template])) - set(theta):
-                theta |= self._complete(theta, template, count)
+        for structure in self.structures(tasks):
+            missing = [name for name in structure.layout if name not in theta]
+            if improper := [name for name in missing if name in structure.improper]:
+                raise improper_prior(improper[0])
+            if missing:
+                own = {name: theta[name] for name in structure.layout if name in theta}
+                drawn = self._complete(own, structure, count)
+                theta |= {name: drawn[name] for name in missing}
         return theta
 
+    def log_likelihood(self, theta: Sites, task: Task) -> Tensor:
+        return self._densities(Evaluation.log_likelihood, theta, task)[:, : len(task)]
+
+    def constrain(self, theta: Sites, tasks: Sequence[Task]) -> Sites:
+        values: Sites = {}
+        for structure in self.structures(tasks):
+            found = self._each(Evaluation.values, theta, structure.template, structure.call)
+            values |= {name: found[name] for name in (*structure.layout, *structure.shared)}
+        return values
+
+    def observables(self, task: Task) -> dict[str, Observable]:
+        return {
+            name: Observable(site.support is not None, site.column)
+            for name, site in self.structure(task).row_sites.items()
+        }
+
+    def focus(self, name: str, task: Task) -> Program:
+        focused = copy.copy(self)
+        focused._focus = name
+        focused._require_inputs(task.peek(64))
+        return focused
+
+    def with_outcome(self, task: Task, values: Any) -> Task:
+        site = self._site(task)
+        if site.support is None:
+            raise InputError(f"site {site.name!r} is deterministic, and has no density")
+        name = site.column or site.name
+        given = as_rows(values, name)
+        structure = self.structure(task)
+        require_equal_lengths({"the inputs": next(iter(task.rows.values())), name: given})
+        expected = self.simulate(one_draw(self._trial_point(task)), task.peek(1))[0]
+        if given[0].numel() != expected.numel():
+            shapes = (
+                f"{tuple(given.shape[1:])}, but site {site.name!r} has {tuple(expected.shape[1:])}"
+            )
+            raise InputError(f"each row of {name} has shape {shapes}")
+        given = given.to(self.device, structure.runner.dtype)
+        return self.prepare(task.replace(rows=task.rows | {SITE_VALUE + site.name: given}))
+
+    def moments(self, theta: Sites, task: Task) -> Moments:
+        """Of the one observed site, or of all of them side by side."""
+        each = [
+            [part[:, : len(task)] for part in self._each(Evaluation.moments, theta, task, call)]
+            for call in (self._call(task, site) for site in self._sites(task))
+        ]
+        if len(each) == 1:
+            return Moments(*each[0])
+        mean, noise = ([moments[index] for moments in each] for index in (0, 1))
+        return Moments(self._beside(mean, theta, task), self._beside(noise, theta, task))
+
+    def simulate(self, theta: Sites, task: Task) -> Tensor:
+        sites = self._sites(task)
+        drawn = self._replicate(theta, task, {site.name for site in sites})
+        parts = [drawn[site.name][:, : len(task)] for site in sites]
+        return parts[0] if len(parts) == 1 else self._beside(parts, theta, task)
+
+    def replicate(self, theta: Sites, task: Task, draw: bool = True) -> Sites:
+        sites = self.structure(task).row_sites
+        drawn = self._replicate(theta, task, {site.name for site in sites.values() if draw})
+        return {name: drawn[site.name][:, : len(task)] for name, site in sites.items()}
+
     def initial(self, prior: Gaussian, tasks: Sequence[Task]) -> Sites:
-        declared = self.gaussian_prior(tasks)
-        like = self.structure(tasks[0]).template.y
-        point = {
-            name: like.new_zeros(shape) for name, shape in self.layout(tasks).items()
-        } | declared.loc
-        for name, value in point.items():
-            if name not in prior.loc or name in prior.new:
-                sd = declared.variance[name].sqrt().clamp_max(1) if name in declared.loc else 1.0
-                point[name] = value + 0.1 * sd * torch.randn_like(value)
-            else:
-                point[name] = prior.loc[name]
-        return prior.loc | point
+        like = torch.zeros((), dtype=self.structure(tasks[0]).runner.dtype, device=self.device)
+        return jittered_start(self, prior, tasks, like)
 
     def curvature(self, point: Sites, tasks: Sequence[Task], structure: str) -> list[Block]:
         if structure != "diagonal" or self.is_small(tasks):
             return super().curvature(point, tasks, structure)
-        # Too large for a Hessian: the Fisher's diagonal, from one simulated observation for each row.
+        # Too large for a Hessian: the Fisher's diagonal, from one simulated outcome for each row.
         layout = Layout({name: value.shape for name, value in point.items()})
-        squares: dict[str, Tensor] = {
-            name: torch.zeros_like(value) for name, value in point.items()
-        }
-        for batch in (
-            batch for task in tasks for batch in task.batches(max(1, 2**23 // layout.size))
-        ):
-            y = self.simulate(one_draw(point), batch)[0].to(batch.y)
-            for name, square in self._squared_scores(point, Task(batch.x, y, batch.head)).items():
-                squares[name] += square
+        squares = {name: torch.zeros_like(value) for name, value in point.items()}
+        for task in tasks:
+            for batch in task.batches(max(1, 2**23 // layout.size)):
+                drawn = self.replicate(one_draw(point), batch)
+                sites = self.structure(batch).row_sites
+                simulated = {
+                    sites[name].column or SITE_VALUE + sites[name].name: drawn[name][0]
+                    for name in sites
+                    if sites[name].support is not None
+                }
+                rows = batch.rows | {
+                    name: values.to(batch.rows.get(name, values)).view_as(
+                        batch.rows.get(name, values)
+                    )
+                    for name, values in simulated.items()
+                }
+                for name, square in self._squared_scores(point, batch.replace(rows=rows)).items():
+                    squares[name] += square
         return [Block(tuple(layout), Diagonal(layout.flatten(squares)))]
+
+    def _complete(self, given: Sites, structure: Structure, count: int) -> Sites:
+        """Draws of all the sites of one head: those in `given`, and the others from their priors."""
+        rows = structure.template.rows
+        return structure.runner.each(Evaluation.unconstrained, structure.call, given, rows, count)
+
+    def _site(self, task: Task) -> RowSite:
+        sites = self._sites(task)
+        if len(sites) != 1:
+            raise InputError("the program does not observe exactly one site; name one to predict")
+        return sites[0]
+
+    def _sites(self, task: Task) -> list[RowSite]:
+        sites = self.structure(task).row_sites
+        if self._focus is not None:
+            return [sites[self._focus]]
+        return [site for site in sites.values() if site.support is not None]
+
+    def _call(self, task: Task, focus: RowSite | None) -> Call:
+        """Outcomes that the task lacks are drawn, if the site in focus comes after them."""
+        structure = self.structure(task)
+        if focus is None:
+            return structure.call
+        sites = list(structure.row_sites.values())
+        earlier = sites[: [site.name for site in sites].index(focus.name)]
+        drawn = [site.name for site in earlier if set(site.sources) & set(task.roles.blank)]
+        return replace(structure.call, focus=focus.name, drawn=frozenset(drawn))
+
+    def _replicate(self, theta: Sites, task: Task, names: set[str]) -> Sites:
+        structure = self.structure(task)
+        blank = set(task.roles.blank)
+        lacking = {site.name for site in structure.row_sites.values() if set(site.sources) & blank}
+        call = replace(structure.call, drawn=frozenset(names | lacking))
+        return self._each(Evaluation.replicate, theta, task, call)
+
+    def _require_inputs(self, task: Task) -> None:
+        """A prediction must not move with the placeholders of rows that were left out."""
+        theta = one_draw(self._trial_point(task))
+
+        def predicted(rows: Rows) -> Tensor:
+            with seeded(0):
+                moments = self.moments(theta, task.replace(rows=rows))
+            return torch.stack([moments.mean, moments.noise])
+
+        expected = predicted(task.rows)
+        for name in task.roles.blank:
+            values = task.rows[name]
+            others = [(values == 0).to(values), *[values * torch.nan] * values.is_floating_point()]
+            for other in others:
+                try:
+                    same = agree(expected, predicted(task.rows | {name: other}))
+                except (IndexError, RuntimeError, ValueError):
+                    continue  # they are indices, or are checked
+                if not same:
+                    raise InputError(f"to predict {self._focus!r}, the program needs {name}")
+
+    def _trial_point(self, task: Task) -> Sites:
+        structure = self.structure(task)
+        like = torch.zeros((), dtype=structure.runner.dtype, device=self.device)
+        return trial_point(structure.layout, like)
+
+    def _own(self, theta: Sites, task: Task) -> Sites:
+        """The task's sites. Entries that `theta` lacks are drawn from their priors."""
+        layout = self.structure(task).layout
+        if any(name not in theta or theta[name].shape[1:] != layout[name] for name in layout):
+            theta = self.sample_prior(theta, [task], count_draws(theta))
+        return {name: theta[name] for name in layout}
+
+    def _each(self, read: Read, theta: Sites, task: Task, call: Call) -> Any:
+        runner = self.structure(task).runner
+        return runner.each(read, call, self._own(theta, task), task.rows, count_draws(theta))
+
+    def _densities(self, read: Read, theta: Sites, task: Task) -> Tensor:
+        call = self._call(task, None if self._focus is None else self._site(task))
+        return self.structure(task).runner.densities(read, call, self._own(theta, task), task.rows)
+
+    def _beside(self, parts: list[Tensor], theta: Sites, task: Task) -> Tensor:
+        none = next(iter(theta.values())).new_zeros(count_draws(theta), len(task), 0)
+        return torch.cat([none, *(part.reshape(*none.shape[:2], -1) for part in parts)], 2)

@@ -87,7 +87,7 @@ class Descent:
             with torch.enable_grad():
                 point = layout.unflatten(flat)
                 terms = [
-                    weight * model.log_likelihood(one_draw(point), batch).sum()
+                    weight * model.total_log_likelihood(one_draw(point), batch).sum()
                     for batch, weight in step
                 ]
                 loss = -sum(terms[1:], terms[0])

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from bayes_cl.errors import DivergenceError, InputError, require_count, require_positive
 from bayes_cl.memory import require_memory
@@ -20,10 +19,11 @@ from bayes_cl.models import Model, Target
 from bayes_cl.models.base import SMALL
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.posteriors.particles import systematic_resample
-from bayes_cl.schemes.base import Info, kept_copy, reproducible, require_forgetting
+from bayes_cl.schemes.base import Info, reproducible, require_forgetting
 from bayes_cl.schemes.shared.descent import Descent
 from bayes_cl.schemes.shared.gaussians import discounted
 from bayes_cl.schemes.shared.tempering import ess_fraction, largest_power
+from bayes_cl.schemes.smc.bridge import Bridge
 from bayes_cl.schemes.smc.moves import move
 from bayes_cl.task import Task, merge_by_head
 
@@ -127,24 +127,20 @@ class SMC(Descent):
             [power for _, power in past] + [0.0] * len(tasks), dtype=torch.float64
         )
         change = torch.where(before > 0, before * (self.forgetting - 1), 1.0)
-        bridge = Target(model, first, every, change.tolist())
-        particles = (
-            bridge.layout.flatten(model.sample_prior(values, every, count))
-            if values
-            else bridge.sample_prior(count)
-        )
+        bridge = Bridge(model, first, every, before, change, known=values.keys())
+        particles = bridge.start(values, count)
         uniform = torch.full(
             (count,), -math.log(count), dtype=torch.float64, device=particles.device
         )
         power = 0.0
-        step_size = bridge.layout.size**-0.25
+        step_size = bridge.step.layout.size**-0.25
         for _ in range(_MOST_STAGES):
-            log_ratios = _log_ratios(bridge, particles)
+            log_ratios = bridge.log_ratios(particles)
             rise = largest_power(log_ratios, uniform, self.ess, 1 - power)
             power = 1.0 if rise == 1 - power else power + rise
             particles = particles[systematic_resample((rise * log_ratios).softmax(0), count)]
             moved = move(
-                Target(model, first, every, (before + power * change).tolist()),
+                bridge.at(power),
                 particles,
                 step_size,
                 self.moves,
@@ -163,7 +159,7 @@ class SMC(Descent):
             )
             if power == 1:
                 # Resampling leaves copies side by side, which would tie independent heads together.
-                return bridge.layout.unflatten(particles[torch.randperm(count)])
+                return bridge.step.layout.unflatten(particles[torch.randperm(count)])
         raise DivergenceError(
             f"SMC reached only power {power:.2g} in {_MOST_STAGES} stages; use narrower priors"
         )
@@ -171,7 +167,7 @@ class SMC(Descent):
     def _remembered(self, past: Past, tasks: list[Task]) -> Past:
         if not self.keep_data:
             return ()
-        fresh = [kept_copy(task) for task in tasks]
+        fresh = [task.copy() for task in tasks]
         if self.forgetting == 1 and all(power == 1 for _, power in past):
             return tuple(
                 (task, 1.0) for task in merge_by_head([*(task for task, _ in past), *fresh])
@@ -247,15 +243,3 @@ class SMC(Descent):
 
 def _restricted(model: Model, select: Any, fixed: Sites) -> Model:
     return model.network.restricted(select, fixed) if select and model.network else model
-
-
-@torch.no_grad()
-def _log_ratios(bridge: Target, particles: Tensor) -> Tensor:
-    log_ratios = (
-        bridge.log_likelihood(particles).double().nan_to_num(-torch.inf, -torch.inf, -torch.inf)
-    )
-    if log_ratios.max() == -torch.inf:
-        raise DivergenceError(
-            "SMC: the data have zero likelihood under every particle; check the priors and the data"
-        )
-    return log_ratios

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bayes_cl.task import Rows, Task
+
 
 class Compiler:
     """One model's jitted functions. They go when the model goes, and a copy of it starts without any."""
@@ -50,14 +52,12 @@ def padded(rows: Tensor, size: int | None = None) -> Tensor:
     return torch.cat([rows, rows[:1].expand(extra, *rows.shape[1:])]) if extra else rows
 
 
-def padded_rows(
-    x: Tensor, y: Tensor, weight: float = 1.0, size: int | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """x, y and each row's weight, which is zero for the padding."""
-    x = padded(x, size)
-    weights = y.new_zeros(len(x))
-    weights[: len(y)] = weight
-    return x, padded(y, size), weights
+def padded_rows(task: Task, weight: float = 1.0, size: int | None = None) -> tuple[Rows, Tensor]:
+    """The task's rows, and each one's weight, which is zero for the padding."""
+    size = size or room_for(len(task))
+    weights = torch.zeros(size, dtype=torch.float64)
+    weights[: len(task)] = weight if task.weights is None else weight * task.weights
+    return {name: padded(values, size) for name, values in task.rows.items()}, weights
 
 
 def random_seeds(count: int) -> Tensor:
@@ -66,17 +66,17 @@ def random_seeds(count: int) -> Tensor:
 
 
 class Differentiable(torch.autograd.Function):
-    """`value(flat)` as a step of torch's autograd, given `pull(flat, cotangent)`. First derivatives only."""
+    """`value(flat)` as a step of torch's autograd, given `backward(flat, cotangent)`. First derivatives only."""
 
     @staticmethod
     def forward(
-        ctx: Any, value: Callable[..., Tensor], pull: Callable[..., Tensor], flat: Tensor
+        ctx: Any, value: Callable[..., Tensor], backward: Callable[..., Tensor], flat: Tensor
     ) -> Tensor:
-        ctx.pull = pull
+        ctx.gradient = backward
         ctx.save_for_backward(flat)
         return value(flat)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, cotangent: Tensor) -> tuple[None, None, Tensor]:
-        return None, None, ctx.pull(*ctx.saved_tensors, cotangent)
+        return None, None, ctx.gradient(*ctx.saved_tensors, cotangent)

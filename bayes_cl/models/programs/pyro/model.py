@@ -2,124 +2,114 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
-import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.func import grad, vmap
 
-from bayes_cl.models.base import Moments, count_draws, one_draw
+from bayes_cl.errors import InputError
+from bayes_cl.models.base import one_draw
+from bayes_cl.models.programs.evaluation import Evaluation
 from bayes_cl.models.programs.program import Program
-from bayes_cl.models.programs.pyro.trace import Run, check, survey, unwrapped
-from bayes_cl.models.programs.structure import Structure
+from bayes_cl.models.programs.pyro.run import PyroRunner, without_subsampling
+from bayes_cl.models.programs.survey import Structure
 from bayes_cl.posteriors import Sites
-from bayes_cl.task import Head, Task
+from bayes_cl.task import Rows, Task
 
 
-def from_pyro(fn: Callable[..., Any], device: str | torch.device = "cpu") -> PyroProgram:
-    """A model from `fn(x, y=None)`, in which the site given `obs=y` is the likelihood.
+def from_pyro(
+    fn: Callable[..., Any],
+    device: str | torch.device = "cpu",
+    *,
+    rows: Collection[str] = (),
+    constants: Collection[str] = (),
+) -> PyroProgram:
+    """A model from a Pyro function or `PyroModule` with any signature.
 
-    If `fn` has an argument `head`, it receives the task's head and may declare new sites for it.
-    The work is done in the wider of the data's dtype and the priors', where the program allows.
-    The data go to `device`, where the program must make its own tensors.
+    Its observed sites and factors are the likelihood. If it has an argument `head`, that receives
+    the task's head, for which it may declare new sites. The work is done in the wider of the data's
+    dtype and the priors', where the program allows.
+
+    Args:
+        device: where the data go. The program must make its own tensors there.
+        rows: the arguments that have one entry for each row, where their lengths do not tell.
+        constants: or else, arrays that are not rows.
     """
-    return PyroProgram(fn, device)
+    return PyroProgram(fn, device, rows, constants)
 
 
 class PyroProgram(Program):
-    def __init__(self, fn: Callable[..., Any], device: str | torch.device) -> None:
-        super().__init__(fn)
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        device: str | torch.device,
+        rows: Collection[str] = (),
+        constants: Collection[str] = (),
+    ) -> None:
+        super().__init__(fn, rows, constants)
         self.device = torch.device(device)
 
-    def __call__(self, x: Tensor, y: Tensor | None = None, head: Head = None) -> Any:
-        return self.run(x, y, head)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the function, which may also be called as `(x, y, head)`."""
+        if len(args) == 3 and (self.has_heads or len(self.signature.names) < 3):
+            *pair, head = args
+            return self.signature.call(dict(zip(self.signature.pair, pair, strict=True)), head)
+        if kwargs.get("head", 0) is None:
+            del kwargs["head"]
+        return self.fn(*args, **kwargs)
 
-    def log_prior(self, theta: Sites, tasks: Sequence[Task], sites: Collection[str]) -> Tensor:
-        densities = self._for_sites(Run.log_priors, theta, tasks)
-        return sum((densities[name] for name in sites), torch.zeros(()))
+    def run(self, task: Task) -> Any:
+        """Run the function on all of a task's rows, under whichever handlers are open."""
+        structure = self.structure(task)
+        apart = [
+            *structure.sketch.discrete,
+            *structure.sketch.imputed,
+            *dict(structure.call.penalties),
+        ]
+        if apart:
+            raise InputError(
+                f"Pyro's own ELBO would not treat site {apart[0]!r} as the learner does; "
+                "use VCL's built-in guides"
+            )
+        with without_subsampling(len(task)):
+            return structure.call(task.rows, lambda constant: constant)
 
-    def log_likelihood(self, theta: Sites, task: Task) -> Tensor:
-        return self._map(Run.log_likelihood, theta, task)
+    def runner(self, dtype: torch.dtype) -> PyroRunner:
+        return PyroRunner(dtype)
 
-    def moments(self, theta: Sites, task: Task) -> Moments:
-        return Moments(*self._map(lambda run: _moments(run.observation()), theta, task))
-
-    def simulate(self, theta: Sites, task: Task) -> Tensor:
-        return self._map(lambda run: run.observation().sample(), theta, task)
-
-    def constrain(self, theta: Sites, tasks: Sequence[Task]) -> Sites:
-        return self._for_sites(Run.values, theta, tasks)
+    def total_log_likelihood(self, theta: Sites, task: Task) -> Tensor:
+        if task.weights is not None:
+            return super().total_log_likelihood(theta, task)
+        return self._densities(Evaluation.total_log_likelihood, theta, task)
 
     def describe(self) -> dict[str, Any]:
         return {"kind": "pyro"}
 
-    def _survey(self, template: Task) -> Structure:
-        return survey(self, template)
+    def _complete(self, given: Sites, structure: Structure, count: int) -> Sites:
+        def draw_roots(evaluation: Evaluation) -> Sites:
+            """All at once, since `vmap` cannot run samplers such as the Cauchy's."""
+            run = evaluation.first
+            roots = [name for name in run.latent if name not in given | structure.parents]
+            return {
+                name: run.draw_unconstrained(name, run.latent[name], (count,)) for name in roots
+            }
 
-    def _check(self, task: Task) -> None:
-        check(self, self.structure(task), task)
-
-    def _complete(self, given: Sites, template: Task, count: int) -> Sites:
-        # Sites without parents are drawn all at once, since vmap cannot run samplers such as the Cauchy's.
-        structure = self.structure(template)
-        run = Run({name: value[0] for name, value in given.items()}, structure.dtype).of(
-            self, template
-        )
-        roots = [name for name in run.latent if name not in given and name not in structure.parents]
-        drawn = {name: run.draw(run.latent[name], count) for name in roots}
-        return self._map(lambda run: run.point, given | drawn, template, count)
+        first = {name: value[0] for name, value in given.items()}
+        runner = self.runner(structure.runner.dtype)
+        roots = runner.once(draw_roots, structure.call, first, structure.template.rows)
+        return super()._complete(given | roots, structure, count)
 
     def _squared_scores(self, point: Sites, batch: Task) -> Sites:
-        def score(point: Sites, x: Tensor, y: Tensor) -> Tensor:
-            return self.log_likelihood(one_draw(point), Task(x[None], y[None], batch.head)).sum()
+        def score(point: Sites, row: Rows) -> Tensor:
+            alone = batch.replace(rows=row, weights=None)
+            return self.total_log_likelihood(one_draw(point), alone).sum()
 
-        scores = vmap(grad(score), (None, 0, 0))(point, batch.x, batch.y)
-        return {name: value.square().sum(0) for name, value in scores.items()}
-
-    def _for_sites(
-        self, read: Callable[[Run], Sites], theta: Sites, tasks: Sequence[Task]
-    ) -> Sites:
-        """What does not depend on the data, from one run for each head."""
-        result: Sites = {}
-        for template in self.templates(tasks):
-            result |= self._map(read, theta, template)
-        return result
-
-    def _map(
-        self, read: Callable[[Run], Any], theta: Sites, task: Task, count: int | None = None
-    ) -> Any:
-        """`read` of one run for each draw, stacked. Sites missing from `theta` are drawn from their priors."""
-        structure = self.structure(task)
-        count = count or count_draws(theta)
-        theta = {name: value for name, value in theta.items() if name in structure.layout}
-
-        def once(point: Sites, _: Tensor | None = None) -> Any:
-            return read(Run(point, structure.dtype).of(self, task))
-
-        if count > 1:
-            try:
-                return vmap(once, randomness="different")(theta, torch.empty(count))
-            except RuntimeError:
-                pass  # the program branches on a latent value, or uses an operation with no batching rule
-        results = [
-            once({name: value[index] for name, value in theta.items()}) for index in range(count)
-        ]
-        return torch.utils._pytree.tree_map(lambda *parts: torch.stack(parts), *results)
-
-
-def _moments(observation: dist.Distribution) -> tuple[Tensor, ...]:
-    base = unwrapped(observation)
-    shape = observation.batch_shape + observation.event_shape
-    if isinstance(base, torch.distributions.Categorical):
-        probs = base.probs.expand(*shape, -1)
-        return probs, probs * (1 - probs), probs
-    if isinstance(base, torch.distributions.Bernoulli):
-        yes, no = base.logits.sigmoid().expand(shape), (-base.logits).sigmoid().expand(shape)
-        return yes, yes * no, torch.stack([no, yes], -1)
-    try:
-        return observation.mean.expand(shape), observation.variance.expand(shape)
-    except NotImplementedError:
-        draws = observation.sample((32,))
-        return draws.mean(0), draws.var(0)
+        alone = {name: values[:, None] for name, values in batch.rows.items()}
+        scores = vmap(grad(score), (None, 0))(point, alone)
+        weights = torch.ones(len(batch)) if batch.weights is None else batch.weights
+        return {
+            name: torch.tensordot(weights.to(value), value.square(), 1)
+            for name, value in scores.items()
+        }

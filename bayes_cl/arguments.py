@@ -1,0 +1,146 @@
+"""From the arguments of `update` or `predict` to a task that is like the earlier ones."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bayes_cl.errors import InputError, unknown
+from bayes_cl.task import Head, Roles, Task, as_head, as_rows, require_equal_lengths, require_finite
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """Data as a user passes them. Only the model knows what the names mean.
+
+    Attributes:
+        outcomes: "required" to learn from; "optional"; or "unused" in a prediction, where one
+            may be given only so that a later site can depend on it.
+    """
+
+    x: Any = None
+    y: Any = None
+    head: Head = None
+    named: dict[str, Any] = field(default_factory=dict)
+    outcomes: str = "required"
+
+    @classmethod
+    def of(
+        cls, x: Any, y: Any, head: Any, named: Mapping[str, Any], outcomes: str = "required"
+    ) -> Arguments:
+        """A dict in place of x stands for its items."""
+        given = {"x": x, "y": y, "head": head, **named}
+        if isinstance(x, Mapping):
+            keywords = {name: value for name, value in given.items() if value is not None}
+            del keywords["x"]
+            if twice := keywords.keys() & x.keys():
+                raise InputError(f"{min(twice)} is given twice: in the dict, and beside it")
+            given = {**x, **keywords}
+        head = as_head(given.pop("head", None))
+        return cls(given.pop("x", None), given.pop("y", None), head, given, outcomes)
+
+
+def is_frame(values: Any) -> bool:
+    """Whether these are a table whose columns have names, and not just pandas' 0, 1, 2, …"""
+    return hasattr(values, "columns") and list(values.columns) != [*range(len(values.columns))]
+
+
+def read_pair(given: Arguments, like: Task | None) -> Task:
+    """Inputs x and targets y. A lone data frame holds the targets in its column y."""
+    if given.named:
+        raise unknown("argument", next(iter(given.named)), ["x", "y", "head"])
+    values = {"x": given.x, "y": given.y}
+    y_is_input = like is not None and "y" in like.roles.columns.get("x", ())
+    if is_frame(given.x) and given.y is None and "y" in given.x.columns and not y_is_input:
+        values = {
+            "x": given.x[[name for name in given.x.columns if name != "y"]],
+            "y": given.x["y"],
+        }
+    if values["x"] is None:
+        raise InputError("the inputs x are missing")
+    if values["y"] is None and given.outcomes == "required":
+        raise InputError("update needs targets y, unless x is a Dataset or DataLoader")
+    if values["y"] is None or given.outcomes == "unused":
+        del values["y"]
+    task = read_rows(values, given.head, like)
+    for name, rows in task.rows.items():
+        require_finite(rows, name)
+    return task
+
+
+def read_rows(values: Mapping[str, Any], head: Head, like: Task | None, count: int = 1) -> Task:
+    """These arrays as rows, with the roles of `like`, and placeholders for its other rows.
+
+    Data frames are matched to earlier ones by their columns' names. With no array at all there are
+    `count` rows.
+    """
+    roles = Roles() if like is None else like.roles
+    columns = dict(roles.columns)
+    rows = {}
+    for name, value in values.items():
+        if is_frame(value):
+            columns.setdefault(name, tuple(map(str, value.columns)))
+            value = _aligned(value, columns[name], name)
+        rows[name] = as_rows(value, name, finite=False)
+    require_equal_lengths(rows)
+    count = next(map(len, rows.values()), count)
+    earlier = {} if like is None else like.rows
+    blank = {
+        name: example[:1].expand(count, *example.shape[1:])
+        for name, example in earlier.items()
+        if name not in rows
+    }
+    roles = replace(roles, columns=columns, blank=tuple(blank))
+    return Task(rows=earlier | blank | rows, head=head, roles=roles)
+
+
+def conform(task: Task, like: Task) -> Task:
+    """The task in the shapes and dtypes of an earlier one."""
+    if differing := task.rows.keys() ^ like.rows.keys():
+        raise InputError(f"{min(differing)} must be in every task or in none")
+    rows = {
+        name: _conform(task.rows[name], example, name, name in like.roles.outcomes)
+        for name, example in like.rows.items()
+    }
+    columns = like.roles.columns | task.roles.columns
+    return task.replace(
+        rows=rows, roles=replace(like.roles, blank=task.roles.blank, columns=columns)
+    )
+
+
+def _conform(values: Tensor, example: Tensor, name: str, outcome: bool) -> Tensor:
+    shape = tuple(example.shape[1:])
+    if outcome and values[0].numel() == example[0].numel():
+        values = values.reshape(len(values), *shape)
+    if values.shape[1:] != shape:
+        raise InputError(
+            f"each row of {name} has shape {tuple(values.shape[1:])}, "
+            f"but in earlier tasks it had shape {shape}"
+        )
+    cast = values.to(example)
+    if example.is_floating_point() or (cast == values.to(cast.device)).all():
+        return cast
+    if outcome:  # the model says what is wrong with it
+        return values
+    if example.dtype == torch.bool:
+        raise InputError(f"{name} must hold True or False, as it did in earlier tasks")
+    raise InputError(f"{name} must hold whole numbers, since the model uses it as indices")
+
+
+def _aligned(frame: Any, expected: Collection[str], name: str) -> Any:
+    found = [str(column) for column in frame.columns]
+    if found == list(expected):
+        return frame
+    missing = [column for column in expected if column not in found]
+    extra = [column for column in found if column not in expected]
+    if missing or extra:
+        faults = [f"lacks {column!r}" for column in missing] + [f"has {one!r}" for one in extra]
+        raise InputError(f"{name} must have the columns of earlier tasks, but {', '.join(faults)}")
+    if len(set(found)) < max(len(found), len(expected)):
+        raise InputError(f"{name} has two columns of one name, so they cannot be put in order")
+    labels = dict(zip(found, frame.columns, strict=True))
+    return frame[[labels[column] for column in expected]]

@@ -1,0 +1,36 @@
+"""One step of the recursion, on a whole posterior."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+from bayes_cl.errors import DivergenceError, InferenceWarning
+from bayes_cl.models import Model
+from bayes_cl.posteriors import Gaussian, Posterior
+from bayes_cl.randomness import seeded
+from bayes_cl.schemes import Info, Scheme
+from bayes_cl.task import Task
+
+
+def advance(
+    model: Model, scheme: Scheme, prior: Posterior, tasks: Sequence[Task], seed: int
+) -> tuple[Posterior, Info]:
+    """Blocks that the tasks do not touch, such as other heads, pass through."""
+    model = model.growing(prior.layout, tasks)
+    untouched = Gaussian()
+    if isinstance(prior, Gaussian):
+        touched, untouched = prior.split(model.layout(tasks))
+        prior = model.extend(touched, tasks)
+    with seeded(seed):
+        posterior, info = scheme.update(model, prior, tasks, seed)
+    values = [*posterior.mean.values()]
+    if isinstance(posterior, Gaussian):
+        values += [block.precision.diagonal().log() for block in posterior.blocks]
+        posterior = untouched | replace(posterior, new=frozenset())
+    if not all(value.isfinite().all() for value in values):
+        raise DivergenceError(
+            "the fit diverged: the posterior is not finite; lower lr or rescale the data"
+        )
+    for message in info.warnings:
+        warnings.warn(message, InferenceWarning, stacklevel=5)
+    return model.growth.join_belief(posterior), info

@@ -1,0 +1,126 @@
+"""The two ways to average a likelihood over a posterior: by its draws, or by linearising."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from bayes_cl.errors import InputError
+from bayes_cl.models.base import Model, Moments, count_draws, one_draw
+from bayes_cl.models.networks.curvature import linearise, rows_at_once
+from bayes_cl.models.networks.likelihoods import shaped_like
+from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
+from bayes_cl.task import Task
+
+
+class Sampled:
+    """A mixture over draws of the sites. The particles themselves are the draws."""
+
+    def __init__(
+        self, model: Model, posterior: Posterior, task: Task, method: str, draws: int
+    ) -> None:
+        self.model = model
+        if method == "mean":
+            self.theta = one_draw(posterior.mean)
+        elif isinstance(posterior, Gaussian):
+            posterior = posterior.split(model.layout([task]))[0]
+            half = posterior.sample(math.ceil(draws / 2))  # mirrored, so that their mean is exact
+            self.theta = {
+                name: torch.cat([value, 2 * posterior.loc[name] - value])
+                for name, value in half.items()
+            }
+        else:
+            if posterior.fixed and model.network:  # the fixed layers then run once, not S times
+                self.model = model.network.restricted(
+                    lambda name: name in posterior.values, posterior.fixed
+                )
+            self.theta = posterior.take(torch.arange(len(posterior))) | posterior.values
+        log_weights = torch.zeros(count_draws(self.theta))
+        if isinstance(posterior, Particles) and method != "mean":
+            log_weights = posterior.log_weights
+        shapes = {name: values.shape[1:] for name, values in self.theta.items()}
+        if not self.model.layout([task]).items() <= shapes.items():  # groups that are not yet seen
+            if len(log_weights) == 1:
+                self.theta = self._take(torch.zeros(draws, dtype=torch.long))
+                log_weights = torch.zeros(draws)
+            self.theta = self.model.sample_prior(self.theta, [task], len(log_weights))
+        self.log_weights = log_weights.double().log_softmax(0)
+        self.rows = self.model.chunk_size(len(self.log_weights))
+
+    def moments(self, batch: Task) -> Moments:
+        return self.model.moments(self.theta, batch)
+
+    def log_likelihood(self, batch: Task) -> Tensor:
+        return self.model.log_likelihood(self.theta, batch)
+
+    def simulate(self, batch: Task, indices: Tensor) -> Tensor:
+        """(len(indices), N, …): an observation from each of these components."""
+        return self.model.simulate(self._take(indices), batch)
+
+    def _take(self, indices: Tensor) -> Sites:
+        return {name: values[indices] for name, values in self.theta.items()}
+
+
+class Linearised:
+    """Outputs are N(f(μ), JΣJᵀ). Under Gaussian noise they are integrated out, and else drawn."""
+
+    def __init__(
+        self, model: Model, posterior: Posterior, task: Task, method: str, draws: int
+    ) -> None:
+        if model.network is None or not isinstance(posterior, Gaussian):
+            raise InputError(
+                'linearised predictions need a module and a Gaussian posterior; use "sampled"'
+            )
+        self.model = network = model.network
+        self.posterior = posterior
+        self.likelihood = network.likelihood
+        self.noise = self.likelihood.gaussian_noise
+        count = 1 if self.noise and not self.likelihood.sites else 2 * math.ceil(draws / 2)
+        quantiles = torch.special.ndtri((torch.arange(count) + 0.5) / count)
+        self.theta: Sites = {}
+        for name in self.likelihood.sites:  # a Latin hypercube over their marginals
+            loc = posterior.loc[name]
+            normals = quantiles[torch.randperm(count)] if self.theta else quantiles
+            self.theta[name] = loc + posterior.variance[name].sqrt() * normals.to(loc)
+        outputs = network.forward(posterior.loc, task.template().x, task.head)
+        half = torch.randn(count // 2, outputs.shape[1]).to(outputs)
+        self.normals = torch.cat([half, -half])  # shared by all rows, so chunking changes nothing
+        self.log_weights = torch.zeros(count, dtype=torch.float64).log_softmax(0)
+        self.rows = min(rows_at_once(network, task, posterior.structure), max(16, 2**18 // count))
+
+    def moments(self, batch: Task) -> Moments:
+        mean, covariance = linearise(self.model, self.posterior, batch)
+        if self.noise is None:
+            outputs = _draw(mean, covariance, self.normals)
+            return self.likelihood.moments(outputs, self.theta, batch.y)
+        spread = shaped_like(covariance.diagonal(dim1=-2, dim2=-1), batch.y)
+        return self.likelihood.moments(mean[None], self.theta, batch.y)._replace(spread=spread)
+
+    def log_likelihood(self, batch: Task) -> Tensor:
+        mean, covariance = linearise(self.model, self.posterior, batch)
+        if self.noise is None:
+            outputs = _draw(mean, covariance, self.normals)
+            return self.likelihood.log_prob(outputs, self.theta, batch.y)
+        values, vectors = torch.linalg.eigh(covariance)
+        residuals = torch.einsum("nk,nkj->nj", self.likelihood.observed(batch.y) - mean, vectors)
+        variance = values.clamp_min(0)[None] + self.noise.sd(mean, self.theta).square()
+        return -(residuals.square() / variance + (2 * math.pi * variance).log()).sum(-1) / 2
+
+    def simulate(self, batch: Task, indices: Tensor) -> Tensor:
+        mean, covariance = linearise(self.model, self.posterior, batch)
+        outputs = _draw(mean, covariance, torch.randn(len(indices), *mean.shape).to(mean))
+        theta = {name: values[indices] for name, values in self.theta.items()}
+        draws = self.likelihood.distribution(outputs, theta).sample()
+        return draws.reshape(len(indices), *batch.y.shape)
+
+
+def _draw(mean: Tensor, covariance: Tensor, normals: Tensor) -> Tensor:
+    """(S, N, K), from normals (S, N, K), or (S, K) that all the rows share."""
+    trace = covariance.diagonal(dim1=-2, dim2=-1).sum(-1).double()[:, None, None]
+    jitter = (1e-6 * trace + 1e-30) * torch.eye(mean.shape[1]).to(trace)
+    root = torch.linalg.cholesky(covariance + jitter).to(mean)
+    return mean + torch.einsum(
+        "nkj,sj->snk" if normals.dim() == 2 else "nkj,snj->snk", root, normals
+    )

@@ -1,0 +1,113 @@
+"""How a user's function is called: its signature, and all that is fixed while rows and draws vary."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from bayes_cl.errors import InputError
+from bayes_cl.task import Head, Task
+
+Shape = tuple[int, ...]
+SITE_VALUE = "="  # a row named "=site" holds the values at which that site is observed
+ITEM = "/"  # "data/x" names the item x of an argument that is a dict
+
+
+class Signature:
+    """A function, and the names by which it takes data.
+
+    Attributes:
+        names: its arguments, less `head`.
+        required: those that have no default.
+        pair: the two that take x and y in `update(x, y)`.
+    """
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn = fn
+        parameters = inspect.signature(unhandled(fn)).parameters
+        self.has_heads = "head" in parameters
+        kinds = inspect.Parameter
+        self.open = any(one.kind == kinds.VAR_KEYWORD for one in parameters.values())
+        named = [
+            one
+            for one in parameters.values()
+            if one.name != "head" and one.kind not in (kinds.VAR_POSITIONAL, kinds.VAR_KEYWORD)
+        ]
+        self.names = [one.name for one in named]
+        self.required = [one.name for one in named if one.default is kinds.empty]
+        self.positional = [one.name for one in named if one.kind == kinds.POSITIONAL_ONLY]
+        self.pair = self.names[:2]
+        if {"x", "y"} <= set(self.names):
+            self.pair = ["x", "y"]
+        elif len(self.names) < 2 and len(named) + self.has_heads < len(parameters):
+            self.pair = self.positional = [*self.names, *["x", "y"][len(self.names) :]]
+
+    def call(self, values: Mapping[str, Any], head: Head) -> Any:
+        arguments: dict[str, Any] = {}
+        for name, value in values.items():
+            argument, is_item, key = name.partition(ITEM)
+            arguments[argument] = arguments.get(argument, {}) | {key: value} if is_item else value
+        if head is not None and not self.has_heads:
+            raise InputError(f"unknown head {head!r}: this program has no argument named head")
+        if head is not None:
+            arguments["head"] = head
+        leading = [arguments.pop(name) for name in self.positional if name in arguments]
+        return self.fn(*leading, **arguments)
+
+
+def unhandled(fn: Any) -> Any:
+    """The function that has the arguments: effect handlers wrap it in (*args, **kwargs)."""
+    if hasattr(fn, "forward"):
+        return fn.forward
+    wrapper = getattr(fn, "func", None)
+    if isinstance(wrapper, functools.partial) and wrapper.args and callable(wrapper.args[-1]):
+        return unhandled(wrapper.args[-1])  # Pyro's
+    is_handler = type(fn).__module__.startswith(("pyro.", "numpyro."))
+    return unhandled(fn.fn) if is_handler and hasattr(fn, "fn") else fn
+
+
+@dataclass(frozen=True)
+class Call:
+    """A program at one head and one set of constants. Equal calls share their compilations.
+
+    Attributes:
+        counts: the arguments that take the number of rows.
+        pair: whether the rows are named x and y, whatever the function calls them.
+        shapes: the continuous latent sites' unconstrained shapes, in the order of flat vectors.
+        discrete: for each discrete latent site, the shape of one row's entries and their choices.
+        penalties: observed sites and factors that read no row, and so belong to the prior, each with
+            the last latent site that it depends on.
+        pooled: whether a site sums or selects rows, so that a row's term needs a run of its own.
+        focus: the one site that is being predicted.
+        drawn: observed sites whose values were not given, and are drawn.
+    """
+
+    signature: Signature
+    head: Head
+    counts: tuple[str, ...]
+    pair: bool
+    constants: Mapping[str, Any] = field(compare=False)
+    constants_key: tuple = ()
+    shapes: tuple[tuple[str, Shape], ...] = ()
+    discrete: tuple[tuple[str, Shape, int], ...] = ()
+    penalties: tuple[tuple[str, str | None], ...] = ()
+    pooled: bool = False
+    focus: str | None = None
+    drawn: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, signature: Signature, task: Task) -> Call:
+        key = task.constants.key
+        return cls(signature, task.head, task.roles.counts, task.is_pair, task.constants, key)
+
+    def __call__(self, rows: Mapping[str, Any], array: Callable[[Any], Any]) -> Any:
+        """Run the function on these rows. `array` makes a constant one of the engine's own."""
+        count = len(next(iter(rows.values())))
+        values = {name: rows[name] for name in rows if not name.startswith(SITE_VALUE)}
+        if self.pair:
+            values = dict(zip(self.signature.pair, (rows["x"], rows["y"]), strict=True))
+        values |= {name: array(value) for name, value in self.constants.items()}
+        return self.signature.call(values | dict.fromkeys(self.counts, count), self.head)

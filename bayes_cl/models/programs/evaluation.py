@@ -1,0 +1,237 @@
+"""What can be read off a program at one point, with each row's discrete latents summed out.
+
+    log p(row | θ) = log Σ_z p(z | θ) · p(row | z, θ)
+
+Rows are independent, so one run for each value of z, which all the rows take at once, gives every term.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayes_cl.models.programs.call import Call, Shape
+from bayes_cl.models.programs.run import Array, Arrays, Run, Site
+
+
+class Sketch(NamedTuple):
+    """A program's sites on some rows, with no numbers.
+
+    Attributes:
+        latent: the unconstrained shapes.
+        discrete: the shapes, and how many values an entry can take; 0 if there is no end to them.
+        observed: the shapes of the terms, factors included.
+        outcomes: the supports of the observed sites that are not factors.
+        improper: the latent sites whose priors cannot be sampled.
+        plates: for each site, the names of its axes that lie along plates.
+        wide: whether a density is in float64.
+    """
+
+    latent: dict[str, Shape]
+    discrete: dict[str, tuple[Shape, int]]
+    observed: dict[str, Shape]
+    derived: dict[str, Shape]
+    outcomes: dict[str, Any]
+    improper: list[str]
+    imputed: list[str]
+    order: list[str]
+    plates: dict[str, dict[int, str]]
+    wide: bool
+
+
+class Report(NamedTuple):
+    """The numbers that the checks compare, by site.
+
+    Attributes:
+        priors: each latent site's log prior, entry by entry, penalties included.
+        normals: the loc and scale of each latent site whose prior is Gaussian once unconstrained.
+        terms: (runs, …), of the observed and the discrete sites.
+        valid: whether each observed value is in its support.
+    """
+
+    priors: Arrays
+    normals: dict[str, tuple[Array, Array]]
+    terms: Arrays
+    valid: Arrays
+    values: Arrays
+    derived: Arrays
+
+
+@dataclass
+class Evaluation:
+    """A program at `point`, which has one value of each site, on some `rows`."""
+
+    kind: type[Run]
+    call: Call
+    point: Arrays
+    rows: Arrays
+    seed: Array = 0
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        """One for each value of a row's discrete latents."""
+        return [
+            self.kind(self.call, self.point, self.rows, self.seed, one) for one in self._choices()
+        ]
+
+    @cached_property
+    def first(self) -> Run:
+        """Enough for all that does not depend on a discrete latent."""
+        return self.kind(self.call, self.point, self.rows, self.seed, next(self._choices()))
+
+    def log_priors(self) -> Array:
+        """(size,): each unconstrained entry's share of the log prior."""
+        priors = self._priors(self.first)
+        return self.kind.xp.concatenate([priors[name].reshape(-1) for name, _ in self.call.shapes])
+
+    def log_likelihood(self) -> Array:
+        """(N,): of all the observed sites, or of the one in focus."""
+        if self.call.pooled and self.call.focus is None:
+            alone = replace(self.call, pooled=False)
+            return self.kind.each_row(
+                lambda row: replace(self, call=alone, rows=row).log_likelihood()[0], self.rows
+            )
+        terms = [
+            self._by_row(run, [*self._explained(run), *run.discrete.values()]) for run in self.runs
+        ]
+        return terms[0] if len(terms) == 1 else self._log_sum(terms)
+
+    def total_log_likelihood(self) -> Array:
+        """The sum of `log_likelihood`, which needs no run for each row even if terms are pooled."""
+        if self.call.discrete:
+            return self.log_likelihood().sum()
+        return sum(self.first.log_prob(site).sum() for site in self._explained(self.first))
+
+    def values(self) -> Arrays:
+        """The latent sites in the model's own space, and the deterministic ones."""
+        return {name: site.value for name, site in self.first.latent.items()} | self.first.derived
+
+    def unconstrained(self) -> Arrays:
+        """`point`, joined by draws of the other sites from their priors."""
+        return self.first.point
+
+    def replicate(self) -> Arrays:
+        """The observed and the deterministic sites of a run that draws its discrete latents."""
+        run = self.kind(self.call, self.point, self.rows, self.seed)
+        return {name: site.value for name, site in run.observed.items()} | run.derived
+
+    def moments(self) -> tuple[Array, ...]:
+        """(N, …): the mean and variance of the site in focus, and any probabilities of classes."""
+        each = [self._moments(run) for run in self.runs]
+        if len(each) == 1:
+            return each[0]
+        log_weights = [self._by_row(run, list(run.discrete.values())) for run in self.runs]
+        weights = self.kind.xp.exp(self.kind.xp.stack(log_weights) - self._log_sum(log_weights))
+
+        def average(parts: Any) -> Array:
+            stacked = self.kind.xp.stack(list(parts))
+            return (weights[(..., *[None] * (stacked.ndim - 2))] * stacked).sum(0)
+
+        means, variances, *probs = zip(*each, strict=True)
+        mean = average(means)
+        variance = average(variances) + average((one - mean) ** 2 for one in means)
+        return mean, variance, *map(average, probs)
+
+    def report(self) -> Report:
+        run = self.runs[0]
+        xp = self.kind.xp
+        normal = (run.dist.Normal, run.dist.LogNormal)
+        each = [(one, one.discrete | one.observed) for one in self.runs]
+        return Report(
+            self._priors(run),
+            {
+                name: (run.zeros(()) + site.fn.loc, run.zeros(()) + site.fn.scale)
+                for name, site in run.latent.items()
+                if isinstance(site.fn, normal) and site.is_plain
+            },
+            {name: xp.stack([one.log_prob(own[name]) for one, own in each]) for name in each[0][1]},
+            {
+                name: xp.stack([one.in_support(own[name]) for one, own in each]).any(0)
+                for name in run.observed
+            },
+            {name: site.value for name, site in run.observed.items() if not run.is_factor(site)},
+            run.derived,
+        )
+
+    def sketch(self) -> Sketch:
+        run = self.kind(self.call, {}, self.rows, sketching=True)
+        densities = [run.log_prior(site) for site in run.latent.values()]
+        densities += [run.log_prob(site) for site in run.observed.values()]
+        sites = run.latent | run.observed
+        return Sketch(
+            {name: tuple(site.point.shape) for name, site in run.latent.items()},
+            {name: (site.shape, _count_values(site)) for name, site in run.discrete.items()},
+            {name: site.shape for name, site in run.observed.items()},
+            {name: tuple(value.shape) for name, value in run.derived.items()},
+            {
+                name: site.fn.support
+                for name, site in run.observed.items()
+                if not run.is_factor(site)
+            },
+            [
+                name
+                for name, site in run.latent.items()
+                if isinstance(site.fn, run.dist.ImproperUniform) or not site.is_plain
+            ],
+            run.imputed,
+            run.order,
+            {name: site.plates for name, site in sites.items()} | run.derived_plates,
+            any(density.dtype == run.xp.float64 for density in densities),
+        )
+
+    def _choices(self) -> Iterator[dict[str, Any]]:
+        each = [
+            [np.reshape(entries, shape).tolist() for entries in _tuples(values, math.prod(shape))]
+            for _, shape, values in self.call.discrete
+        ]
+        names = [name for name, _, _ in self.call.discrete]
+        for choice in product(*each):
+            yield {
+                name: one if isinstance(one, int) else np.array(one)
+                for name, one in zip(names, choice, strict=True)
+            }
+
+    def _explained(self, run: Run) -> list[Site]:
+        if self.call.focus is not None:
+            return [run.observed[self.call.focus]]
+        penalties = dict(self.call.penalties)
+        return [site for name, site in run.observed.items() if name not in penalties]
+
+    def _priors(self, run: Run) -> Arrays:
+        priors = {name: run.log_prior(site) for name, site in run.latent.items()}
+        for name, owner in self.call.penalties:
+            if owner is not None:
+                penalty = run.log_prob(run.observed[name]).sum()
+                priors[owner] = priors[owner] + run.spread(penalty, priors[owner].shape)
+        return priors
+
+    def _moments(self, run: Run) -> tuple[Array, ...]:
+        if self.call.focus in run.derived:
+            zeros = run.zeros(run.derived[self.call.focus].shape)
+            return zeros + run.derived[self.call.focus], zeros
+        return run.moments(run.observed[str(self.call.focus)])
+
+    @staticmethod
+    def _by_row(run: Run, sites: list[Site]) -> Array:
+        terms = [run.log_prob(site) for site in sites]
+        if run.count == 1:  # a site may have selected no row
+            return sum(term.sum() for term in terms) + run.zeros((1,))
+        terms = [term if term.ndim == 1 else term.reshape(run.count, -1).sum(1) for term in terms]
+        return sum(terms[1:], terms[0])
+
+    def _log_sum(self, terms: list[Array]) -> Array:
+        return self.kind.dist.logsumexp(self.kind.xp.stack(terms), 0)
+
+
+def _tuples(values: int, length: int) -> Iterator[tuple[int, ...]]:
+    return product(range(values), repeat=length)
+
+
+def _count_values(site: Site) -> int:
+    return len(site.fn.enumerate_support(expand=False)) if site.fn.has_enumerate_support else 0

@@ -1,0 +1,126 @@
+"""Running a NumPyro program. All of this is JAX, to be traced under `jit`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.distributions.transforms import biject_to
+from numpyro.primitives import Messenger
+from torch import Tensor
+
+from bayes_cl.errors import InputError
+from bayes_cl.models.programs.call import Call, Shape
+from bayes_cl.models.programs.evaluation import Evaluation
+from bayes_cl.models.programs.run import Arrays, Run, bare_parameter
+
+Message = dict[str, Any]
+
+
+class NumPyroRun(Run, Messenger):
+    xp = jnp
+    dist = SimpleNamespace(
+        Independent=dist.Independent,
+        Masked=dist.MaskedDistribution,
+        Expanded=dist.ExpandedDistribution,
+        Categorical=(dist.CategoricalProbs, dist.CategoricalLogits),
+        Bernoulli=(dist.BernoulliProbs, dist.BernoulliLogits),
+        Normal=dist.Normal,
+        LogNormal=dist.LogNormal,
+        Delta=dist.Delta,
+        Unit=dist.Unit,
+        ImproperUniform=dist.ImproperUniform,
+        biject_to=biject_to,
+        sigmoid=jax.nn.sigmoid,
+        logsumexp=jax.nn.logsumexp,
+    )
+
+    def execute(self) -> None:
+        self.keys = 0
+        self.rescaling: dict[str, float] = {}  # undoes the scale of each plate that subsamples
+        with self:
+            self.call(self.rows, _as_array)
+
+    def sample(self, fn: Any, count: Shape = ()) -> Array:
+        return fn.sample(self._key(), count)
+
+    def zeros(self, shape: Shape) -> Array:
+        return jnp.zeros(shape)
+
+    def cast(self, value: Array, like: Array) -> Array:
+        return jnp.asarray(value).astype(like.dtype)
+
+    def density(self, fn: Any, value: Array) -> Array:
+        if fn.support.is_discrete:  # labels may arrive as floats, but index the probabilities
+            value = value.astype(int)
+        return fn.log_prob(value)
+
+    @staticmethod
+    def each_row(read: Callable[[Arrays], Array], rows: Arrays) -> Array:
+        return jax.vmap(read)({name: values[:, None] for name, values in rows.items()})
+
+    def process_message(self, msg: Message) -> None:
+        msg["stop"] = True  # handlers that the caller has open must not see this run
+        kind = msg["type"]
+        name = msg.get("name", "")
+        frames = msg.get("cond_indep_stack") or []
+        if kind == "param":
+            raise bare_parameter(name, "numpyro")
+        if kind == "control_flow":
+            raise InputError(
+                "the program uses NumPyro's scan or cond, which hide their sites. If a row depends "
+                "on earlier ones, pass the lags or the time as data; else use jnp.where"
+            )
+        if kind == "plate" and msg["args"][1] is not None:
+            size, subsample_size = msg["args"]
+            whole = self.count if subsample_size == self.count else size
+            self.rescaling[name] = whole / size
+            msg["args"] = (whole, None)
+            msg["value"] = jnp.arange(whole)
+        elif kind == "deterministic":
+            value = jnp.asarray(msg["value"])
+            self.derive(name, value, {value.ndim + frame.dim: frame.name for frame in frames})
+        elif kind == "sample":
+            self._sample(msg, frames)
+
+    def _sample(self, msg: Message, frames: list[Any]) -> None:
+        fn = msg["fn"]
+        if leading := tuple(msg["kwargs"].get("sample_shape", ())):
+            fn = fn.expand(leading + fn.batch_shape)
+        scale = 1 if msg["scale"] is None else msg["scale"]
+        scale = scale * math.prod(self.rescaling.get(frame.name, 1) for frame in frames)
+        observed = jnp.asarray(msg["value"]) if msg["is_observed"] else None
+        plates = {frame.dim: frame.name for frame in frames}
+        site = self.unwrap(fn, () if observed is None else observed.shape, None, scale, plates)
+        msg["value"] = self.visit(msg["name"], site, observed)
+
+    def _key(self) -> Array:
+        self.keys += 1
+        return jax.random.fold_in(jax.random.key(self.seed), self.keys)
+
+
+def evaluate(
+    read: Callable[[Evaluation], Any], call: Call, point: Arrays, rows: Arrays, seed: Any = 0
+) -> Any:
+    with numpyro.validation_enabled(False):
+        return read(Evaluation(NumPyroRun, call, point, rows, seed))
+
+
+def unflatten(call: Call, flat: Array) -> Arrays:
+    point = {}
+    start = 0
+    for name, shape in call.shapes:
+        point[name] = flat[start : start + math.prod(shape)].reshape(shape)
+        start += math.prod(shape)
+    return point
+
+
+def _as_array(constant: Any) -> Any:
+    return jnp.asarray(constant.numpy()) if isinstance(constant, Tensor) else constant

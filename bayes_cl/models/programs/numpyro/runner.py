@@ -1,0 +1,112 @@
+"""A NumPyro program's evaluations, compiled. Rows and draws are padded, so that few shapes occur."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import torch
+from jax import Array
+from jax.experimental import checkify
+from torch import Tensor
+
+from bayes_cl.models.programs.call import Call
+from bayes_cl.models.programs.evaluation import Evaluation, Report, Sketch
+from bayes_cl.models.programs.numpyro.bridge import (
+    Compiler,
+    Differentiable,
+    padded,
+    random_seeds,
+    room_for,
+)
+from bayes_cl.models.programs.numpyro.run import evaluate, unflatten
+from bayes_cl.models.programs.run import Arrays
+from bayes_cl.models.programs.runner import Read
+from bayes_cl.posteriors import Layout, Sites
+from bayes_cl.task import Rows
+
+
+@dataclass(frozen=True)
+class NumPyroRunner:
+    dtype: torch.dtype
+    compiler: Compiler
+
+    def room_for(self, rows: int) -> int:
+        return room_for(max(rows, 64))
+
+    def sketch(self, call: Call, rows: Rows) -> Sketch:
+        found: list[Sketch] = []
+        arrays = {name: values.numpy() for name, values in rows.items()}
+        wanted = jax.config.jax_enable_x64  # the user may have asked JAX for double precision
+        with jax.enable_x64(self.dtype == torch.float64):
+            jax.eval_shape(
+                lambda rows: found.append(evaluate(Evaluation.sketch, call, {}, rows)), arrays
+            )
+        return found[0]._replace(wide=wanted or found[0].wide)
+
+    def report(self, call: Call, point: Sites, rows: Rows) -> Report:
+        error, report = self.compiler.call(_report, (call,), self.dtype, point, rows)
+        if message := jax.tree.map(Tensor.numpy, error).get():  # JAX would clamp it in silence
+            raise IndexError(message)
+        return report
+
+    def each(self, read: Read, call: Call, theta: Sites, rows: Rows, count: int) -> Any:
+        arguments = jax.tree.map(padded, (theta, random_seeds(count), rows))
+        stacked = self.compiler.call(_each, (read, call), self.dtype, *arguments)
+        return jax.tree.map(lambda part: part[:count], stacked)
+
+    def densities(self, read: Read, call: Call, theta: Sites, rows: Rows) -> Tensor:
+        rows = jax.tree.map(padded, rows)
+        flat = Layout(dict(call.shapes)).flatten(theta)
+
+        def value(flat: Tensor) -> Tensor:
+            return self.compiler.call(_terms, (read, call), self.dtype, padded(flat), rows)
+
+        def backward(flat: Tensor, cotangent: Tensor) -> Tensor:
+            arguments = (padded(flat), rows, cotangent)
+            gradient = self.compiler.call(_backward, (read, call), self.dtype, *arguments)
+            return gradient[: len(flat)].to(flat)
+
+        return Differentiable.apply(value, backward, flat)[: len(flat)]
+
+    def hessian(self, read: Read, call: Call, flat: Tensor, rows: Rows, weights: Tensor) -> Tensor:
+        """Of `weights @ read`, at a point (size,)."""
+        return self.compiler.call(_hessian, (read, call), self.dtype, flat, rows, weights)
+
+    def squared_scores(self, call: Call, flat: Tensor, rows: Rows, weights: Tensor) -> Tensor:
+        return self.compiler.call(_squared_scores, (call,), self.dtype, flat, rows, weights)
+
+
+def _report(call: Call, point: Arrays, rows: Arrays) -> Any:
+    def report() -> Report:
+        return evaluate(Evaluation.report, call, point, rows)
+
+    return checkify.checkify(report, checkify.index_checks)()
+
+
+def _each(read: Read, call: Call, theta: Arrays, seeds: Array, rows: Arrays) -> Any:
+    return jax.vmap(lambda point, seed: evaluate(read, call, point, rows, seed))(theta, seeds)
+
+
+def _terms(read: Read, call: Call, flat: Array, rows: Arrays) -> Array:
+    return jax.vmap(lambda one: evaluate(read, call, unflatten(call, one), rows))(flat)
+
+
+def _backward(read: Read, call: Call, flat: Array, rows: Arrays, cotangent: Array) -> Array:
+    return jax.vjp(lambda flat: _terms(read, call, flat, rows), flat)[1](cotangent)[0]
+
+
+def _hessian(read: Read, call: Call, flat: Array, rows: Arrays, weights: Array) -> Array:
+    def total(flat: Array) -> Array:
+        return (weights * evaluate(read, call, unflatten(call, flat), rows)).sum()
+
+    return jax.hessian(total)(flat)
+
+
+def _squared_scores(call: Call, flat: Array, rows: Arrays, weights: Array) -> Array:
+    def log_likelihood(flat: Array, row: Arrays) -> Array:
+        return evaluate(Evaluation.total_log_likelihood, call, unflatten(call, flat), row)
+
+    alone = {name: values[:, None] for name, values in rows.items()}
+    return weights @ jax.vmap(jax.grad(log_likelihood), (None, 0))(flat, alone) ** 2

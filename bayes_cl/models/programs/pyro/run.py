@@ -1,0 +1,165 @@
+"""Running a Pyro program. Draws are vectorised by `vmap`, so it needs no batch dimensions."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.distributions.torch_distribution import ExpandedDistribution, MaskedDistribution
+from pyro.poutine.subsample_messenger import SubsampleMessenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.func import vmap
+from torch.utils._pytree import tree_map
+
+from bayes_cl.models.base import count_draws
+from bayes_cl.models.programs.call import Call, Shape
+from bayes_cl.models.programs.evaluation import Evaluation, Report, Sketch
+from bayes_cl.models.programs.run import Run, bare_parameter
+from bayes_cl.models.programs.runner import Read
+from bayes_cl.posteriors import Sites
+from bayes_cl.randomness import exclusive
+from bayes_cl.task import Rows
+
+Message = dict[str, Any]
+
+
+class PyroRun(Run, poutine.messenger.Messenger):
+    xp = torch
+    dist = SimpleNamespace(
+        Independent=torch.distributions.Independent,
+        Masked=MaskedDistribution,
+        Expanded=ExpandedDistribution,
+        Categorical=torch.distributions.Categorical,
+        Bernoulli=torch.distributions.Bernoulli,
+        Normal=torch.distributions.Normal,
+        LogNormal=torch.distributions.LogNormal,
+        Delta=dist.Delta,
+        Unit=dist.Unit,
+        ImproperUniform=dist.ImproperUniform,
+        biject_to=torch.distributions.biject_to,
+        sigmoid=torch.sigmoid,
+        logsumexp=torch.logsumexp,
+    )
+    dtype: torch.dtype
+
+    def execute(self) -> None:
+        self.device = next(iter(self.rows.values())).device
+        with poutine.block(), without_subsampling(self.count), self:
+            self.call(self.rows, lambda constant: constant)
+
+    def sample(self, fn: Any, count: Shape = ()) -> Tensor:
+        return fn.sample(count)
+
+    def zeros(self, shape: Shape) -> Tensor:
+        return torch.zeros(shape, dtype=self.dtype, device=self.device)
+
+    def cast(self, value: Tensor, like: Tensor) -> Tensor:
+        return value.to(like.dtype)
+
+    def density(self, fn: Any, value: Tensor) -> Tensor:
+        value = value if value.is_floating_point() else value.to(self.dtype)
+        return _unvalidated(fn).log_prob(value)
+
+    @staticmethod
+    def each_row(read: Callable[[Rows], Tensor], rows: Rows) -> Tensor:
+        count = len(next(iter(rows.values())))
+        return _stacked(read, {name: values[:, None] for name, values in rows.items()}, count)
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if site_is_subsample(msg):
+            return
+        observed = msg["value"] if msg["is_observed"] else None
+        if observed is not None and not isinstance(observed, Tensor):
+            observed = self.zeros(()) + observed
+        plates = {frame.dim: frame.name for frame in msg["cond_indep_stack"] if frame.vectorized}
+        shape = () if observed is None else observed.shape
+        site = self.unwrap(msg["fn"], shape, msg["mask"], msg["scale"], plates)
+        msg["value"] = self.visit(msg["name"], site, observed)
+
+    def _pyro_param(self, msg: Message) -> None:
+        raise bare_parameter(msg["name"], "pyro")
+
+
+@cache
+def _run_in(dtype: torch.dtype) -> type[PyroRun]:
+    return type("PyroRun", (PyroRun,), {"dtype": dtype})
+
+
+@dataclass(frozen=True)
+class PyroRunner:
+    dtype: torch.dtype
+
+    def room_for(self, rows: int) -> int:
+        return rows
+
+    def sketch(self, call: Call, rows: Rows) -> Sketch:
+        return self.once(Evaluation.sketch, call, {}, rows)
+
+    @torch.no_grad()
+    def report(self, call: Call, point: Sites, rows: Rows) -> Report:
+        return self.once(Evaluation.report, call, point, rows)
+
+    def each(self, read: Read, call: Call, theta: Sites, rows: Rows, count: int) -> Any:
+        return _stacked(lambda point: self.once(read, call, point, rows), theta, count)
+
+    def densities(self, read: Read, call: Call, theta: Sites, rows: Rows) -> Tensor:
+        return self.each(read, call, theta, rows, count_draws(theta))
+
+    @exclusive
+    def once(self, read: Read, call: Call, point: Sites, rows: Rows) -> Any:
+        with pyro.validation_enabled(False):
+            return read(Evaluation(_run_in(self.dtype), call, point, rows))
+
+
+@contextmanager
+def without_subsampling(rows: int) -> Iterator[None]:
+    """Plates cover all that they are given, unscaled: the scheme makes the minibatches.
+
+    No effect handler can do this, since a plate refuses any other number of indices than it asked for.
+    """
+    own = SubsampleMessenger._subsample
+
+    def whole(name: str, size: Any, subsample_size: Any, subsample: Any, *device: Any) -> Any:
+        if subsample is not None:
+            return len(subsample), len(subsample), subsample
+        return own(name, rows if subsample_size == rows else size, None, None, *device)
+
+    SubsampleMessenger._subsample = staticmethod(whole)
+    try:
+        yield
+    finally:
+        SubsampleMessenger._subsample = staticmethod(own)
+
+
+def _stacked(read: Callable[[Sites], Any], parts: Sites, count: int) -> Any:
+    """`read` along the first axis of `parts`, which may be empty."""
+    if count > 1:
+        try:
+            return vmap(lambda part, _: read(part), randomness="different")(
+                parts, torch.empty(count)
+            )
+        except (RuntimeError, ValueError):
+            pass  # the program branches on a value, or uses an operation with no batching rule
+    results = [read({name: parts[name][index] for name in parts}) for index in range(count)]
+    return tree_map(lambda *values: torch.stack(values), *results)
+
+
+def _unvalidated(fn: Any) -> Any:
+    """A distribution that was made before the run, as a `PyroSample`'s is, validates regardless."""
+    if not getattr(fn, "_validate_args", False):
+        return fn
+    fn = copy.copy(fn)
+    fn._validate_args = False
+    if hasattr(fn, "base_dist"):
+        fn.base_dist = _unvalidated(fn.base_dist)
+    return fn

@@ -1,0 +1,233 @@
+"""Fitting a user's data to a program, by trying the program on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from bayes_cl.arguments import Arguments, read_rows
+from bayes_cl.errors import InputError, unknown
+from bayes_cl.models.programs import checks, roles
+from bayes_cl.models.programs.call import ITEM, SITE_VALUE, Call, Signature
+from bayes_cl.models.programs.runner import Runner
+from bayes_cl.models.programs.survey import Structure, survey
+from bayes_cl.posteriors.growth import Growth
+from bayes_cl.task import Task
+
+
+class Reader:
+    """Makes tasks for one program, and remembers what the program is like on each kind of task.
+
+    Args:
+        requirement: what the function must do, for the message when it fails.
+        rows, constants: arguments whose role the user has given.
+    """
+
+    def __init__(
+        self,
+        signature: Signature,
+        runner: Callable[[torch.dtype], Runner],
+        requirement: str,
+        rows: Collection[str],
+        constants: Collection[str],
+    ) -> None:
+        self.signature = signature
+        self.runner = runner
+        self.requirement = requirement
+        self.rows, self.constants = (
+            [one] if isinstance(one, str) else one for one in (rows, constants)
+        )
+        for name in (*self.rows, *self.constants):
+            if name.partition(ITEM)[0] not in signature.names and not signature.open:
+                raise unknown("argument", name, signature.names)
+        self._structures: dict[tuple, Structure] = {}
+        self._sizes: dict[tuple[Structure, Structure], dict[str, object]] = {}
+
+    def read(self, given: Arguments, like: Task | None, device: torch.device) -> Task:
+        own = like
+        if like is not None and like.is_pair:
+            own = self._renamed(like, ["x", "y"], self.signature.pair)
+        values = roles.by_argument(self.signature, given, own)
+        roles.require_arguments(self.signature, values, own, given.outcomes == "required")
+        if like is not None and own is not None:
+            task = roles.like_earlier(values, given, own)
+            if like.is_pair and task.constants and self.signature.pair != ["x", "y"]:
+                raise InputError(f"{min(task.constants)} was not given in earlier tasks")
+            return self._renamed(task, self.signature.pair, ["x", "y"]) if like.is_pair else task
+        if given.x is not None and given.y is not None and not (given.named or self.constants):
+            return read_rows({"x": given.x, "y": given.y}, given.head, None)
+        return self._infer_roles(values, given, device)
+
+    def prepare(self, task: Task, device: torch.device) -> Task:
+        roles.require_finite_constants(task)
+        task = self._cast(task, device)
+        with self._explaining(task):
+            checks.check_rows(self.structure(task), task)
+        return task
+
+    def structure(self, task: Task) -> Structure:
+        first = task if type(task) is Task else task.peek(64)
+        key = self._key(first)
+        if key not in self._structures:
+            call = Call.of(self.signature, first)
+            runner = self.runner(roles.float_dtype(first) or torch.float32)
+            with self._explaining(first):
+                if runner.dtype != torch.float64 and runner.sketch(call, first.rows).wide:
+                    runner = self.runner(torch.float64)
+                self._structures[key] = survey(runner, call, first)
+        return self._structures[key]
+
+    def widen(self, earlier: Task, task: Task) -> Task:
+        """Earlier rows, with the constants that size the task's grown sites."""
+        if earlier.constants.key == task.constants.key:
+            return earlier
+        pair = self.structure(earlier), self.structure(task)
+        if pair not in self._sizes:
+            self._sizes[pair] = self._changed_sizes(*pair)
+        return earlier.replace(constants=earlier.constants | self._sizes[pair])
+
+    def _changed_sizes(self, before: Structure, after: Structure) -> dict[str, object]:
+        """Refuses constants under which what has been learnt would mean something else."""
+        old = before.template
+        sizes = {}
+        if Growth(before.layout, after.layout):
+            sizes = {
+                name: value
+                for name, value in after.template.constants.items()
+                if self._is_size(name, old.constants.get(name), after.template)
+            }
+        with self._explaining(old):
+            widened = self.structure(old.replace(constants=old.constants | sizes))
+            checks.check_continuation(before, widened, after)
+        return sizes
+
+    def _is_size(self, name: str, old: object, template: Task) -> bool:
+        """Whether the constant has changed because a plate has: its size, or data about groups."""
+        new = template.constants[name]
+        if isinstance(old, Tensor) and isinstance(new, Tensor):
+            longer = old.dim() == new.dim() and new.numel() > old.numel()
+            if longer and not new[tuple(map(slice, old.shape))].equal(old.to(new)):
+                raise InputError(f"{name} may gain entries, but its earlier ones have changed")
+            return old.shape != new.shape
+        if not isinstance(new, int) or old == new:
+            return False
+        structure = self.structure(template)
+        constants = template.constants | {name: old}
+        reverted = template.replace(constants={k: v for k, v in constants.items() if v is not None})
+        try:
+            sketch = structure.runner.sketch(Call.of(self.signature, reverted), reverted.rows)
+        except Exception:
+            return True
+        return sketch.latent != structure.sketch.latent
+
+    def _infer_roles(self, values: dict, given: Arguments, device: torch.device) -> Task:
+        """The one way to take the arguments as rows, counts and constants under which all works."""
+        found = []
+        errors = []
+        for candidate in roles.possible_tasks(values, given, self.rows, self.constants):
+            try:
+                found.append(self._with_counts(self._cast(candidate, device), device))
+            except InputError as error:
+                errors.append((len(candidate.rows), error, candidate))
+        if len(found) > 1:
+            options = " or ".join(f"rows={list(task.rows)}" for task in found)
+            raise InputError(f"cannot tell which arrays are the rows; give the model {options}")
+        if found:
+            return found[0]
+        _, failure, task = max(errors, key=lambda entry: entry[0])
+        if len(errors) == 1:
+            raise failure
+        lengths = [f"{len(one)} of {', '.join(one.rows)}" for _, _, one in errors]
+        raise InputError(
+            f"the arrays differ in length, with {' and '.join(lengths)}. "
+            f"With {', '.join(task.rows)} as the rows and the others as constants, {failure}"
+        ) from failure
+
+    def _with_counts(self, task: Task, device: torch.device) -> Task:
+        errors = []
+        for counted in roles.possible_counts(task):
+            try:
+                outcomes = self.structure(counted).outcomes
+                return self.prepare(
+                    counted.replace(roles=replace(counted.roles, outcomes=outcomes)), device
+                )
+            except InputError as error:
+                errors.append(error)
+        # A refusal says more than the crash of a run in which a count did not follow the rows.
+        raise next((error for error in errors if error.__cause__ is None), errors[-1])
+
+    def _cast(self, task: Task, device: torch.device) -> Task:
+        """Whole numbers become floats, unless the program can take them only as they are."""
+        failure: Exception | None = None
+        for cast, as_given in roles.possible_casts(task, device):
+            dtype = roles.float_dtype(cast)
+            known = self._structures.get(self._key(cast))
+            if known is not None and dtype in (known.runner.dtype, None):
+                return cast
+            try:
+                runner = self.runner(dtype or torch.float32)
+                if dtype != torch.float32:
+                    runner.sketch(Call.of(self.signature, cast), cast.rows)
+                elif runner.sketch(Call.of(self.signature, cast), cast.rows).wide:
+                    continue
+                return cast
+            except InputError:
+                raise
+            except Exception as error:
+                failure = error if as_given or failure is None else failure
+        assert failure is not None
+        with self._explaining(task):
+            raise failure
+
+    @contextmanager
+    def _explaining(self, task: Task) -> Iterator[None]:
+        """Whatever goes wrong inside the user's function is told with the data that it had."""
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            sizes = [f"{name}={one}" for name, one in task.constants.items() if type(one) is int]
+            shapes = [f"{name} of shape {tuple(rows.shape)}" for name, rows in task.rows.items()]
+            if isinstance(error, IndexError) and "out" in str(error) and "bounds" in str(error):
+                given = f" with {', '.join(sizes)}" if sizes else ""
+                raise InputError(
+                    f"the data hold an index that is out of range for the program{given}, "
+                    f"past the end of its plate: {error}"
+                ) from error
+            others = [
+                f"the constant {name}"
+                for name, one in task.constants.items()
+                if type(one) is not int
+            ]
+            raise InputError(
+                f"the program fails on {', '.join(shapes + sizes + others)} (it must {self.requirement}): "
+                f"{type(error).__name__}: {error}"
+            ) from error
+
+    @staticmethod
+    def _key(task: Task) -> tuple:
+        rows = [
+            (name, values.shape[1:], values.dtype, values.device)
+            for name, values in task.rows.items()
+            if not name.startswith(SITE_VALUE)
+        ]
+        given = task.roles
+        return task.head, *rows, given.outcomes, given.counts, task.constants.key
+
+    @staticmethod
+    def _renamed(task: Task, old: list[str], new: list[str]) -> Task:
+        names = dict(zip(old, new, strict=True))
+        renamed = replace(
+            task.roles,
+            outcomes=tuple(names[name] for name in task.roles.outcomes),
+            blank=tuple(names[name] for name in task.roles.blank),
+            columns={names[name]: columns for name, columns in task.roles.columns.items()},
+        )
+        return task.replace(
+            rows={names[name]: task.rows[name] for name in task.rows}, roles=renamed
+        )

@@ -1,0 +1,210 @@
+"""Sorting a user's arguments into a program's rows and constants, and the dtypes to try them in."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from difflib import get_close_matches
+from itertools import combinations, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bayes_cl.arguments import Arguments, is_frame, read_rows
+from bayes_cl.errors import InputError, unknown
+from bayes_cl.models.programs.call import ITEM, Signature
+from bayes_cl.task import Task, as_tensor, require_equal_lengths, require_finite
+
+_MOST_CASTS = 200
+
+
+def by_argument(signature: Signature, given: Arguments, like: Task | None) -> dict[str, Any]:
+    """All that is given, under the names of the function's own arguments."""
+    values = dict(given.named)
+    if _is_table(signature, given, like):
+        values = columns_by_argument(signature, given.x, values)
+    else:
+        for index, (name, value) in enumerate({"x": given.x, "y": given.y}.items()):
+            if value is None:
+                continue
+            by_name = name in signature.names and (given.named or given.x is None)
+            if not by_name and (index >= len(signature.pair) or signature.pair[index] in values):
+                raise unknown("argument", name, signature.names)
+            values[name if by_name else signature.pair[index]] = value
+    for name in values:
+        if name not in signature.names and not signature.open and name not in signature.pair:
+            raise unknown("argument", name, signature.names)
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+            flat |= {f"{name}{ITEM}{key}": item for key, item in value.items()}
+        elif value is not None or name in signature.required:
+            flat[name] = value
+    return flat
+
+
+def columns_by_argument(signature: Signature, frame: Any, others: dict[str, Any]) -> dict[str, Any]:
+    """A column is the argument of its name, and `lag1`, `lag2`, … together are the matrix `lag`."""
+    columns = {str(column): column for column in frame.columns}
+    values = {}
+    for name in signature.names:
+        numbered = {
+            int(match[1]): label
+            for column, label in columns.items()
+            if (match := re.fullmatch(rf"{re.escape(name)}_?(\d+)", column))
+            and column not in signature.names
+        }
+        if name in columns and name in others:
+            raise InputError(f"{name} is given twice: as a column, and beside the data frame")
+        if name in columns:
+            values[name] = frame[columns[name]]
+        elif numbered and name not in others:
+            values[name] = frame[[numbered[number] for number in sorted(numbered)]]
+    spare = [column for column in columns if column not in signature.names]
+    for name in (name for name in signature.names if name not in values | others):
+        if near := get_close_matches(name, spare, 1, cutoff=0.8):
+            raise InputError(f"the program takes {name}, but the data frame has {near[0]!r}")
+    return values | others
+
+
+def require_arguments(
+    signature: Signature, values: Collection[str], like: Task | None, complete: bool
+) -> None:
+    """Only a prediction's outcomes, and what has a default or counts the rows, may be left out."""
+    needed = [*signature.required]
+    spared: list[str] = []
+    if like is not None:
+        needed += like.rows if complete else ()
+        spared += [*like.roles.counts, *(() if complete else like.roles.outcomes)]
+    present = {*values, *(name.partition(ITEM)[0] for name in (*values, *spared)), *spared}
+    if missing := [name for name in dict.fromkeys(needed) if name not in present]:
+        raise InputError(f"the program needs {', '.join(missing)}, which is not given")
+
+
+def like_earlier(values: dict[str, Any], given: Arguments, like: Task) -> Task:
+    """The task in which each name has the role that it had in `like`."""
+    rows = {name: value for name, value in values.items() if name in like.rows}
+    if given.outcomes == "unused":  # a column that is yet to be filled in says nothing
+        unfilled = [
+            name for name in like.roles.outcomes if name in rows and _has_gaps(rows[name], name)
+        ]
+        values = {name: values[name] for name in values if name not in unfilled}
+        rows = {name: rows[name] for name in rows if name not in unfilled}
+    counts = {name: as_constant(values[name], name) for name in like.roles.counts if name in values}
+    task = read_rows(rows, given.head, like, max([1, *counts.values()]))
+    for name, count in counts.items():
+        if count != len(task):
+            raise InputError(f"{name} counts the rows, but it is {count} and they are {len(task)}")
+    constants = {
+        name: as_constant(values[name], name) for name in values if name not in rows | counts
+    }
+    for name, value in constants.items():
+        if name not in like.constants and isinstance(value, Tensor) and value.dim():
+            raise InputError(f"{name} was not given in earlier tasks; give it in all or in none")
+    return task.replace(constants=constants)
+
+
+def possible_tasks(
+    values: dict[str, Any], given: Arguments, rows: Collection[str], constants: Collection[str]
+) -> Iterator[Task]:
+    """Each way to take the arrays of one length as the rows, unless the user has named them."""
+    converted = {name: as_constant(value, name) for name, value in values.items()}
+    arrays = {
+        name: value
+        for name, value in converted.items()
+        if isinstance(value, Tensor) and value.dim() and name not in constants
+        if not rows or name in rows
+    }
+    if not arrays:
+        raise InputError("there are no rows: give an array with one entry for each example")
+    if rows:
+        require_equal_lengths(arrays)
+    for length in dict.fromkeys(map(len, arrays.values())):
+        own = {name: values[name] for name, array in arrays.items() if len(array) == length}
+        task = read_rows(own, given.head, None)
+        others = {name: value for name, value in converted.items() if name not in own}
+        yield task.replace(constants=others, roles=replace(task.roles, outcomes=()))
+
+
+def possible_counts(task: Task) -> Iterator[Task]:
+    """Each way to take whole numbers that equal the number of rows as its count, the fewest first."""
+    equal = [name for name, one in task.constants.items() if type(one) is int and one == len(task)]
+    for counts in _subsets(equal, lambda size: size):
+        constants = {name: one for name, one in task.constants.items() if name not in counts}
+        yield task.replace(constants=constants, roles=replace(task.roles, counts=counts))
+
+
+def possible_casts(task: Task, device: torch.device) -> Iterator[tuple[Task, bool]]:
+    """The task in each float dtype, with whole numbers as floats or, as indices and masks, kept.
+
+    With each comes whether it is as the user gave it.
+    """
+    whole = [name for name, values in task.rows.items() if not values.is_floating_point()]
+    floats = [torch.float32, torch.float64]
+    if float_dtype(task) == torch.float64:
+        floats.reverse()
+
+    def cast(value: Any, dtype: torch.dtype, keep: bool) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if value.is_floating_point() or not keep:
+            return value.to(device, dtype)
+        return value.to(device, torch.bool if value.dtype == torch.bool else torch.long)
+
+    for kept in islice(
+        _subsets(whole, lambda size: (min(size, len(whole) - size), size)), _MOST_CASTS
+    ):
+        for dtype in floats:
+            rows = {name: cast(values, dtype, name in kept) for name, values in task.rows.items()}
+            constants = {name: cast(value, dtype, True) for name, value in task.constants.items()}
+            weights = cast(task.weights, dtype, False)
+            as_given = len(kept) == len(whole) and dtype == floats[0]
+            yield task.replace(rows=rows, constants=constants, weights=weights), as_given
+
+
+def float_dtype(task: Task) -> torch.dtype | None:
+    """That of the first array that has one."""
+    arrays = [*task.rows.values(), *task.constants.values()]
+    floating = (one.dtype for one in arrays if isinstance(one, Tensor) and one.is_floating_point())
+    return next(floating, None)
+
+
+def as_constant(value: Any, name: str) -> Any:
+    """Numbers as Python's, arrays as tensors of their own, and anything else as it is."""
+    if getattr(value, "ndim", None) == 0:
+        keeps_methods = isinstance(value, Tensor) and value.is_floating_point()
+        return value.detach().clone() if keeps_methods else value.item()
+    words = isinstance(value, list) and any(isinstance(item, str) for item in value)
+    if words or not (isinstance(value, list | range) or hasattr(value, "shape")) or callable(value):
+        return value
+    return as_tensor(value, name).clone()
+
+
+def require_finite_constants(task: Task) -> None:
+    for name, value in task.constants.items():
+        if isinstance(value, Tensor | float) and torch.as_tensor(value).isnan().any():
+            require_finite(torch.atleast_1d(torch.as_tensor(value)), name)
+
+
+def _is_table(signature: Signature, given: Arguments, like: Task | None) -> bool:
+    """Whether x is a data frame of the arguments, rather than the matrix of the first one."""
+    if not is_frame(given.x) or given.y is not None:
+        return False
+    columns = set(map(str, given.x.columns))
+    first = next(iter(signature.pair), "")
+    if like is not None and first in like.rows and like.rows[first].dim() > 1:
+        known = like.roles.columns.get(first)
+        if columns == set(known) if known else len(columns) == like.rows[first].shape[1]:
+            return False
+    return bool(columns & set(signature.names))
+
+
+def _has_gaps(values: Any, name: str) -> bool:
+    return bool(as_tensor(values, name).isnan().any())
+
+
+def _subsets(names: list[str], rank: Any) -> Iterator[tuple[str, ...]]:
+    for size in sorted(range(len(names) + 1), key=rank):
+        yield from combinations(names, size)

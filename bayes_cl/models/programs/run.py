@@ -1,0 +1,273 @@
+"""One run of a program with its latent sites set, in either engine. Arrays are the engine's own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from bayes_cl.errors import InputError
+from bayes_cl.models.programs.call import SITE_VALUE, Call, Shape
+
+Array = Any
+Arrays = dict[str, Array]
+
+
+@dataclass
+class Site:
+    """A sample statement, taken apart so that its log density has a term for each entry.
+
+    Attributes:
+        fn: the distribution without `to_event`, `expand` and `mask`, which the others stand for.
+        shape: of the terms; the value has `fn`'s event dimensions after these.
+        mask: False where a term does not count, or None.
+        plates: the names of the value's axes that lie along plates.
+        point: a continuous latent site's unconstrained value.
+    """
+
+    fn: Any
+    shape: Shape
+    mask: Array
+    scale: Array
+    plates: dict[int, str]
+    value: Array = None
+    point: Array = None
+    transform: Any = field(default=None, repr=False)
+
+    @property
+    def value_shape(self) -> Shape:
+        return (*self.shape, *self.fn.event_shape)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its density is that of `fn`, neither masked nor scaled."""
+        return self.mask is None and isinstance(self.scale, int | float) and self.scale == 1
+
+
+class Run:
+    """Sets the latent sites from `point`, or else draws them, and records every site.
+
+    An engine's subclass is an effect handler that hands each sample statement to `visit`.
+
+    Args:
+        choice: for each discrete latent site, which of its values each of a row's entries takes.
+            Without it they are drawn.
+        sketching: take zeros for the latent sites, which needs no prior that can be sampled.
+    """
+
+    xp: Any  # torch or jax.numpy
+    dist: Any  # the engine's distributions, under the names that both use
+
+    def __init__(
+        self,
+        call: Call,
+        point: Arrays,
+        rows: Arrays,
+        seed: Array = 0,
+        choice: Mapping[str, Any] | None = None,
+        sketching: bool = False,
+    ) -> None:
+        self.call = call
+        self.point = dict(point)
+        self.rows = rows
+        self.count = len(next(iter(rows.values())))
+        self.seed = seed
+        self.choice = choice
+        self.sketching = sketching
+        self.latent: dict[str, Site] = {}
+        self.discrete: dict[str, Site] = {}
+        self.observed: dict[str, Site] = {}
+        self.derived: Arrays = {}  # deterministic sites
+        self.derived_plates: dict[str, dict[int, str]] = {}
+        self.imputed: list[str] = []  # sites with an obs_mask
+        self.order: list[str] = []  # of the observed and the deterministic sites
+        self.execute()
+
+    def execute(self) -> None:
+        raise NotImplementedError
+
+    def sample(self, fn: Any, count: Shape = ()) -> Array:
+        raise NotImplementedError
+
+    def zeros(self, shape: Shape) -> Array:
+        """In the dtype of the work."""
+        raise NotImplementedError
+
+    def cast(self, value: Array, like: Array) -> Array:
+        raise NotImplementedError
+
+    def density(self, fn: Any, value: Array) -> Array:
+        """`fn.log_prob(value)`, whichever dtype the value has, and with no validation."""
+        raise NotImplementedError
+
+    @staticmethod
+    def each_row(read: Callable[[Arrays], Array], rows: Arrays) -> Array:
+        """(N, …): `read` of each row as a batch of one."""
+        raise NotImplementedError
+
+    def visit(self, name: str, site: Site, observed: Array) -> Array:
+        """The value that the sample statement returns."""
+        if observed is not None:
+            return self._observe(name, site, observed)
+        outcome = name.removesuffix("_unobserved")
+        if outcome != name and f"{outcome}_observed" in self.observed:
+            return self._impute(outcome, site)
+        if site.fn.support.is_discrete:
+            return self._choose(name, site)
+        site.transform = self.dist.biject_to(site.fn.support)
+        if self.sketching:
+            self.point[name] = self.zeros(site.transform.inverse_shape(site.value_shape))
+        elif name not in self.point:
+            self.point[name] = self.draw_unconstrained(name, site)
+        site.point = self.point[name]
+        site.value = site.transform(site.point)
+        self.latent[name] = site
+        return site.value
+
+    def derive(self, name: str, value: Array, plates: dict[int, str]) -> None:
+        if name not in self.imputed:
+            self.derived[name] = value
+            self.derived_plates[name] = plates
+            self.order.append(name)
+
+    def unwrap(
+        self, fn: Any, value_shape: Shape, mask: Array, scale: Array, plates: Mapping[int, str]
+    ) -> Site:
+        """`plates` has each plate's name by its `dim`, which counts back from the event's."""
+        events = len(fn.event_shape)
+        own = (*fn.batch_shape, *fn.event_shape)
+        shape = tuple(self.xp.broadcast_shapes(own, value_shape))
+        axes = {len(shape) - events + dim: name for dim, name in plates.items()}
+        while True:
+            if isinstance(fn, self.dist.Independent):
+                added = (..., *[None] * fn.reinterpreted_batch_ndims)
+                mask, scale = (one[added] if hasattr(one, "ndim") else one for one in (mask, scale))
+            elif isinstance(fn, self.dist.Masked):
+                mask = fn._mask if mask is None else mask & fn._mask
+            elif not isinstance(fn, self.dist.Expanded):
+                break
+            fn = fn.base_dist
+        terms = shape[: len(shape) - len(fn.event_shape)]
+        return Site(fn, terms, None if mask is True else mask, scale, axes)
+
+    def draw(self, site: Site, count: Shape = ()) -> Array:
+        return self.sample(site.fn.expand(site.shape), count)
+
+    def draw_unconstrained(self, name: str, site: Site, count: Shape = ()) -> Array:
+        try:
+            return site.transform.inv(self.cast(self.draw(site, count), self.zeros(())))
+        except NotImplementedError:
+            raise improper_prior(name) from None
+
+    def log_prob(self, site: Site) -> Array:
+        """The site's terms. What is masked has none, and cannot spoil a gradient."""
+        xp = self.xp
+        if site.mask is False:
+            return self.zeros(site.shape)
+        value = site.value
+        if site.mask is not None and site.transform is None and not self.is_factor(site):
+            value = xp.where(self._along_events(site.mask, site), value, self._feasible(site))
+        terms = site.scale * self.density(site.fn, value)
+        bounds = [getattr(site.fn.support, name, 0) for name in ("lower_bound", "upper_bound")]
+        if site.transform is None and any(hasattr(bound, "ndim") for bound in bounds):
+            outside = ~site.fn.support.check(value) & ~xp.isnan(value)  # a bound may be latent
+            terms = xp.where(outside, -math.inf, terms)
+        if site.mask is not None:
+            terms = xp.where(site.mask, terms, 0.0)
+        return xp.broadcast_to(terms, site.shape)
+
+    def in_support(self, site: Site) -> Array:
+        """For each term, whether its value is possible, or else is masked."""
+        if site.mask is False or self.is_factor(site):
+            return self.zeros(site.shape) == 0
+        valid = site.fn.support.check(self.cast(site.value, self.zeros(())))
+        valid = valid if site.mask is None else valid | ~site.mask
+        return self.xp.broadcast_to(valid, self.xp.broadcast_shapes(valid.shape, site.shape))
+
+    def log_prior(self, site: Site) -> Array:
+        """A latent site's log density with its Jacobian, shared out over its unconstrained entries."""
+        shape = site.point.shape
+        jacobian = self.zeros(shape[: len(shape) - site.transform.domain.event_dim])
+        jacobian = jacobian + site.transform.log_abs_det_jacobian(site.point, site.value)
+        return self.spread(self.log_prob(site), shape) + self.spread(jacobian, shape)
+
+    def spread(self, terms: Array, shape: Shape) -> Array:
+        """Terms over the first axes of `shape`, each divided evenly along the others."""
+        others = shape[terms.ndim :]
+        shares = terms[(..., *[None] * len(others))] / math.prod(others)
+        return self.xp.broadcast_to(shares, shape)
+
+    def moments(self, site: Site) -> tuple[Array, ...]:
+        """The mean and the variance, and for labels the probabilities of the classes."""
+        xp = self.xp
+        fn = site.fn
+        if isinstance(fn, self.dist.Categorical):
+            probs = xp.broadcast_to(fn.probs, (*site.shape, fn.probs.shape[-1]))
+            return probs, probs * (1 - probs), probs
+        if isinstance(fn, self.dist.Bernoulli):
+            logits = xp.broadcast_to(fn.logits, site.shape)
+            yes, no = (self.dist.sigmoid(sign * logits) for sign in (1, -1))
+            return yes, yes * no, xp.stack([no, yes], -1)
+        zeros = self.zeros(site.value_shape)
+        try:
+            return zeros + fn.mean, zeros + fn.variance
+        except NotImplementedError:
+            draws = zeros + self.draw(site, (32,))
+            return draws.mean(0), ((draws - draws.mean(0)) ** 2).sum(0) / 31
+
+    def is_factor(self, site: Site) -> bool:
+        return isinstance(site.fn, self.dist.Unit)
+
+    def _observe(self, name: str, site: Site, value: Array) -> Array:
+        if isinstance(site.fn, self.dist.Delta) and site.mask is False:
+            self.derive(name, value, site.plates)  # Pyro's deterministic and reparameterised sites
+            return value
+        if SITE_VALUE + name in self.rows:
+            value = self.cast(self.rows[SITE_VALUE + name], value).reshape(value.shape)
+            site.mask = None
+        elif name in self.call.drawn:
+            value = self.cast(self.draw(site), value)
+        site.value = value
+        self.observed[name] = site
+        self.order.append(name)
+        return value
+
+    def _impute(self, outcome: str, site: Site) -> Array:
+        """What `obs_mask` leaves out integrates to one. As NaN, it shows if anything reads it."""
+        self.imputed.append(outcome)
+        if f"{outcome}_observed" in self.call.drawn:
+            return self.observed[f"{outcome}_observed"].value
+        return self.zeros(site.value_shape) * math.nan
+
+    def _choose(self, name: str, site: Site) -> Array:
+        self.discrete[name] = site
+        if self.choice is None and not self.sketching:
+            site.value = self.draw(site)
+        elif not site.fn.has_enumerate_support:
+            site.value = self.zeros(site.value_shape)  # the survey refuses it
+        else:
+            support = site.fn.enumerate_support(expand=False).reshape(-1, *site.fn.event_shape)
+            site.value = self.xp.broadcast_to(
+                support[(self.choice or {}).get(name, 0)], site.value_shape
+            )
+        return site.value
+
+    def _along_events(self, mask: Array, site: Site) -> Array:
+        return mask[(..., *[None] * len(site.fn.event_shape))]
+
+    def _feasible(self, site: Site) -> Array:
+        if site.fn.support.is_discrete:
+            return self.xp.zeros_like(site.value)
+        transform = self.dist.biject_to(site.fn.support)
+        return transform(self.zeros(transform.inverse_shape(site.value_shape)))
+
+
+def improper_prior(name: str) -> InputError:
+    return InputError(f"the prior of site {name!r} cannot be sampled; give it a proper one")
+
+
+def bare_parameter(name: str, engine: str) -> InputError:
+    return InputError(
+        f"{name!r} is a {engine}.param, which has no prior and would forget; sample it or fix it"
+    )

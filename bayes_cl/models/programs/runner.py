@@ -1,0 +1,35 @@
+"""What an engine must do for a program. Tensors go in and come out, whichever engine it is."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from bayes_cl.models.programs.call import Call
+from bayes_cl.models.programs.evaluation import Evaluation, Report, Sketch
+from bayes_cl.posteriors import Sites
+from bayes_cl.task import Rows
+
+Read = Callable[[Evaluation], Any]
+
+
+class Runner(Protocol):
+    """Runs programs in one dtype."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def room_for(self, rows: int) -> int:
+        """A number of rows, at least this many, that costs the least to run on."""
+
+    def sketch(self, call: Call, rows: Rows) -> Sketch: ...
+
+    def report(self, call: Call, point: Sites, rows: Rows) -> Report:
+        """On exactly these rows. Raises `IndexError` if an index is out of range."""
+
+    def each(self, read: Read, call: Call, theta: Sites, rows: Rows, count: int) -> Any:
+        """`read` for each of `count` draws, stacked. It may have run on more rows, after these."""
+
+    def densities(self, read: Read, call: Call, theta: Sites, rows: Rows) -> Tensor:
+        """(S, terms): as `each`, but differentiable in `theta`."""

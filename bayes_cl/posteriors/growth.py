@@ -1,0 +1,104 @@
+"""Sites that gain entries, as the effects of groups do when more groups arrive."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from bayes_cl.errors import InputError
+from bayes_cl.posteriors.gaussian import Block, Gaussian
+from bayes_cl.posteriors.layout import Layout, Sites
+from bayes_cl.posteriors.particles import Particles
+from bayes_cl.posteriors.precision import Diagonal, Full
+
+
+class Growth:
+    """A grown site as two: its old entries under its own name, and its new ones, flattened.
+
+    The new entries are then a site that appears later, as a head's are, and no scheme need know more.
+
+    Attributes:
+        added: for each site that grows, the name of its new entries.
+    """
+
+    def __init__(self, before: Layout, after: Layout) -> None:
+        self.before = before
+        self.after = after
+        grown = [name for name in after if before.get(name, after[name]) != after[name]]
+        self.added = {name: f"{name} (new entries)" for name in grown}
+        self._orders = {name: _old_entries_first(name, before[name], after[name]) for name in grown}
+
+    def __bool__(self) -> bool:
+        return bool(self.added)
+
+    def parts(self, name: str) -> tuple[str, ...]:
+        return (name, self.added[name]) if name in self.added else (name,)
+
+    def split_layout(self, whole: Layout) -> Layout:
+        shapes = {}
+        for name, shape in whole.items():
+            shapes[name] = self.before[name] if name in self.added else shape
+            if name in self.added:
+                shapes[self.added[name]] = (math.prod(shape) - math.prod(self.before[name]),)
+        return Layout(shapes)
+
+    def split(self, whole: Sites) -> Sites:
+        """{site: (…, *shape)} → the same, with each grown site in its two parts."""
+        parts: Sites = {}
+        for name, value in whole.items():
+            if name in self.added:
+                layout = self.after.only([name])
+                flat = layout.flatten(whole)[..., self._orders[name]]
+                parts |= self.split_layout(layout).unflatten(flat)
+            else:
+                parts[name] = value
+        return parts
+
+    def join(self, parts: Sites) -> Sites:
+        """The inverse of `split`. A site that lacks either part is left out."""
+        whole = {name: value for name, value in parts.items() if name not in self.added.values()}
+        for name, added in self.added.items():
+            if name in parts and added in parts:
+                layout = self.after.only([name])
+                flat = self.split_layout(layout).flatten(parts)
+                whole |= layout.unflatten(flat[..., self._orders[name].argsort()])
+            else:
+                whole.pop(name, None)
+        return whole
+
+    def order(self, split: Layout) -> tuple[Layout, Tensor]:
+        """The joined layout, and where each of its entries lies in a flat vector of `split`."""
+        places = self.join(split.unflatten(torch.arange(split.size)))
+        whole = Layout({name: value.shape for name, value in places.items()})
+        return whole, whole.flatten(places)
+
+    def join_belief(self, belief: Gaussian | Particles) -> Gaussian | Particles:
+        """A posterior over the parts as one over whole sites."""
+        if not self:
+            return belief
+        if isinstance(belief, Particles):
+            return replace(belief, values=self.join(belief.values))
+        grown, rest = belief.split([part for name in self.added for part in self.parts(name)])
+        whole, order = self.order(grown.layout)
+        loc = self.join(grown.loc)
+        if grown.structure == "diagonal":
+            values = self.join(grown.precision_diagonal())
+            blocks = tuple(Block((name,), Diagonal(values[name].flatten())) for name in whole)
+        else:
+            blocks = (Block(tuple(whole), Full(grown.dense_precision()[order][:, order])),)
+        return replace(belief, loc=rest.loc | loc, blocks=rest.blocks + blocks)
+
+
+def _old_entries_first(name: str, before: tuple[int, ...], after: tuple[int, ...]) -> Tensor:
+    """The flat indices of a grown site: those of its old corner, and then the others."""
+    if len(before) != len(after) or any(old > new for old, new in zip(before, after, strict=True)):
+        raise InputError(
+            f"site {name!r} had shape {before}, and would now have {after}; a site may grow, "
+            "but not shrink, so keep its plate at least as large as it has been"
+        )
+    new = torch.ones(after, dtype=torch.int8)
+    new[tuple(map(slice, before))] = 0
+    return new.flatten().argsort(stable=True)

@@ -1,0 +1,107 @@
+"""The densities along which SMC tempers, from one that can be sampled to the posterior.
+
+    π_β(θ) ∝ past(θ) · p(D_t | θ)^β · g(θ_flat)^(1−β) · p(θ_flat)^β
+
+θ_flat are new sites whose priors p cannot be sampled, such as flat ones. They start from g, a widened
+Laplace approximation, which leaves no trace at β = 1.
+"""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from bayes_cl.errors import DivergenceError
+from bayes_cl.models import Model, Target
+from bayes_cl.posteriors import Full, Gaussian, Sites
+from bayes_cl.task import Task
+
+_WIDENING = 3.0  # of g's sds
+_SEARCHES = 8  # for the highest mode
+
+
+class Bridge:
+    """Each task's likelihood has the power `before` + β · `change`. `known` sites have particles."""
+
+    def __init__(
+        self,
+        model: Model,
+        first: Gaussian,
+        tasks: Sequence[Task],
+        before: Tensor,
+        change: Tensor,
+        known: Collection[str],
+    ) -> None:
+        self.model = model
+        self.first = first
+        self.tasks = tasks
+        self.before = before
+        self.change = change
+        self.step = Target(model, first, tasks, change.tolist())
+        improper = model.improper_sites(tasks)
+        flat = [name for name in self.step.declared if name in improper and name not in known]
+        self.proposal = _proposal(self._plain(1.0), flat) if flat else Gaussian()
+
+    def start(self, values: Sites, count: int) -> Tensor:
+        """(count, size): draws of π₀, which has the sites of `values` as they are."""
+        given = (values or self.step.prior.sample(count)) | self.proposal.sample(count)
+        return self.step.layout.flatten(self.model.sample_prior(given, self.tasks, count))
+
+    def at(self, power: float) -> Target:
+        if not self.proposal.loc or power == 1:
+            return self._plain(power)
+        return _Proposed(self, power)
+
+    @torch.no_grad()
+    def log_ratios(self, particles: Tensor) -> Tensor:
+        """(S,): log π₁ − log π₀, up to their constants."""
+        log_ratios = self.step.log_likelihood(particles).double()
+        if self.proposal.loc:
+            log_ratios = log_ratios + self.log_prior_ratio(particles)
+        log_ratios = log_ratios.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+        if log_ratios.max() == -torch.inf:
+            raise DivergenceError(
+                "SMC: the data have zero likelihood under every particle; "
+                "check the priors and the data"
+            )
+        return log_ratios
+
+    def log_prior_ratio(self, particles: Tensor) -> Tensor:
+        """(S,): log p(θ_flat) − log g(θ_flat)."""
+        theta = self.step.layout.unflatten(particles)
+        declared = self.model.log_prior(theta, self.tasks, self.proposal.loc)
+        return declared - self.proposal.log_prob(theta)
+
+    def powers(self, power: float) -> list[float]:
+        return (self.before + power * self.change).tolist()
+
+    def _plain(self, power: float) -> Target:
+        return Target(self.model, self.first, self.tasks, self.powers(power))
+
+
+class _Proposed(Target):
+    def __init__(self, bridge: Bridge, power: float) -> None:
+        super().__init__(bridge.model, bridge.first, bridge.tasks, bridge.powers(power))
+        self.bridge = bridge
+        self.power = power
+
+    def log_prior(self, flat: Tensor) -> Tensor:
+        return super().log_prior(flat) - (1 - self.power) * self.bridge.log_prior_ratio(flat)
+
+
+def _proposal(target: Target, sites: list[str]) -> Gaussian:
+    """The marginal of these sites under the Laplace approximation at the best mode found, widened."""
+    centre = target.initial()
+    starts = [centre, *(centre + torch.randn_like(centre) for _ in range(_SEARCHES - 1))]
+    searches = [target.mode(start) for start in starts if target.log_prob(start[None]).isfinite()]
+    modes = [mode for mode, converged in searches if converged]
+    if not modes:
+        raise DivergenceError(
+            f"SMC starts {', '.join(sites)} near a mode, since their priors cannot be sampled, but "
+            "found none: the posterior may be improper too; give more rows, or proper priors"
+        )
+    mode = max(modes, key=lambda mode: float(target.log_prob(mode[None])))
+    root = Full(target.precision(mode)).repaired()[0].root[target.layout.positions(sites)]
+    layout = target.layout.only(sites)
+    loc = layout.flatten(target.layout.unflatten(mode))
+    return Gaussian.from_flat(layout, loc, Full.from_covariance(_WIDENING**2 * root @ root.T))
