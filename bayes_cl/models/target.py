@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bayes_cl.errors import DivergenceError
+from bayes_cl.errors import DivergenceError, InferenceWarning, InputError
 from bayes_cl.models.base import Model
+from bayes_cl.models.networks.likelihoods import NOISE
 from bayes_cl.posteriors import Full, Gaussian
 from bayes_cl.task import Task
 
@@ -73,6 +75,16 @@ class Target:
         )
 
     def initial(self) -> Tensor:
+        network = self.model.network
+        if network and NOISE in self.new and all(map(_has_constant_target, self.tasks)):
+            # The noise tends to 0, and the weights' precision, which is carried on, to infinity.
+            cause = (
+                "the target is constant in this task, so the inferred noise falls towards 0 and "
+                "later tasks cannot be learnt; give the likelihood a scale, or join tasks"
+            )
+            if network.is_small(self.tasks):
+                raise InputError(cause)
+            warnings.warn(cause, InferenceWarning, stacklevel=1)  # minibatches may stop short
         return self.layout.flatten(self.model.initial(self.prior, self.tasks))
 
     def prior_precision(self, at: Tensor) -> Tensor:
@@ -180,3 +192,9 @@ class Target:
         for task, power in zip(self.tasks, self.powers, strict=True):
             for batch in task.batches(self.model.chunk_size(len(flat))) if power else ():
                 yield power * self.model.log_likelihood(self.layout.unflatten(flat), batch).sum(-1)
+
+
+def _has_constant_target(task: Task) -> bool:
+    """Whether all rows have one target, and are too many for that to be chance."""
+    first = task.peek(1).y
+    return len(task) >= 10 and all((batch.y == first).all() for batch in task.batches(1000))
