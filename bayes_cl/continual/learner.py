@@ -26,6 +26,7 @@ from bayes_cl.errors import (
     unknown,
 )
 from bayes_cl.export import to_arviz
+from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
 from bayes_cl.models.prediction import Prediction, predict_sites
 from bayes_cl.models.tasks import prepare_like, widened
@@ -182,8 +183,8 @@ class Learner:
         task = self.read(x, None, head, data, "unused")
         self.model.widen(self.template(task.head), task)  # refuses a site that shrinks
         posterior, default = self._refined(task.head)
-        with seeded(derive_seed(self.seed, "predict")):
-            return predict_sites(self.model, posterior, task, method or default, draws)
+        seed = derive_seed(self.seed, "predict")
+        return predict_sites(self.model, posterior, task, method or default, draws, seed)
 
     @exclusive
     def sample(self, count: int, *, seed: int | None = None) -> Sites:
@@ -194,6 +195,9 @@ class Learner:
         require_count(count=count)
         posterior = self.posterior
         templates = self._state.templates
+        require_memory(
+            f"{count:,} draws", 8 * count * posterior.layout.size, "take fewer", copies=2
+        )
         with seeded(derive_seed(self.seed, "sample", seed)), torch.no_grad():
             draws = self.model.constrain(posterior.sample(count), templates)
         unknown_sites = self.model.layout(templates).keys() - posterior.layout.keys()

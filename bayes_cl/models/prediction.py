@@ -16,7 +16,7 @@ from bayes_cl.models.base import Model, Moments
 from bayes_cl.models.mixtures import Linearised, Sampled
 from bayes_cl.posteriors import Posterior
 from bayes_cl.posteriors.particles import systematic_resample
-from bayes_cl.randomness import derive_seed, exclusive, seeded
+from bayes_cl.randomness import derive_seed, seeded
 from bayes_cl.task import Task
 
 _QUANTILE_DRAWS = 4000
@@ -61,10 +61,10 @@ class Prediction:
         """The sd of a new observation: model and noise together."""
         return (self.model_variance + self.noise_variance).sqrt()
 
-    @exclusive
     def log_prob(self, y: Any) -> Tensor:
         """(N,): the log predictive density of these values."""
-        return self._log_prob(y)
+        with seeded(0):  # outcomes that come before the site may be drawn
+            return self._log_prob(y)
 
     def sample(self, count: int, *, seed: int | None = None) -> Tensor:
         """(count, N, …): new observations. Those of linearised rows are drawn independently."""
@@ -106,16 +106,13 @@ class _ByName(Prediction):
 
 
 def predict_sites(
-    model: Model, posterior: Posterior, task: Task, method: str, draws: int | None = None
+    model: Model, posterior: Posterior, task: Task, method: str, draws: int | None, seed: int
 ) -> Prediction:
     """All of a model's observables. Each is computed when it is first asked for."""
-    state = torch.get_rng_state()
 
     @cache
-    @exclusive
     def of(name: str) -> Prediction:
-        with torch.random.fork_rng([]):
-            torch.set_rng_state(state)  # every site meets the same draws
+        with seeded(seed):  # every site meets the same draws
             return predict(model.focus(name, task), posterior, task, method, draws)
 
     observables = model.observables(task)
@@ -156,10 +153,9 @@ def predict(
             chosen = probs[0].gather(1, labelled.y.long().reshape(-1, 1))[:, 0]
             if chosen.min() > 1e-30:  # no second pass, unless a probability has underflowed
                 return chosen.log()
-        with seeded(0):  # outcomes that come before the site may be drawn
-            terms = map(mixture.log_likelihood, labelled.batches(mixture.rows))
-            log_weights = mixture.log_weights[:, None]
-            return torch.cat([(term + log_weights.to(term)).logsumexp(0) for term in terms])
+        terms = map(mixture.log_likelihood, labelled.batches(mixture.rows))
+        log_weights = mixture.log_weights[:, None]
+        return torch.cat([(term + log_weights.to(term)).logsumexp(0) for term in terms])
 
     def simulate(count: int) -> Iterator[Tensor]:
         indices = systematic_resample(weights, count)[torch.randperm(count)]

@@ -125,14 +125,15 @@ class Watched(Dataset):
         self.alive, self.most = {}, 0
         original = Task.__init__
 
-        def watch(task, x, y, head=None):
+        def watch(task, *args, **fields):
+            original(task, *args, **fields)
+            x = task.x
             self.alive[id(task)] = (
                 x.untyped_storage().data_ptr(),
                 x.untyped_storage().nbytes() // 16,
             )
             weakref.finalize(task, self.alive.pop, id(task), None)
             self.most = max(self.most, sum(dict(self.alive.values()).values()))
-            original(task, x, y, head)
 
         monkeypatch.setattr(Task, "__init__", watch)
 

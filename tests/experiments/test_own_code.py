@@ -82,7 +82,7 @@ def test_a_factory_is_sized_by_the_stream_and_seeded(file):
     [
         ("netwrok", "did you mean network"),
         ("forgot_to_return", "not NoneType"),
-        ("one_argument", "neither a program"),
+        ("one_argument", "cannot tell whether one_argument is Pyro or NumPyro"),
     ],
 )
 def test_what_is_not_a_model_is_refused_by_name(file, name, cause):

@@ -149,6 +149,8 @@ class Folder:
     def _joined(self, old: dict[str, Any], new: dict[str, Any], begun: set[str]) -> dict[str, Any]:
         arms = {name: arm for name, arm in old["arms"].items() if name in begun}
         may_grow = {"arms": None, "seeds": None}
+        # The notes only describe the data, which have a digest, and a release may reword them.
+        old = old | {"data": old["data"] | {"notes": new["data"]["notes"]}}
         change = _difference(old | may_grow, new | may_grow)
         if not (arms.keys() <= new["arms"].keys() or new["arms"].keys() <= old["arms"].keys()):
             change = change or f"its schemes are {' '.join(arms)}; name them too, to add to them"

@@ -107,6 +107,8 @@ class Call:
         """Run the function on these rows. `array` makes a constant one of the engine's own."""
         count = len(next(iter(rows.values())))
         values = {name: rows[name] for name in rows if not name.startswith(SITE_VALUE)}
+        if self.pair and len(self.signature.pair) < 2:
+            raise InputError("the program takes no y beside x; give its data by name")
         if self.pair:
             values = dict(zip(self.signature.pair, (rows["x"], rows["y"]), strict=True))
         values |= {name: array(value) for name, value in self.constants.items()}

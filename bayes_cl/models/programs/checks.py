@@ -112,7 +112,7 @@ def _check_support(
         if site is None:
             raise InputError(f"a value is out of range for site {name!r}, or is NaN")
         place = int((~admitted).nonzero()[0, 0])
-        value = whole.values[name][place] if whole.values[name].dim() else whole.values[name]
+        value = whole.values[name][place]
         row = int(origins[place])
         source = ", ".join(sources) or "the value"
         if value.isnan().any():

@@ -108,9 +108,8 @@ class Program(Model):
         for structure, mask in zip(
             structures, share_out([one.layout for one in structures], chosen), strict=True
         ):
-            if mask.any():
-                shares = self._densities(Evaluation.log_priors, theta, structure.template)
-                total = total + shares[:, mask].sum(1)
+            shares = self._densities(Evaluation.log_priors, theta, structure.template)
+            total = total + shares.where(mask.to(shares.device), 0).sum(1)
         return total
 
     def prior_curvature(

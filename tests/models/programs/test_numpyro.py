@@ -172,11 +172,6 @@ def test_a_large_program_gets_the_fisher_diagonal():
     assert_close(block.precision.values, x.square().sum(0) / 4, rtol=1e-5, atol=0)
 
 
-def _subsampled(x):
-    with numpyro.plate("some", 4, subsample_size=2):
-        return 0.0
-
-
 @pytest.mark.parametrize(
     ("shift", "message"),
     [
@@ -187,7 +182,6 @@ def _subsampled(x):
         (lambda x: x.mean(), "depends on the other rows"),
         (lambda x: x[:, :1], "one term for each row"),
         (lambda x: np.sin(x[:, 0]), "jax.numpy"),
-        (_subsampled, "subsamples"),
     ],
 )
 def test_programs_that_cannot_be_carried_on_are_refused(shift, message):

@@ -59,7 +59,7 @@ class NumPyroRun(Run, Messenger):
 
     def density(self, fn: Any, value: Array) -> Array:
         if fn.support.is_discrete:  # labels may arrive as floats, but index the probabilities
-            value = value.astype(int)
+            value = jnp.where(fn.support.check(value), value, 0).astype(int)  # checked elsewhere
         return fn.log_prob(value)
 
     @staticmethod
