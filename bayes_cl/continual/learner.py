@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -48,10 +48,16 @@ class Learner:
         scheme: such as `VCL()`, or your own.
         coreset: rows to keep and to refine on before predicting; one of `bayes_cl.coresets`.
         seed: decides every random choice, whatever the global generators hold.
+        check: whether each update checks its own result, and warns if it is not to be trusted.
     """
 
     def __init__(
-        self, model: Model, scheme: Scheme, coreset: Coreset | None = None, seed: int = 0
+        self,
+        model: Model,
+        scheme: Scheme,
+        coreset: Coreset | None = None,
+        seed: int = 0,
+        check: bool = True,
     ) -> None:
         if not isinstance(model, Model):
             raise InputError("model must come from from_pyro, from_numpyro or from_module")
@@ -74,6 +80,7 @@ class Learner:
         self.scheme = scheme
         self.coreset = coreset
         self.seed = int(seed)
+        self.check = bool(check)
         self._state = State()
         self._refinements: dict[tuple[int, Head], tuple[Posterior, str]] = {}
 
@@ -149,7 +156,7 @@ class Learner:
         info = Info("nothing: only the coreset has changed", state.method)
         if getattr(self.scheme, "carries", True) and (tasks := merge_by_head(released)):
             seed = derive_seed(self.seed, index)
-            carried, info = advance(self.model, self.scheme, carried, tasks, seed)
+            carried, info = self._advance(self.scheme, carried, tasks, seed)
         kept = [rows for rows, _ in carried.data] if isinstance(carried, Particles) else []
         stored = count_rows([*memory, *kept])
         info = dataclasses.replace(info, stored=stored, seconds=time.perf_counter() - began)
@@ -272,7 +279,9 @@ class Learner:
     @exclusive
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint, atomically and without pickle."""
-        checkpoints.save(path, self.model, self.scheme, self.coreset, self.seed, self._state)
+        checkpoints.save(
+            path, self.model, self.scheme, self.coreset, self.seed, self.check, self._state
+        )
 
     @classmethod
     @exclusive
@@ -284,10 +293,17 @@ class Learner:
         coreset: Coreset | None = None,
     ) -> Learner:
         """Go on from a checkpoint. It holds no code, so give again a scheme or coreset of your own."""
-        scheme, coreset, seed, state = checkpoints.load(path, model, scheme, coreset)
-        learner = cls(model, scheme, coreset, seed)
+        scheme, coreset, seed, check, state = checkpoints.load(path, model, scheme, coreset)
+        learner = cls(model, scheme, coreset, seed, check)
         learner._state = state
         return learner
+
+    def _advance(
+        self, scheme: Scheme, prior: Posterior, tasks: Sequence[Task], seed: int
+    ) -> tuple[Posterior, Info]:
+        return advance(
+            self.model, scheme, prior, tasks, seed, check=self.check, history=self.history
+        )
 
     def _pair(self) -> ModulePair | ProgramPair:
         prior = self.carried
@@ -316,9 +332,8 @@ class Learner:
             if dataclasses.is_dataclass(scheme) and getattr(scheme, "forgetting", 1) != 1:
                 # No time has passed since the update.
                 scheme = dataclasses.replace(scheme, forgetting=1.0)  # type: ignore[type-var]
-            posterior, info = advance(
-                self.model, scheme, state.carried, tasks, derive_seed(self.seed, "refine", *key)
-            )
+            seed = derive_seed(self.seed, "refine", *key)
+            posterior, info = self._advance(scheme, state.carried, tasks, seed)
             self._refinements[key] = posterior, info.prediction
         return self._refinements[key]
 

@@ -13,7 +13,14 @@ from bayes_cl.task import Task
 
 
 def advance(
-    model: Model, scheme: Scheme, prior: Posterior, tasks: Sequence[Task], seed: int
+    model: Model,
+    scheme: Scheme,
+    prior: Posterior,
+    tasks: Sequence[Task],
+    seed: int,
+    *,
+    check: bool = False,
+    history: Sequence[Info] = (),
 ) -> tuple[Posterior, Info]:
     """Blocks that the tasks do not touch, such as other heads, pass through."""
     model = model.growing(prior.layout, tasks)

@@ -35,6 +35,7 @@ def save(
     scheme: Scheme,
     coreset: Coreset | None,
     seed: int,
+    check: bool,
     state: State,
 ) -> None:
     tensors: dict[str, Tensor] = {}
@@ -42,6 +43,7 @@ def save(
         "version": VERSION,
         "written_by": version("bayes-cl"),
         "seed": seed,
+        "check": check,
         "scheme": encode(scheme, tensors, whole=False),  # own code is given again on loading
         "coreset": encode(coreset, tensors, whole=False),
         "state": encode(state, tensors),
@@ -54,7 +56,7 @@ def save(
 
 def load(
     path: str | os.PathLike[str], model: Model, scheme: Scheme | None, coreset: Coreset | None
-) -> tuple[Scheme, Coreset | None, int, State]:
+) -> tuple[Scheme, Coreset | None, int, bool, State]:
     header, tensors = _read(path)
     tensors = {key: value.to(model.device) for key, value in tensors.items()}
     try:
@@ -73,7 +75,8 @@ def load(
         except OwnCode as own:
             message = f"the {name} in {path} uses your own {own}; give it again with {name}="
             raise InputError(message) from None
-    return settings["scheme"], settings["coreset"], header["seed"], state
+    check = header.get("check", True)  # format 1 has none
+    return settings["scheme"], settings["coreset"], header["seed"], check, state
 
 
 def _checksum(header: str, tensors: dict[str, Tensor], file_format: int) -> str:
