@@ -60,7 +60,7 @@ def mixture(y):
         pyro.sample("obs", dist.Normal(mu[z], sigma[z]), obs=y)
 
 
-@pyro.poutine.reparam(config={"theta": LocScaleReparam(0)})
+@pyro.poutine.reparam(config={"theta": LocScaleReparam(0.0)})
 def eight_schools(J, school, sigma, y=None):
     mu = pyro.sample("mu", dist.Normal(0.0, 5.0))
     tau = pyro.sample("tau", dist.HalfCauchy(5.0))

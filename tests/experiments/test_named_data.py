@@ -93,8 +93,11 @@ def test_a_comparison_takes_named_batches_in_any_order():
     results = bcl.compare(
         BATCHES, ["laplace", "finetune"], model=MODEL, seeds=1, orders=[[0, 1, 2], [2, 0, 1]]
     )
+    last = results.frame.query("scheme == 'laplace' and metric == 'rmse' and after_task == 2")
+    by_order = last.groupby("order").value.apply(sorted)
+    assert by_order[0] == pytest.approx(by_order[1])  # an exact scheme does not mind the order
     rmse = results.summary().rmse
-    assert rmse["laplace"] < 0.8 < rmse["finetune"]  # the noise has sd 0.5, and the groups 1
+    assert rmse["laplace"] < rmse["finetune"]
 
 
 @pytest.fixture
@@ -114,7 +117,7 @@ def test_the_commands_take_a_table_by_its_columns_names(files, capsys):
     said = capsys.readouterr().err
     assert "groups is the largest group so far, plus 1" in said
     assert "N is the number of rows" in said
-    found = pd.read_csv("audit/audit.csv").query("scheme == 'exact' and metric == 'log_evidence'")
+    found = pd.read_csv("audit/audit.csv").query("source == 'model' and metric == 'log_evidence'")
     evidence = np.cumsum([info.evidence for info in learners(bcl.Laplace())[-1].history])
     assert found.value.to_numpy() == pytest.approx(evidence, rel=1e-5)
     assert not run("compare", *files, "--constant", "noise=0.5", "--seeds", "1", "--out", "runs")

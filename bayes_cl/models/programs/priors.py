@@ -12,7 +12,7 @@ from bayes_cl.task import Task
 
 def entries(layout: Layout, sites: Collection[str]) -> Sites:
     """True at every entry of these sites, and False elsewhere."""
-    return {name: torch.full(shape, name in sites) for name, shape in layout.items()}
+    return {name: torch.full(shape, int(name in sites)) > 0 for name, shape in layout.items()}
 
 
 def share_out(layouts: Sequence[Layout], chosen: Sites) -> list[Tensor]:

@@ -59,7 +59,8 @@ class NumPyroRun(Run, Messenger):
 
     def density(self, fn: Any, value: Array) -> Array:
         if fn.support.is_discrete:  # labels may arrive as floats, but index the probabilities
-            value = jnp.where(fn.support.check(value), value, 0).astype(int)  # checked elsewhere
+            possible = fn.support.check(value)[(..., *[None] * len(fn.event_shape))]
+            value = jnp.where(possible, value, 0).astype(int)  # the checks name the others
         return fn.log_prob(value)
 
     @staticmethod
