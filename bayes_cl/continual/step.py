@@ -22,7 +22,10 @@ def advance(
     check: bool = False,
     history: Sequence[Info] = (),
 ) -> tuple[Posterior, Info]:
-    """Blocks that the tasks do not touch, such as other heads, pass through."""
+    """Blocks that the tasks do not touch, such as other heads, pass through.
+
+    `history` holds the updates that led to `prior`. What they warned of is not raised again.
+    """
     model = model.growing(prior.layout, tasks)
     untouched = Gaussian()
     if isinstance(prior, Gaussian):
@@ -39,5 +42,6 @@ def advance(
             "the fit diverged: the posterior is not finite; lower lr or rescale the data"
         )
     for message in info.warnings:
-        warnings.warn(message, InferenceWarning, stacklevel=5)
+        if not any(message in earlier.warnings for earlier in history):
+            warnings.warn(message, InferenceWarning, stacklevel=5)
     return model.growth.join_belief(posterior), info
