@@ -184,7 +184,7 @@ def count_rows(tasks: Sequence[Task]) -> int:
 
 
 def merge_by_head(tasks: Sequence[Task]) -> list[Task]:
-    """One task for each head that has rows, or several if its constants differ. First come first."""
+    """One task for each head that has rows, or several if their constants differ, in order."""
     groups: dict[tuple, list[Task]] = {}
     for task in tasks:
         if len(task):
@@ -203,7 +203,7 @@ def _concatenate(tasks: Sequence[Task]) -> Task:
 
 
 def minibatches(tasks: Sequence[Task], size: int) -> Iterator[Step]:
-    """Endless shuffled steps: a batch of each task, with the weight N/n that keeps sums unbiased."""
+    """Endless shuffled steps: a batch of each task, weighted by N/n to keep sums unbiased."""
     total = count_rows(tasks)
 
     def endless(task: Task) -> Iterator[tuple[Task, float]]:

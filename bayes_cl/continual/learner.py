@@ -133,7 +133,7 @@ class Learner:
         raise unknown("head", head, self.heads)
 
     def prediction_method(self, head: Head = None) -> str:
-        """How `predict` uses this head's posterior by default: "sampled", "linearised" or "mean"."""
+        """The `method` that `predict` takes for this head by default."""
         return self._refined(self.template(head).head)[1]
 
     @exclusive
@@ -292,7 +292,7 @@ class Learner:
         scheme: Scheme | None = None,
         coreset: Coreset | None = None,
     ) -> Learner:
-        """Go on from a checkpoint. It holds no code, so give again a scheme or coreset of your own."""
+        """Go on from a checkpoint. It holds no code, so give again your own scheme or coreset."""
         scheme, coreset, seed, check, state = checkpoints.load(path, model, scheme, coreset)
         learner = cls(model, scheme, coreset, seed, check)
         learner._state = state

@@ -104,7 +104,7 @@ def select(
 def _name_plates(
     names: dict[str, list[str]], shapes: Layout, plates: dict[str, dict[int, str]], sampled: Layout
 ) -> None:
-    """Axes along plates take their names. So does a deterministic site's, if its size tells which."""
+    """Axes take their plates' names. A deterministic site outside a plate is matched by size."""
     axes = [(site, axis, plate) for site in shapes for axis, plate in plates.get(site, {}).items()]
     axes = [(site, axis, plate) for site, axis, plate in axes if 0 <= axis < len(shapes[site])]
     sizes: dict[str, set[int]] = {}

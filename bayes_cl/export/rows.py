@@ -1,4 +1,4 @@
-"""The rows of an export: reading them, and the groups that hold them under the model's own names."""
+"""The rows of an export: reading them, and holding them under the model's own names."""
 
 from __future__ import annotations
 
@@ -47,8 +47,8 @@ def read_rows(
 class RowNames:
     """What the rows' dimension and variables are called.
 
-    Inputs x and targets y are x, y and row, whatever the model calls them. Named data take the names
-    of the model's arguments, sites and plate.
+    Inputs x and targets y are x, y and row, whatever the model calls them. Named data take the
+    names of the model's arguments, sites and plate.
 
     Attributes:
         observed, derived: the exported name of each site with a value for each row.

@@ -127,7 +127,7 @@ class Model(ABC):
         return earlier
 
     def growing(self, known: Layout, tasks: Sequence[Task]) -> Model:
-        """This model, with the entries that these tasks add to `known` sites as sites of their own."""
+        """This model, with what these tasks add to `known` sites as sites of their own."""
         return self
 
     def improper_sites(self, tasks: Sequence[Task]) -> list[str]:

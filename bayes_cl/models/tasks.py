@@ -1,4 +1,4 @@
-"""Several tasks of one model, made to agree with each other in names, dtypes and sizes of plates."""
+"""Several tasks of one model, made to agree in names, dtypes and sizes of plates."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -18,7 +18,7 @@ from bayes_cl.posteriors.precision import Diagonal, Full
 class Growth:
     """A grown site as two: its old entries under its own name, and its new ones, flattened.
 
-    The new entries are then a site that appears later, as a head's are, and no scheme need know more.
+    The new entries are then a site that appears later, as a head's are, so no scheme knows of it.
 
     Attributes:
         added: for each site that grows, the name of its new entries.

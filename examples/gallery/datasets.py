@@ -1,7 +1,7 @@
 """Data for the gallery's models, as their arguments by name.
 
 Nine of the models come from posteriordb (Magnusson, Bürkner, Vehtari and others). Given a folder
-with their tables, these are read; all else is simulated, in the same shape and about the same units.
+with their tables, these are read; all else is simulated, in the same shape and like units.
 """
 
 from pathlib import Path

@@ -118,7 +118,7 @@ def test_a_sampler_decides_which_rows_the_task_has(sampler):
 
 
 class Watched(Dataset):
-    """Counts the most rows that were in memory at once, as batches that it made or joins of them."""
+    """Counts the most rows that were in memory at once, in its batches or in joins of them."""
 
     def __init__(self, count, monkeypatch):
         self.x, self.y = rows(count)

@@ -1,4 +1,4 @@
-"""How a user's function is called: its signature, and all that is fixed while rows and draws vary."""
+"""How a user's function is called: its signature, and what is fixed as rows and draws vary."""
 
 from __future__ import annotations
 
@@ -78,8 +78,8 @@ class Call:
         pair: whether the rows are named x and y, whatever the function calls them.
         shapes: the continuous latent sites' unconstrained shapes, in the order of flat vectors.
         discrete: for each discrete latent site, the shape of one row's entries and their choices.
-        penalties: observed sites and factors that read no row, and so belong to the prior, each with
-            the last latent site that it depends on.
+        penalties: observed sites and factors that read no row, and so belong to the prior, each
+            with the last latent site that it depends on.
         pooled: whether a site sums or selects rows, so that a row's term needs a run of its own.
         focus: the one site that is being predicted.
         drawn: observed sites whose values were not given, and are drawn.

@@ -56,8 +56,9 @@ def check_continuation(before: Structure, widened: Structure, after: Structure) 
     for name in (name for name in old.priors if name in new):
         if not agree(old.priors[name], new[name]):
             raise InputError(
-                f"the prior of site {name!r} changes with the constants, so it would differ between "
-                "tasks; a site can grow only along a plate, and its old entries keep their prior"
+                f"the prior of site {name!r} changes with the constants, so it would differ "
+                "between tasks; a site can grow only along a plate, where its old entries keep "
+                "their prior"
             )
     if widened is before:
         return

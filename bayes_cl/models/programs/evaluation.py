@@ -2,7 +2,8 @@
 
     log p(row | θ) = log Σ_z p(z | θ) · p(row | z, θ)
 
-Rows are independent, so one run for each value of z, which all the rows take at once, gives every term.
+Rows are independent, so one run for each value of z, which all the rows take at once, gives every
+term.
 """
 
 from __future__ import annotations

@@ -22,7 +22,7 @@ class EntrywisePrior(Protocol):
 
 
 class Growing(Model):
-    """The old entries keep their posterior. The new have their declared prior, given their parents."""
+    """Old entries keep their posterior. New ones have their declared prior given its parents."""
 
     def __init__(self, program: Any, growth: Growth) -> None:
         self.whole: Model = program

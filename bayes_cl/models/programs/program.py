@@ -226,7 +226,7 @@ class Program(Model):
         return [Block(tuple(layout), Diagonal(layout.flatten(squares)))]
 
     def _complete(self, given: Sites, structure: Structure, count: int) -> Sites:
-        """Draws of all the sites of one head: those in `given`, and the others from their priors."""
+        """Draws of all the sites of one head: those in `given`, and the rest from the prior."""
         rows = structure.template.rows
         return structure.runner.each(Evaluation.unconstrained, structure.call, given, rows, count)
 

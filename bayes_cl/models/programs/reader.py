@@ -205,8 +205,8 @@ class Reader:
                 if type(one) is not int
             ]
             raise InputError(
-                f"the program fails on {', '.join(shapes + sizes + others)} (it must {self.requirement}): "
-                f"{type(error).__name__}: {error}"
+                f"the program fails on {', '.join(shapes + sizes + others)} "
+                f"(it must {self.requirement}): {type(error).__name__}: {error}"
             ) from error
 
     @staticmethod

@@ -129,7 +129,7 @@ def possible_tasks(
 
 
 def possible_counts(task: Task) -> Iterator[Task]:
-    """Each way to take whole numbers that equal the number of rows as its count, the fewest first."""
+    """Each way to take whole numbers that equal the number of rows as counts, the fewest first."""
     equal = [name for name, one in task.constants.items() if type(one) is int and one == len(task)]
     for counts in _subsets(equal, lambda size: size):
         constants = {name: one for name, one in task.constants.items() if name not in counts}

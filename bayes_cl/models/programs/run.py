@@ -186,7 +186,7 @@ class Run:
         return self.xp.broadcast_to(valid, self.xp.broadcast_shapes(valid.shape, site.shape))
 
     def log_prior(self, site: Site) -> Array:
-        """A latent site's log density with its Jacobian, shared out over its unconstrained entries."""
+        """A latent site's log density and Jacobian, shared out over its unconstrained entries."""
         shape = site.point.shape
         jacobian = self.zeros(shape[: len(shape) - site.transform.domain.event_dim])
         jacobian = jacobian + site.transform.log_abs_det_jacobian(site.point, site.value)

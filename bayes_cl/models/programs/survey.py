@@ -197,7 +197,8 @@ def _require_shared_latents(sketch: Sketch, doubled: Sketch, call: Call, task: T
 
 def _nothing_observed(call: Call, task: Task) -> InputError:
     return InputError(
-        f"no site observes the data: update needs targets, at a site with obs={_not_given(call, task)}"
+        "no site observes the data: update needs targets, which a site takes as obs"
+        + _not_given(call, task)
     )
 
 

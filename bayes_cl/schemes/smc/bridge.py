@@ -2,8 +2,8 @@
 
     π_β(θ) ∝ past(θ) · p(D_t | θ)^β · g(θ_flat)^(1−β) · p(θ_flat)^β
 
-θ_flat are new sites whose priors p cannot be sampled, such as flat ones. They start from g, a widened
-Laplace approximation, which leaves no trace at β = 1.
+θ_flat are new sites whose priors p cannot be sampled, such as flat ones. They start from g, a
+widened Laplace approximation, which leaves no trace at β = 1.
 """
 
 from collections.abc import Collection, Sequence
@@ -21,7 +21,7 @@ _SEARCHES = 8  # for the highest mode
 
 
 class Bridge:
-    """Each task's likelihood has the power `before` + β · `change`. `known` sites have particles."""
+    """Each task's likelihood has the power `before` + β · `change`. Particles cover `known`."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class _Proposed(Target):
 
 
 def _proposal(target: Target, sites: list[str]) -> Gaussian:
-    """The marginal of these sites under the Laplace approximation at the best mode found, widened."""
+    """These sites' marginal under the Laplace approximation at the best mode found, widened."""
     centre = target.initial()
     starts = [centre, *(centre + torch.randn_like(centre) for _ in range(_SEARCHES - 1))]
     searches = [target.mode(start) for start in starts if target.log_prob(start[None]).isfinite()]

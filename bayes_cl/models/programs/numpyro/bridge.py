@@ -15,7 +15,7 @@ from bayes_cl.task import Rows, Task
 
 
 class Compiler:
-    """One model's jitted functions. They go when the model goes, and a copy of it starts without any."""
+    """One model's jitted functions. They go when it goes, and a copy of it starts without any."""
 
     def __init__(self) -> None:
         self._jitted: dict[tuple, Callable[..., Any]] = {}
@@ -26,7 +26,7 @@ class Compiler:
     def call(
         self, function: Callable[..., Any], static: tuple, dtype: torch.dtype, *arguments: Any
     ) -> Any:
-        """`function(*static, *arguments)`, from tensors to tensors. JAX works in `dtype` for this call alone."""
+        """`function(*static, *arguments)`, on tensors. JAX works in `dtype` for this call alone."""
         key = (function, *static)
         if key not in self._jitted:
             self._jitted[key] = jax.jit(partial(function, *static))
@@ -66,7 +66,7 @@ def random_seeds(count: int) -> Tensor:
 
 
 class Differentiable(torch.autograd.Function):
-    """`value(flat)` as a step of torch's autograd, given `backward(flat, cotangent)`. First derivatives only."""
+    """`value(flat)` in torch's autograd, given `backward(flat, cotangent)`. Differentiable once."""
 
     @staticmethod
     def forward(

@@ -1,4 +1,4 @@
-"""A user's unmodified NumPyro program as a model. Tensors go in and out; between, all is compiled."""
+"""A user's unmodified NumPyro program as a model."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A NumPyro program's evaluations, compiled. Rows and draws are padded, so that few shapes occur."""
+"""A NumPyro program's evaluations, compiled. Rows and draws are padded to a few shapes."""
 
 from __future__ import annotations
 

@@ -125,7 +125,7 @@ class PyroRunner:
 def without_subsampling(rows: int) -> Iterator[None]:
     """Plates cover all that they are given, unscaled: the scheme makes the minibatches.
 
-    No effect handler can do this, since a plate refuses any other number of indices than it asked for.
+    No effect handler can do this, since a plate takes only as many indices as it asked for.
     """
     own = SubsampleMessenger._subsample
 
