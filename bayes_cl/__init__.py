@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from bayes_cl.models import Target as Target
     from bayes_cl.models.networks import features as features
     from bayes_cl.models.networks import likelihoods as likelihoods
+    from bayes_cl.models.networks.heads import GrowingLinear as GrowingLinear
     from bayes_cl.models.networks.heads import MultiHead as MultiHead
     from bayes_cl.models.networks.module import from_module as from_module
     from bayes_cl.models.programs.numpyro.model import from_numpyro as from_numpyro
@@ -75,7 +76,7 @@ _HOMES = {
     "experiments.results": ["Results"],
     "experiments.sweeps": ["sweep"],
     "models": ["Target"],
-    "models.networks.heads": ["MultiHead"],
+    "models.networks.heads": ["GrowingLinear", "MultiHead"],
     "models.networks.module": ["from_module"],
     "models.programs.pyro.model": ["from_pyro"],
     "models.programs.numpyro.model": ["from_numpyro"],

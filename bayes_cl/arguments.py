@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from bayes_cl.errors import InputError, unknown
-from bayes_cl.task import Head, Roles, Task, as_head, as_rows, require_equal_lengths, require_finite
+from bayes_cl.task import (
+    Head,
+    Label,
+    Roles,
+    Task,
+    as_head,
+    as_rows,
+    require_equal_lengths,
+    require_finite,
+)
 
 
 @dataclass(frozen=True)
@@ -102,19 +113,55 @@ def conform(task: Task, like: Task) -> Task:
     """The task in the shapes and dtypes of an earlier one."""
     if differing := task.rows.keys() ^ like.rows.keys():
         raise InputError(f"{min(differing)} must be in every task or in none")
+    if like.roles.classes:
+        task = with_classes(task, like.roles.classes)
     rows = {
-        name: _conform(task.rows[name], example, name, name in like.roles.outcomes)
+        name: _conform(task.rows[name], example, name, like.roles)
         for name, example in like.rows.items()
     }
     columns = like.roles.columns | task.roles.columns
-    return task.replace(
-        rows=rows, roles=replace(like.roles, blank=task.roles.blank, columns=columns)
-    )
+    roles = replace(like.roles, blank=task.roles.blank, columns=columns, classes=task.roles.classes)
+    return task.replace(rows=rows, roles=roles)
 
 
-def _conform(values: Tensor, example: Tensor, name: str, outcome: bool) -> Tensor:
+def read_labels(values: Any) -> tuple[Tensor, tuple[Label, ...]]:
+    """Each row's place among the distinct labels, and those labels in order."""
+    values = values.numpy(force=True) if isinstance(values, Tensor) else values
+    cells = np.ma.asarray(values, dtype=object).filled(np.nan)
+    if cells.ndim == 0 or cells.size != len(cells):
+        raise InputError(f"y must hold one class label a row, but its shape is {cells.shape}")
+    labels = [_label(cell, row) for row, cell in enumerate(cells.flat)]
+    classes = sorted(set(labels), key=lambda label: (isinstance(label, str), label))
+    places = {label: place for place, label in enumerate(classes)}
+    return torch.tensor([places[label] for label in labels], dtype=torch.long), tuple(classes)
+
+
+def with_classes(task: Task, known: Sequence[Label]) -> Task:
+    """The task with its labels as places in `known`, which its new labels join at the end."""
+    places, own = (task.y, task.roles.classes) if task.roles.classes else read_labels(task.y)
+    classes = tuple(dict.fromkeys([*known, *own]))
+    if len({isinstance(label, str) for label in classes}) > 1:
+        raise InputError(f"labels mix text and numbers, such as {classes[0]!r} and {classes[-1]!r}")
+    order = {label: place for place, label in enumerate(classes)}
+    y = torch.tensor([order[label] for label in own], device=places.device)[places]
+    return task.replace(rows=task.rows | {"y": y}, roles=replace(task.roles, classes=classes))
+
+
+def _label(cell: Any, row: int) -> Label:
+    label = cell.item() if isinstance(cell, np.generic | Tensor) else cell
+    if isinstance(label, float) and label.is_integer():
+        return int(label)
+    if not isinstance(label, int | str):
+        raise InputError(f"the label in row {row} is {label!r}, and not a whole number or text")
+    return label
+
+
+def _conform(values: Tensor, example: Tensor, name: str, roles: Roles) -> Tensor:
+    outcome = name in roles.outcomes
     shape = tuple(example.shape[1:])
-    if outcome and values[0].numel() == example[0].numel():
+    if name in roles.padding and values.dim() > 1:
+        shape = (values.shape[1], *shape[1:])
+    if outcome and same_axes(values.shape[1:], shape):
         values = values.reshape(len(values), *shape)
     if values.shape[1:] != shape:
         raise InputError(
@@ -129,6 +176,18 @@ def _conform(values: Tensor, example: Tensor, name: str, outcome: bool) -> Tenso
     if example.dtype == torch.bool:
         raise InputError(f"{name} must hold True or False, as it did in earlier tasks")
     raise InputError(f"{name} must hold whole numbers, since the model uses it as indices")
+
+
+def long_axes(shape: Sequence[int]) -> tuple[int, ...]:
+    """The shape without its axes of length 1."""
+    return tuple(size for size in shape if size != 1)
+
+
+def same_axes(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Whether two shapes agree, or one is the other as a vector, so that no axes can be swapped."""
+    first, second = long_axes(first), long_axes(second)
+    vector = min(len(first), len(second)) <= 1
+    return first == second or (vector and math.prod(first) == math.prod(second))
 
 
 def _aligned(frame: Any, expected: Collection[str], name: str) -> Any:

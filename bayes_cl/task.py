@@ -14,6 +14,7 @@ from torch import Tensor
 from bayes_cl.errors import InputError
 
 Head = int | str | None
+Label = int | str
 Rows = dict[str, Tensor]  # {name: (N, …)}
 
 
@@ -26,12 +27,16 @@ class Roles:
         blank: the rows that were not given, and hold placeholders, as outcomes do in a prediction.
         counts: the model's arguments that take the number of rows.
         columns: for rows that came as a data frame, the names of its columns.
+        padding: for rows that are padded sequences, the value that makes them longer.
+        classes: where classes arrive, the labels so far. The outcome holds places in this list.
     """
 
     outcomes: tuple[str, ...] = ("y",)
     blank: tuple[str, ...] = ()
     counts: tuple[str, ...] = ()
     columns: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    padding: dict[str, int] = field(default_factory=dict)
+    classes: tuple[Label, ...] = ()
 
 
 class Constants(dict[str, Any]):
@@ -194,12 +199,26 @@ def merge_by_head(tasks: Sequence[Task]) -> list[Task]:
 
 def _concatenate(tasks: Sequence[Task]) -> Task:
     tasks = [task[:] for task in tasks]
+    if padded := next(iter(tasks[-1].roles.padding), None):
+        longest = max(task.rows[padded].shape[1] for task in tasks)
+        padding = tasks[-1].roles.padding
+        tasks = [task.replace(rows=pad_rows(task.rows, padding, longest)) for task in tasks]
     rows = {name: torch.cat([task.rows[name] for task in tasks]) for name in tasks[0].rows}
     like = next((task.weights for task in tasks if task.weights is not None), None)
     if like is None:
         return tasks[-1].replace(rows=rows)
     weights = [like.new_ones(len(task)) if task.weights is None else task.weights for task in tasks]
     return tasks[-1].replace(rows=rows, weights=torch.cat(weights))
+
+
+def pad_rows(rows: Rows, padding: Mapping[str, int], length: int) -> Rows:
+    """The rows that `padding` names, lengthened at their ends to (N, length, …)."""
+
+    def lengthen(values: Tensor, fill: int) -> Tensor:
+        end = values.new_full((len(values), length - values.shape[1], *values.shape[2:]), fill)
+        return torch.cat([values, end], 1)
+
+    return rows | {name: lengthen(rows[name], fill) for name, fill in padding.items()}
 
 
 def minibatches(tasks: Sequence[Task], size: int) -> Iterator[Step]:
@@ -220,6 +239,8 @@ def as_tensor(values: Any, name: str) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach()
     try:
+        if isinstance(values, list | tuple) and any(map(np.ma.isMaskedArray, values)):
+            values = np.ma.stack(values)
         if np.ma.is_masked(values):
             values = values.astype(float).filled(np.nan)
         array = np.asarray(values)

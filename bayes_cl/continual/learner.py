@@ -257,7 +257,7 @@ class Learner:
             batch = prepare_like(
                 self.model, self.model.read(Arguments.of(x, y, head, data), like), like
             )
-            like = like or batch.template()
+            like = self.model.widen(like, batch) if like else batch.template()
             return batch
 
         return StreamedTask(x, as_head(head), read_batch)

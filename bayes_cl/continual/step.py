@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from bayes_cl.errors import DivergenceError, InferenceWarning
 from bayes_cl.models import Model
-from bayes_cl.posteriors import Gaussian, Posterior
-from bayes_cl.randomness import seeded
+from bayes_cl.posteriors import Gaussian, Particles, Posterior
+from bayes_cl.randomness import derive_seed, seeded
 from bayes_cl.schemes import Info, Scheme
 from bayes_cl.task import Task
 
@@ -26,6 +26,8 @@ def advance(
 
     `history` holds the updates that led to `prior`. What they warned of is not raised again.
     """
+    with seeded(derive_seed(seed, "growth")):
+        prior = model.grow(prior, tasks)
     model = model.growing(prior.layout, tasks)
     untouched = Gaussian()
     if isinstance(prior, Gaussian):
@@ -41,6 +43,8 @@ def advance(
         raise DivergenceError(
             "the fit diverged: the posterior is not finite; lower lr or rescale the data"
         )
+    if not (isinstance(posterior, Particles) and len(posterior) == 1):  # a point heeds no prior
+        info = replace(info, warnings=(*info.warnings, *model.warnings(prior, tasks)))
     for message in info.warnings:
         if not any(message in earlier.warnings for earlier in history):
             warnings.warn(message, InferenceWarning, stacklevel=5)

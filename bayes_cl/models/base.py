@@ -10,8 +10,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
@@ -22,13 +23,15 @@ from bayes_cl.models.moments import Moments as Moments
 from bayes_cl.models.networks.anatomy import Anatomy
 from bayes_cl.models.networks.layers import Hook
 from bayes_cl.models.networks.likelihoods import Likelihood
-from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Layout, Sites
+from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Layout, Posterior, Sites
 from bayes_cl.posteriors.growth import Growth
-from bayes_cl.task import Head, Task, as_task
+from bayes_cl.task import Head, Rows, Task, as_task
 
 SMALL = 1000  # the most values for which dense matrices and Newton's method are the default
 
 Selector = str | Sequence[str] | Callable[[str], bool] | None
+Inputs = Tensor | Rows  # a module's x, or all its inputs by name
+Belief = TypeVar("Belief", bound=Posterior)
 
 
 class Observable(NamedTuple):
@@ -130,6 +133,14 @@ class Model(ABC):
         """This model, with what these tasks add to `known` sites as sites of their own."""
         return self
 
+    def grow(self, prior: Belief, tasks: Sequence[Task]) -> Belief:
+        """`prior`, with these tasks' new entries joined to the sites that cannot be split."""
+        return prior
+
+    def warnings(self, prior: Posterior, tasks: Sequence[Task]) -> tuple[str, ...]:
+        """Reasons to doubt that `prior` is the one that the user wants for these tasks."""
+        return ()
+
     def improper_sites(self, tasks: Sequence[Task]) -> list[str]:
         """The sites whose declared priors cannot be sampled."""
         return []
@@ -213,6 +224,7 @@ class NetworkModel(Model):
 
     module: nn.Module
     likelihood: Likelihood
+    keeps_weights: bool  # whether the prior is centred on the module's own values
 
     @property
     def network(self) -> NetworkModel:
@@ -224,9 +236,21 @@ class NetworkModel(Model):
 
     @abstractmethod
     def forward(
-        self, point: Sites, x: Tensor, head: Head, hooks: Mapping[str, Hook] | None = None
+        self, point: Sites, x: Inputs, head: Head, hooks: Mapping[str, Hook] | None = None
     ) -> Tensor:
         """(N, K) outputs at one point. `hooks` take over the layers whose weights they name."""
+
+    @abstractmethod
+    def distribution(
+        self, point: Sites, x: Inputs, y: Tensor | None, head: Head
+    ) -> dist.Distribution:
+        """The targets' distribution at one point. `y` says which of its labels count, if any."""
+
+    def count_outputs(self, task: Task) -> int:
+        """K, for this task's classes and length of sequence."""
+        if task.roles.classes:
+            return len(task.roles.classes)
+        return self.forward(self.weights(task.head), task.peek(1).inputs, task.head).shape[1]
 
     @abstractmethod
     def outputs(self, theta: Sites, task: Task) -> Tensor:

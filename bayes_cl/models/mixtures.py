@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from bayes_cl.errors import InputError
+from bayes_cl.memory import require_memory
 from bayes_cl.models.base import Model, Moments, count_draws, one_draw
 from bayes_cl.models.networks.curvature import linearise, rows_at_once
 from bayes_cl.models.networks.likelihoods import shaped_like
@@ -47,7 +48,7 @@ class Sampled:
                 log_weights = torch.zeros(draws)
             self.theta = self.model.sample_prior(self.theta, [task], len(log_weights))
         self.log_weights = log_weights.double().log_softmax(0)
-        self.rows = self.model.chunk_size(len(self.log_weights))
+        self.rows = _rows_for(self.model, task, len(self.log_weights))
 
     def moments(self, batch: Task) -> Moments:
         return self.model.moments(self.theta, batch)
@@ -84,17 +85,23 @@ class Linearised:
             loc = posterior.loc[name]
             normals = quantiles[torch.randperm(count)] if self.theta else quantiles
             self.theta[name] = loc + posterior.variance[name].sqrt() * normals.to(loc)
-        outputs = network.forward(posterior.loc, task.template().x, task.head)
+        outputs = network.forward(posterior.loc, task.peek(1).inputs, task.head)
+        require_memory(
+            f"the covariance of one row's {outputs.numel():,} outputs",
+            8 * outputs.numel() ** 2,
+            'predict with method="sampled"',
+        )
         half = torch.randn(count // 2, outputs.shape[1]).to(outputs)
         self.normals = torch.cat([half, -half])  # shared by all rows, so chunking changes nothing
         self.log_weights = torch.zeros(count, dtype=torch.float64).log_softmax(0)
-        self.rows = min(rows_at_once(network, task, posterior.structure), max(16, 2**18 // count))
+        self.rows = rows_at_once(network, task, posterior.structure)
+        self.rows = min(self.rows, _rows_for(network, task, count))
 
     def moments(self, batch: Task) -> Moments:
         mean, covariance = linearise(self.model, self.posterior, batch)
         if self.noise is None:
             outputs = _draw(mean, covariance, self.normals)
-            return self.likelihood.moments(outputs, self.theta, batch.y)
+            return self.likelihood.over(batch.y).moments(outputs, self.theta, batch.y)
         spread = shaped_like(covariance.diagonal(dim1=-2, dim2=-1), batch.y)
         return self.likelihood.moments(mean[None], self.theta, batch.y)._replace(spread=spread)
 
@@ -102,7 +109,7 @@ class Linearised:
         mean, covariance = linearise(self.model, self.posterior, batch)
         if self.noise is None:
             outputs = _draw(mean, covariance, self.normals)
-            return self.likelihood.log_prob(outputs, self.theta, batch.y)
+            return self.likelihood.over(batch.y).log_prob(outputs, self.theta, batch.y)
         values, vectors = torch.linalg.eigh(covariance)
         residuals = torch.einsum("nk,nkj->nj", self.likelihood.observed(batch.y) - mean, vectors)
         variance = values.clamp_min(0)[None] + self.noise.sd(mean, self.theta).square()
@@ -112,8 +119,14 @@ class Linearised:
         mean, covariance = linearise(self.model, self.posterior, batch)
         outputs = _draw(mean, covariance, torch.randn(len(indices), *mean.shape).to(mean))
         theta = {name: values[indices] for name, values in self.theta.items()}
-        draws = self.likelihood.distribution(outputs, theta).sample()
+        draws = self.likelihood.over(batch.y).distribution(outputs, theta).sample()
         return draws.reshape(len(indices), *batch.y.shape)
+
+
+def _rows_for(model: Model, task: Task, draws: int) -> int:
+    """How many rows to take at once, so that all the draws' outputs stay near 2²³ numbers."""
+    outputs = model.network.count_outputs(task) if model.network else 1
+    return max(1, min(model.chunk_size(draws), 2**23 // (draws * outputs)))
 
 
 def _draw(mean: Tensor, covariance: Tensor, normals: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from bayes_cl.models.mixtures import Linearised, Sampled
 from bayes_cl.posteriors import Posterior
 from bayes_cl.posteriors.particles import systematic_resample
 from bayes_cl.randomness import derive_seed, seeded
-from bayes_cl.task import Task
+from bayes_cl.task import Label, Task
 
 _QUANTILE_DRAWS = 4000
 
@@ -35,6 +35,7 @@ class Prediction:
         noise_variance: the part that would remain if they were known.
         probs: (N, classes) for classifiers, else None.
         method: "sampled", "linearised" or "mean".
+        classes: the label of each column of `probs`, or None. `sample` gives places in this list.
     """
 
     mean: Tensor
@@ -45,6 +46,7 @@ class Prediction:
     _log_prob: Callable[[Any], Tensor] = field(repr=False)
     _draws: Callable[[int], Iterator[Tensor]] = field(default=lambda count: iter(()), repr=False)
     _sites: Mapping[str, Callable[[], Prediction]] = field(default_factory=dict, repr=False)
+    classes: list[Label] | None = field(default=None, repr=False)
 
     def __getitem__(self, site: str) -> Prediction:
         if site not in self._sites:
@@ -149,7 +151,7 @@ def predict(
     @torch.no_grad()
     def log_prob(y: Any) -> Tensor:
         labelled = model.with_outcome(task, y)
-        if probs and probs[0].dim() == 2 and labelled.is_pair:
+        if probs and probs[0].dim() == 2 and (labelled.is_pair or model.network):
             chosen = probs[0].gather(1, labelled.y.long().reshape(-1, 1))[:, 0]
             if chosen.min() > 1e-30:  # no second pass, unless a probability has underflowed
                 return chosen.log()
@@ -163,7 +165,13 @@ def predict(
         return (mixture.simulate(batch, indices) for batch in task.batches(rows))
 
     first_probs = probs[0] if probs else None
-    return Prediction(mean, model_variance, noise, first_probs, method, log_prob, simulate)
+    classes = None
+    if first_probs is not None:
+        columns = first_probs.shape[-1]
+        classes = list(task.roles.classes[:columns] or range(columns))
+    return Prediction(
+        mean, model_variance, noise, first_probs, method, log_prob, simulate, classes=classes
+    )
 
 
 def _quick_draws(size: int, method: str) -> int:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -148,25 +148,35 @@ class Gaussian(Storable):
     def split(self, sites: Collection[str]) -> tuple[Gaussian, Gaussian]:
         """The blocks that touch `sites`, and the independent rest."""
 
-        def part(touched: bool) -> Gaussian:
-            blocks = tuple(
-                block for block in self.blocks if any(s in sites for s in block.sites) == touched
-            )
-            names = {site for block in blocks for site in block.sites}
-            loc = {name: value for name, value in self.loc.items() if name in names}
-            return replace(self, loc=loc, blocks=blocks, new=self.new & names)
-
-        return part(True), part(False)
+        wanted = set(sites)
+        touched = tuple(block for block in self.blocks if not wanted.isdisjoint(block.sites))
+        others = tuple(block for block in self.blocks if wanted.isdisjoint(block.sites))
+        names = {site for block in touched for site in block.sites}
+        own = {name: value for name, value in self.loc.items() if name in names}
+        rest = {name: value for name, value in self.loc.items() if name not in names}
+        return (
+            self._regrouped(loc=own, blocks=touched, new=self.new & names),
+            self._regrouped(loc=rest, blocks=others, new=self.new - names),
+        )
 
     def __or__(self, other: Gaussian) -> Gaussian:
         """The product of two Gaussians over different sites. A user's subclass is kept."""
-        return replace(
-            self if type(other) is Gaussian else other,
+        if shared := self.loc.keys() & other.loc.keys():
+            raise InputError(f"each site must be in exactly one block, but {min(shared)} is in two")
+        return (self if type(other) is Gaussian else other)._regrouped(
             loc=self.loc | other.loc,
             blocks=self.blocks + other.blocks,
             state={**self.state, **other.state},
             new=self.new | other.new,
         )
+
+    def _regrouped(self, **changes: Any) -> Gaussian:
+        """`replace` for blocks that were checked before: with many heads, checks would dominate."""
+        if type(self) is not Gaussian:
+            return replace(self, **changes)
+        result = object.__new__(Gaussian)
+        vars(result).update({"state": self.state, **changes})
+        return result
 
     def forget(self, factor: float, origin: Gaussian) -> Gaussian:
         """q^γ · origin^(1−γ), where `origin` is diagonal. Sites that it lacks only widen."""

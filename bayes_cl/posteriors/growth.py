@@ -1,9 +1,14 @@
-"""Sites that gain entries, as the effects of groups do when more groups arrive."""
+"""Sites that gain entries, as when groups or classes arrive. The new entries have their prior.
+
+A program's prior of them may hang on other sites, so `Growth` gives them to the scheme as a new
+site. A layer needs its weight whole, so `with_new_rows` joins them to the belief beforehand.
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +17,7 @@ from bayes_cl.errors import InputError
 from bayes_cl.posteriors.gaussian import Block, Gaussian
 from bayes_cl.posteriors.layout import Layout, Sites
 from bayes_cl.posteriors.particles import Particles
-from bayes_cl.posteriors.precision import Diagonal, Full
+from bayes_cl.posteriors.precision import Diagonal, Full, Kronecker
 
 
 class Growth:
@@ -90,6 +95,56 @@ class Growth:
         else:
             blocks = (Block(tuple(whole), Full(grown.dense_precision()[order][:, order])),)
         return replace(belief, loc=rest.loc | loc, blocks=rest.blocks + blocks)
+
+
+def with_new_rows(belief: Any, declared: Gaussian) -> Any:
+    """A Gaussian or particles, with sites lengthened along their first axes to match `declared`.
+
+    `declared` is the diagonal prior of one layer. A lone particle is a point, and takes its mean.
+    """
+    old = {name: belief.layout[name][0] for name in declared.loc}
+    if isinstance(belief, Particles):
+        count = len(belief)
+        draws = declared.sample(count) if count > 1 else Particles.point(declared.loc).values
+        grown = {
+            name: torch.cat([belief.values[name], draws[name][:, rows:]], 1)
+            for name, rows in old.items()
+        }
+        return replace(belief, values=belief.values | grown)
+    loc = belief.loc | {
+        name: torch.cat([belief.loc[name], declared.loc[name][rows:]]) for name, rows in old.items()
+    }
+    precisions = declared.precision_diagonal()
+    added = {name: precisions[name][rows:].flatten() for name, rows in old.items()}
+    blocks = tuple(_with_new_rows(block, belief.layout, added) for block in belief.blocks)
+    return replace(belief, loc=loc, blocks=blocks)
+
+
+def _with_new_rows(block: Block, before: Layout, added: Sites) -> Block:
+    """`added` holds the prior precision of each site's new entries."""
+    sites, precision = block
+    if added.keys().isdisjoint(sites):
+        return block
+    if isinstance(precision, Kronecker):
+        # The damping is the prior, and new rows need no more. Where it has been merged into the
+        # factors, they get the multiple of the inputs' factor that is nearest to the prior.
+        lacking = max(0.0, float(added[sites[0]][0]) - precision.damping)
+        rows = len(added[sites[0]]) // math.prod(before[sites[0]][1:])
+        corner = torch.eye(rows).to(precision.outputs)
+        corner *= lacking and lacking / float(precision.inputs.diagonal().mean())
+        return Block(sites, replace(precision, outputs=torch.block_diag(precision.outputs, corner)))
+    like = precision.diagonal()
+    old = like.split(before.only(sites).sizes)
+    new = [added.get(site, like[:0]).to(like) for site in sites]
+    pairs = list(zip(old, new, strict=True))
+    diagonal = torch.cat([part for pair in pairs for part in pair])
+    if isinstance(precision, Diagonal):
+        return Block(sites, Diagonal(diagonal))
+    is_old = torch.cat([torch.arange(len(one) + len(two)) < len(one) for one, two in pairs])
+    places = is_old.nonzero()[:, 0]
+    matrix = torch.diag(diagonal)
+    matrix[places[:, None], places] = precision.dense()
+    return Block(sites, Full(matrix))
 
 
 def _old_entries_first(name: str, before: tuple[int, ...], after: tuple[int, ...]) -> Tensor:

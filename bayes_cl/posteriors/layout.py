@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -26,8 +27,14 @@ class Layout(Mapping[str, tuple[int, ...]]):
 
     def __init__(self, shapes: Mapping[str, Iterable[int]]) -> None:
         self._shapes = {name: tuple(shape) for name, shape in shapes.items()}
-        self.sizes = [math.prod(shape) for shape in self._shapes.values()]
-        self.size = sum(self.sizes)
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self._shapes.values()]
+
+    @cached_property
+    def size(self) -> int:
+        return sum(self.sizes)
 
     def __getitem__(self, name: str) -> tuple[int, ...]:
         return self._shapes[name]

@@ -16,7 +16,7 @@ from torch import Tensor
 from bayes_cl.engines.svi import reference
 from bayes_cl.engines.svi.sites import Prior, Start, centre
 from bayes_cl.errors import InputError
-from bayes_cl.models.base import Model, NetworkModel
+from bayes_cl.models.base import Inputs, Model, NetworkModel
 from bayes_cl.posteriors import Gaussian, Posterior, Sites
 from bayes_cl.task import Head, Task
 
@@ -51,32 +51,34 @@ class ModulePair:
         self._priors: dict[Head, Prior] = {}
 
     def model(
-        self, x: Tensor, y: Tensor | None = None, head: Head = None, size: int | None = None
+        self, x: Inputs, y: Tensor | None = None, head: Head = None, size: int | None = None
     ) -> Tensor:
         """`size` is the number of rows in the whole task, if these are a batch of it."""
         prior = self._prior(x, head)
 
-        def likelihood(theta: Sites, x: Tensor) -> dist.Distribution:
-            point = prior.unconstrain(theta)
-            return self.source.likelihood.distribution(self.source.forward(point, x, head), point)
+        rows = x if isinstance(x, Tensor) else next(iter(x.values()))
 
-        observed = None if y is None else self.source.likelihood.observed(y)
-        return reference.model(prior, likelihood, x, observed, size or len(x))
+        def likelihood(theta: Sites, rows: Tensor) -> dist.Distribution:
+            return self.source.distribution(prior.unconstrain(theta), x, y, head)
+
+        observed = None if y is None else self.source.likelihood.over(y).observed(y)
+        return reference.model(prior, likelihood, rows, observed, size or len(rows))
 
     def guide(
-        self, x: Tensor, y: Tensor | None = None, head: Head = None, size: int | None = None
+        self, x: Inputs, y: Tensor | None = None, head: Head = None, size: int | None = None
     ) -> Sites:
         return reference.guide(self._prior(x, head), self.start)
 
     def batch_model(self, batch: Task, size: int) -> None:
-        self.model(batch.x, batch.y, batch.head, size)
+        self.model(batch.inputs, batch.y, batch.head, size)
 
     def batch_guide(self, batch: Task, size: int) -> None:
-        self.guide(batch.x, batch.y, batch.head, size)
+        self.guide(batch.inputs, batch.y, batch.head, size)
 
-    def _prior(self, x: Tensor, head: Head) -> Prior:
+    def _prior(self, x: Inputs, head: Head) -> Prior:
         if head not in self._priors:
-            trace = _declared(cast(Any, self.source), x[:2], None, head)
+            few = x[:2] if isinstance(x, Tensor) else {name: x[name][:2] for name in x}
+            trace = _declared(cast(Any, self.source), few, None, head)
             sites = {name: site["fn"] for name, site in trace.items() if name != "y"}
             self.start.point |= {name: centre(fn) for name, fn in sites.items()}
             self.start.point |= self.source.weights(head)

@@ -162,8 +162,8 @@ class LocalProblem(Problem):
         for index, (batch, weight) in enumerate(step):
             if self.plan.samples > 1:
                 batch = batch[torch.arange(len(batch)).repeat(self.plan.samples)]
-            outputs = self.source.forward(point, batch.x, batch.head, hooks)
-            log_prob = partial(self.source.likelihood.log_prob, outputs, point)
+            outputs = self.source.forward(point, batch.inputs, batch.head, hooks)
+            log_prob = partial(self.source.likelihood.over(batch.y).log_prob, outputs, point)
             _observe(index, log_prob, batch.y, 1, weight / self.plan.samples)
 
 

@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 from torch.func import jacrev, vmap
 
-from bayes_cl.errors import InputError
 from bayes_cl.models.base import NetworkModel, require_dense
 from bayes_cl.models.networks.layers import Layer, Operation, join_matrix, split_matrix
 from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Kronecker, Layout, Sites
-from bayes_cl.task import Task, count_rows
+from bayes_cl.task import Rows, Task, count_rows
 
 
 class Sensitivity:
@@ -31,17 +30,20 @@ class Sensitivity:
         anatomy = model.anatomy([batch])
         self.layers = anatomy.layers
         self.others = anatomy.other_sites
+        self.lone_readout = anatomy.lone_readout
         self.inputs: dict[Layer, Tensor] = {}  # (N, positions, D)
         self.layer_outputs: dict[Layer, Tensor] = {}
         hooks = {layer.weight: partial(self._record, layer) for layer in self.layers}
         with torch.enable_grad():
-            self._outputs = model.forward(point, batch.x, batch.head, hooks)
+            self._outputs = model.forward(point, batch.inputs, batch.head, hooks)
         self.outputs = self._outputs.detach()
 
     def gradients(self, directions: Tensor) -> dict[Layer, Tensor]:
         """For directions (N, K, C) in output space, each layer's g as (N, C, positions, units)."""
         if not self.layers:
             return {}
+        if self.lone_readout:  # its outputs are the module's
+            return {self.layers[0]: directions.mT[:, :, None]}
         targets = [self.layer_outputs[layer] for layer in self.layers]
         columns = [
             torch.autograd.grad(
@@ -62,19 +64,30 @@ class Sensitivity:
     def other_jacobians(self, directions: Tensor) -> Sites:
         """{site: (N, C, *shape)} for the sites outside layers."""
 
-        def project(values: Sites, x: Tensor, direction: Tensor) -> Tensor:
-            return self.model.forward(self.point | values, x[None], self.batch.head)[0] @ direction
+        def project(values: Sites, row: Rows, direction: Tensor) -> Tensor:
+            inputs = {name: value[None] for name, value in row.items()}
+            return self.model.forward(self.point | values, inputs, self.batch.head)[0] @ direction
 
         values = {site: self.point[site] for site in self.others}
         if not values:
             return {}
         try:
-            return vmap(jacrev(project), (None, 0, 0))(values, self.batch.x, directions)
-        except RuntimeError as error:
-            raise InputError(
-                f"no per-row derivatives for {', '.join(values)}; "
-                f"leave them out with select=: {error}"
-            ) from None
+            return vmap(jacrev(project), (None, 0, 0))(values, self.batch.inputs, directions)
+        except (RuntimeError, ValueError):  # recurrent layers, for one, have no batching rule
+            pairs = zip(self.batch.batches(1), directions, strict=True)
+            rows = [self._row_jacobians(row, direction) for row, direction in pairs]
+            return {site: torch.stack([row[site] for row in rows]) for site in values}
+
+    @torch.enable_grad()
+    def _row_jacobians(self, row: Task, directions: Tensor) -> Sites:
+        """The same for one row and its directions (K, C), by a backward pass for each."""
+        values = {site: self.point[site].detach().requires_grad_() for site in self.others}
+        outputs = self.model.forward(self.point | values, row.inputs, row.head)[0]
+        columns = [
+            torch.autograd.grad(outputs, values, column, retain_graph=True, materialize_grads=True)
+            for column in directions.T
+        ]
+        return {site: torch.stack([column[site] for column in columns]) for site in values}
 
     def jacobian(self, directions: Tensor, layout: Layout) -> Tensor:
         """(N, C, layout.size), with zeros for the sites that this batch does not involve."""
@@ -129,7 +142,7 @@ def gram(rows: Tensor) -> Tensor:
 def gauss_newton(
     model: NetworkModel, point: Sites, tasks: Sequence[Task], structure: str
 ) -> list[Block]:
-    """Σₙ JₙᵀHₙJₙ, with H the likelihood's Hessian in the outputs. This is the Fisher information.
+    """Σₙ wₙJₙᵀHₙJₙ, with H the likelihood's Hessian in the outputs: the Fisher information.
 
     "kronecker" takes (Σ ggᵀ) ⊗ (mean aaᵀ) for each layer, and the diagonal for the other sites.
     """
@@ -145,10 +158,10 @@ def gauss_newton(
         batch for task in tasks for batch in task.batches(rows_at_once(model, task, structure))
     ):
         sensitivity = Sensitivity(model, point, batch)
-        roots = model.likelihood.hessian_root(sensitivity.outputs, point)
-        for site, information in model.likelihood.site_information(
-            sensitivity.outputs, point
-        ).items():
+        roots = model.likelihood.over(batch.y).hessian_root(sensitivity.outputs, point)
+        if batch.weights is not None:
+            roots = roots * batch.weights.to(roots).sqrt()[:, None, None]
+        for site, information in _site_information(model, sensitivity).items():
             diagonals[site] += information
         if structure == "full":
             matrix += sensitivity.jacobian_gram(roots, layout)
@@ -160,11 +173,7 @@ def gauss_newton(
         for layer, gradients in sensitivity.gradients(roots).items():
             inputs = sensitivity.inputs[layer]
             if structure == "kronecker":
-                terms = [
-                    gram(gradients),
-                    gram(inputs),
-                    inputs.new_tensor(inputs[..., 0].numel()).double(),
-                ]
+                terms = _kronecker_terms(gradients, inputs, batch)
                 sums = factors.setdefault(layer, [torch.zeros_like(term) for term in terms])
                 factors[layer] = list(map(torch.add, sums, terms))
             elif layer.shared:
@@ -181,7 +190,7 @@ def gauss_newton(
     if structure == "full":
         return [Block(tuple(layout), Full(matrix + torch.diag(layout.flatten(diagonals))))]
     blocks = [
-        Block(layer.sites, Kronecker(outputs, inputs / count, bias=layer.bias is not None))
+        Block(layer.sites, Kronecker(outputs, inputs / (count or 1), bias=layer.bias is not None))
         for layer, (outputs, inputs, count) in factors.items()
     ]
     layered = {site for block in blocks for site in block.sites}
@@ -192,14 +201,41 @@ def gauss_newton(
     ]
 
 
+def _site_information(model: NetworkModel, sensitivity: Sensitivity) -> Sites:
+    """The information in each of the likelihood's own sites, summed over the weighted rows."""
+    information = partial(model.likelihood.site_information, point=sensitivity.point)
+    weights = sensitivity.batch.weights
+    if weights is None or not model.likelihood.sites:
+        return information(sensitivity.outputs)
+    rows = [information(row) for row in sensitivity.outputs.split(1)]
+    return {
+        site: torch.stack([row[site] for row in rows]) @ weights.to(sensitivity.outputs)
+        for site in rows[0]
+    }
+
+
+def _kronecker_terms(gradients: Tensor, inputs: Tensor, batch: Task) -> list[Tensor]:
+    """Σ ggᵀ, Σ w·aaᵀ and Σ w over the rows and positions. The gradients hold √w already."""
+    weights = inputs.new_ones(inputs.shape[:2])
+    if batch.roles.padding and inputs.shape[1] > 1:  # padding has no gradient, and must not count
+        weights = gradients.any(-1).any(1).to(inputs)
+    if batch.weights is not None:
+        weights = weights * batch.weights.to(inputs)[:, None]
+    if not (weights == 1).all():
+        inputs = inputs * weights.sqrt()[..., None]
+    return [gram(gradients), gram(inputs), weights.double().sum()]
+
+
 def rows_at_once(model: NetworkModel, task: Task, structure: str) -> int:
-    """A batch size that keeps the explicit Jacobians, where there are any, near 2²⁵ numbers."""
+    """A batch size that keeps the Jacobians and the rows' K × K matrices near 2²⁵ numbers."""
     layout = model.layout([task])
     layers = model.anatomy([task]).layers
     implicit = [layer for layer in layers if not layer.shared and structure != "full"]
     explicit = layout.size - layout.only(site for layer in implicit for site in layer.sites).size
-    outputs = model.forward(model.weights(task.head), task.template().x, task.head).shape[1]
-    return max(1, min(model.chunk_size(1), count_rows([task]), 2**25 // (outputs * explicit + 1)))
+    outputs = model.count_outputs(task)
+    units = sum(layout[layer.weight][0] for layer in layers)
+    each = outputs * (explicit + units + 8 * outputs)
+    return max(1, min(model.chunk_size(1), count_rows([task]), 2**25 // each))
 
 
 def linearise(model: NetworkModel, posterior: Gaussian, batch: Task) -> tuple[Tensor, Tensor]:

@@ -1,11 +1,15 @@
-"""A shared body with one head for each task."""
+"""Outputs that appear later: a head for each task, or a logit for each class."""
 
+import copy
 import inspect
 from collections.abc import Callable
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bayes_cl.errors import InputError
+from bayes_cl.errors import InputError, require_count
+from bayes_cl.models.networks.calling import call
 from bayes_cl.randomness import derive_seed, seeded
 from bayes_cl.task import Head
 
@@ -47,9 +51,35 @@ class MultiHead(nn.Module):
                 raise InputError(f"{head!r} cannot name a head: {error.args[0]}") from None
         return self.heads[str(head)]
 
-    def forward(self, x: Tensor, head: Head = None) -> Tensor:
-        return self.head(head)(self.body(x))
+    def forward(self, x: Tensor | None = None, head: Head = None, **named: Tensor) -> Tensor:
+        return self.head(head)(call(self.body, named if x is None else {"x": x, **named}))
+
+    def only(self, head: Head) -> "MultiHead":
+        """A view with one head, whose cost does not grow with the number of the others."""
+        view = copy.copy(self)
+        view._modules = {**self._modules, "heads": nn.ModuleDict({str(head): self.head(head)})}
+        return view
 
     def _takes_head(self) -> bool:
         parameters = inspect.signature(self.make_head).parameters.values()
         return any(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+
+
+class GrowingLinear(nn.Module):
+    """A last dense layer with one logit for each label that the learner has met.
+
+    It has no outputs by itself: a learner's posterior supplies the weights, a row for each class.
+    """
+
+    def __init__(self, in_features: int, bias: bool = True) -> None:
+        super().__init__()
+        require_count(in_features=in_features)
+        self.in_features = in_features
+        self.weight = nn.Parameter(torch.zeros(0, in_features))
+        self.bias = nn.Parameter(torch.zeros(0)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, bias={self.bias is not None}"

@@ -3,55 +3,69 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Collection, Mapping, Sequence
-from fnmatch import fnmatchcase
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
+from torch.func import vmap
 
-from bayes_cl.errors import InputError, require_positive, unknown
-from bayes_cl.models.base import SMALL, Moments, NetworkModel, Selector, count_draws
-from bayes_cl.models.networks.anatomy import Anatomy, examine
+from bayes_cl.arguments import Arguments, long_axes, read_labels, with_classes
+from bayes_cl.errors import InputError, unknown
+from bayes_cl.models.base import SMALL, Belief, Inputs, Moments, NetworkModel, Selector, count_draws
+from bayes_cl.models.networks import reading
+from bayes_cl.models.networks.anatomy import Anatomy
+from bayes_cl.models.networks.anatomy.survey import Survey
+from bayes_cl.models.networks.anatomy.view import View
+from bayes_cl.models.networks.calling import required_inputs
 from bayes_cl.models.networks.curvature import gauss_newton
 from bayes_cl.models.networks.heads import MultiHead
 from bayes_cl.models.networks.layers import Hook, Intercept, Layer, Operation
 from bayes_cl.models.networks.likelihoods import Likelihood
-from bayes_cl.posteriors import Block, Gaussian, Layout, Sites
+from bayes_cl.models.networks.priors import Prior, erasure_warning, looks_trained, predicts_well
+from bayes_cl.posteriors import Block, Gaussian, Layout, Particles, Posterior, Sites
+from bayes_cl.posteriors.growth import with_new_rows
+from bayes_cl.randomness import seeded
 from bayes_cl.task import Head, Task
+
+_MOST_ACTIVATIONS = 2**27  # the numbers that the forward pass of one chunk may compute
+_PEEKED_ROWS = 256
 
 
 def from_module(
     module: nn.Module,
     likelihood: Likelihood,
-    prior_scale: float | str = 1.0,
+    prior_scale: float | str | None = None,
     select: Selector = None,
+    prior_mean: str = "zero",
 ) -> ModuleModel:
-    """Put independent N(0, prior_scale²) priors on a module's parameters.
+    """Put independent N(prior_mean, prior_scale²) priors on a module's parameters.
 
     The model works on a copy in evaluation mode: dropout is off, and BatchNorm is frozen.
 
     Args:
-        module: maps (N, …) inputs to (N, K) outputs, each row by itself.
+        module: maps inputs (N, …), one or several by name, to outputs (N, …) or to something with
+            `logits`, each row by itself.
         likelihood: one of `bayes_cl.likelihoods`, or an own subclass of its `Likelihood`.
-        prior_scale: the prior sd, or "fan_in" for 1/√(inputs + 1) in each layer.
-        select: the Bayesian parameters; the others stay as they are. "last" is the last layer, or
-            the heads. Also a name, a prefix or a glob as in `named_parameters()`, a list of these,
-            or a predicate. By default, all that have `requires_grad`.
+        prior_scale: the prior sd, or "fan_in" for 1/√(inputs + 1) in each layer. By default 1.
+            Around "weights" the default is a tenth of each layer's rms, and "fan_in" for the last.
+        select: the Bayesian parameters; the others stay as they are. "last" is the layer that
+            computes the outputs, or the heads. Also a name, a prefix or a glob as in
+            `named_parameters()`, a list of these, or a predicate. By default, all that have
+            `requires_grad`.
+        prior_mean: "zero", or "weights" for the module's own values, to keep what it has learnt.
     """
-    return ModuleModel(module, likelihood, prior_scale, select)
+    return ModuleModel(module, likelihood, Prior(prior_mean, prior_scale), select)
 
 
 class ModuleModel(NetworkModel):
     """A module with a prior and a likelihood, and a Pyro program `model(x, y=None, head=None)`."""
 
     def __init__(
-        self, module: nn.Module, likelihood: Likelihood, prior_scale: float | str, select: Selector
+        self, module: nn.Module, likelihood: Likelihood, prior: Prior, select: Selector
     ) -> None:
         if not isinstance(module, nn.Module):
             raise InputError(f"from_module needs an nn.Module, not {type(module).__name__}")
@@ -60,109 +74,89 @@ class ModuleModel(NetworkModel):
                 "likelihood must be an instance such as likelihoods.Categorical(), "
                 f"not {likelihood!r}"
             )
-        if prior_scale != "fan_in":
-            require_positive(prior_scale=prior_scale)
-        self.module = copy.deepcopy(module).eval()
+        self.module = copy.deepcopy(module)
         self.likelihood = likelihood
-        self.prior_scale = prior_scale
+        self.prior = prior
+        self.keeps_weights = prior.keeps_weights
         self.select = select
         self.has_heads = isinstance(module, MultiHead)
-        self._trainable = {name for name, value in module.named_parameters() if value.requires_grad}
-        self.module.requires_grad_(False)
-        self._follow_device()
-        self._weights: dict[Head, Sites] = {}
-        self._anatomies: dict[Head, Anatomy] = {}
-        for name, part in self.module.named_modules():
-            if isinstance(part, nn.modules.batchnorm._BatchNorm) and part.running_mean is None:
-                raise InputError(
-                    f"BatchNorm {name!r} has no running statistics, "
-                    "so rows would depend on each other"
-                )
+        self._required = required_inputs(module.body if isinstance(module, MultiHead) else module)
+        self._trainable: set[str] = set()
+        self._views: dict[Head, View] = {}
+        self._convolves = False
+        self._activations = 1
+        self._adopt(self.module)
         if not self.has_heads:
-            self.weights(None)  # a selector that matches nothing is refused now
+            self._view(None)  # a selector that matches nothing is refused now
 
-    def __call__(self, x: Tensor, y: Tensor | None = None, head: Head = None) -> Tensor:
+    def __call__(self, x: Inputs, y: Tensor | None = None, head: Head = None) -> Tensor:
         point = {}
         for name, value in self.weights(head).items():
-            prior = dist.Normal(torch.zeros_like(value), self._prior_scale(name))
+            prior = dist.Normal(self.prior.loc(value), self._prior_sd(name, head))
             point[name] = pyro.sample(name, prior.to_event(value.dim()))
+            zero = value.new_zeros(())
         for name, scale in self.likelihood.sites.items():
-            point[name] = pyro.sample(name, dist.LogNormal(x.new_zeros(()), scale)).log()
-        observation = self.likelihood.distribution(self.forward(point, x, head), point)
-        with pyro.plate("rows", len(x)):
-            return pyro.sample(
-                "y", observation, obs=None if y is None else self.likelihood.observed(y)
-            )
+            point[name] = pyro.sample(name, dist.LogNormal(zero, scale)).log()
+        observation = self.distribution(point, x, y, head)
+        observed = None if y is None else self.likelihood.over(y).observed(y)
+        with pyro.plate("rows", observation.batch_shape[-1]):
+            return pyro.sample("y", observation, obs=observed)
+
+    @property
+    def prior_scale(self) -> float | str | None:
+        return self.prior.describe()["prior_scale"]
 
     def weights(self, head: Head) -> Sites:
-        if head not in self._weights:
-            if isinstance(self.module, MultiHead):
-                own = self.module.head(head).named_parameters(f"heads.{head}")
-                self._trainable |= {name for name, value in own if value.requires_grad}
-                self.module.requires_grad_(False)
-                self._follow_device()  # a body may have no tensors to tell it
-            elif head is not None:
-                raise InputError(
-                    f"unknown head {head!r}: this module has no heads; wrap it in MultiHead"
-                )
-            parameters = {
-                name: value
-                for name, value in self.module.named_parameters()
-                if not self.has_heads or name.startswith(("body.", f"heads.{head}."))
-            }
-            self._weights[head] = {
-                name: parameters[name].detach() for name in self._selected(list(parameters))
-            }
-        return self._weights[head]
+        return self._view(head).weights()
 
     def inventory(self) -> dict[str, str]:
         """Every parameter and buffer, as "bayesian" or "frozen". A head is listed once used."""
-        bayesian = {name for weights in self._weights.values() for name in weights}
+        bayesian = {name for view in self._views.values() for name in view.bayesian}
         names = [
             name for name, _ in (*self.module.named_parameters(), *self.module.named_buffers())
         ]
         return {name: "bayesian" if name in bayesian else "frozen" for name in names}
 
     def restricted(self, select: Selector, point: Sites) -> ModuleModel:
-        model = ModuleModel(self.module, self.likelihood, self.prior_scale, select)
+        model = ModuleModel(self.module, self.likelihood, self.prior, select)
         for name, value in model.module.named_parameters():
             value.copy_(point.get(name, value))
         return model
 
     def forward(
-        self, point: Sites, x: Tensor, head: Head, hooks: Mapping[str, Hook] | None = None
+        self, point: Sites, x: Inputs, head: Head, hooks: Mapping[str, Hook] | None = None
     ) -> Tensor:
-        weights = {name: point[name] for name in self.weights(head)}
-        arguments = (x, head) if self.has_heads else (x,)
+        view = self._view(head)
+        rows = {"x": x} if isinstance(x, Tensor) else x
+        if view.survey and view.survey.form.keys() != rows.keys():
+            raise InputError(f"this needs the module's inputs by name: {list(view.survey.form)}")
+        count = len(next(iter(rows.values())))
+        weights = {name: point[name] for name in view.bayesian}
         if not hooks:
-            return functional_call(self.module, weights, arguments).reshape(len(x), -1)
+            return view.arranged(view.run(weights, rows)).reshape(count, -1)
         with Intercept(weights, hooks):
-            outputs = functional_call(self.module, weights, arguments)
-        return outputs.reshape(len(x), -1)
+            outputs = view.run(weights, rows)
+        return view.arranged(outputs).reshape(count, -1)
+
+    def distribution(
+        self, point: Sites, x: Inputs, y: Tensor | None, head: Head
+    ) -> dist.Distribution:
+        view = self._view(head)
+        if y is None and view.survey and view.survey.class_axis:
+            rows = {"x": x} if isinstance(x, Tensor) else x
+            y = torch.zeros_like(view.arranged(view.run(view.weights(), rows))[..., 0])
+        likelihood = self.likelihood if y is None else self.likelihood.over(y)
+        return likelihood.distribution(self.forward(point, x, head), point)
 
     def outputs(self, theta: Sites, task: Task) -> Tensor:
-        weights = {name: theta[name] for name in self.weights(task.head)}
-        anatomy = self._anatomy(task)
-        only_readout = len(anatomy.layers) == 1 and anatomy.relu_network
-        if count_draws(weights) > 1 and only_readout and not anatomy.stochastic:
-            return self._read_out(anatomy.layers[0], weights, task)
-        if count_draws(weights) > 16 and (size := self.layout([task]).size) <= 20 * SMALL:
-            try:
-                return vmap(
-                    lambda point: self.forward(point, task.x, task.head), chunk_size=2**24 // size
-                )(weights)
-            except RuntimeError:
-                pass  # some operations, such as recurrent layers, have no batching rule
-        points = (
-            dict(zip(weights, values, strict=True))
-            for values in zip(*weights.values(), strict=True)
-        )
-        return torch.stack([self.forward(point, task.x, task.head) for point in points])
+        outputs = self._outputs(theta, task)
+        # Rows that are kept from before a class arrived do not know of it.
+        return outputs[..., : len(task.roles.classes)] if task.roles.classes else outputs
 
     def anatomy(self, tasks: Sequence[Task]) -> Anatomy:
         if len(tasks) == 1:
-            return self._anatomy(tasks[0])
-        return Anatomy.join([self._anatomy(task) for task in tasks])
+            return self._survey(tasks[0]).anatomy
+        return Anatomy.join([self._survey(task).anatomy for task in tasks])
 
     def is_linear(self, tasks: Sequence[Task]) -> bool:
         """Whether the outputs are an affine function of the Bayesian parameters."""
@@ -171,33 +165,82 @@ class ModuleModel(NetworkModel):
     def factorises(self, tasks: Sequence[Task]) -> bool:
         return self.has_heads and all(name.startswith("heads.") for name in self.layout(tasks))
 
+    def read(self, given: Arguments, like: Task | None) -> Task:
+        return reading.read(given, like, self._required, bool(self._view(given.head).growing))
+
     def prepare(self, task: Task) -> Task:
-        weights = self.weights(task.head)
+        view = self._view(task.head)
+        weights = view.weights()
         like = next(iter(weights.values()))
-        failure = None
-        # Integer inputs are numbers unless the module can only take them as indices.
-        for dtype in [like.dtype] if task.x.is_floating_point() else [like.dtype, torch.long]:
-            try:
-                outputs = self.forward(weights, task.x[:2].to(like.device, dtype), task.head)
-            except (RuntimeError, IndexError, ValueError, TypeError) as error:
-                failure = failure or error
-            else:
-                y = self.likelihood.targets(task.y.to(like.device), outputs)
-                return task.replace(rows={"x": task.x.to(like.device, dtype), "y": y})
-        raise InputError(f"x of shape {tuple(task.x.shape)} does not fit the module: {failure}")
+        inputs, outputs = reading.fitted_inputs(
+            task.inputs, like, lambda rows: view.run(weights, rows), bool(task.roles.padding)
+        )
+        task = task.replace(rows=inputs | {"y": task.y.to(like.device)})
+        if view.growing:
+            task = with_classes(task, ())
+        survey = self._look_at(task)
+        y = self._targets(task, view.arranged(outputs))
+        view.classes = len(task.roles.classes) or view.classes
+        roles = replace(task.roles, padding=survey.padding)
+        return task.replace(rows=inputs | {"y": y}, roles=roles)
+
+    def with_outcome(self, task: Task, values: Any) -> Task:
+        if classes := task.roles.classes:
+            places, labels = read_labels(values)
+            if strange := [label for label in labels if label not in classes]:
+                raise unknown("label", strange[0], classes)
+            values = torch.tensor([classes.index(label) for label in labels])[places]
+        return super().with_outcome(task.replace(roles=replace(task.roles, blank=())), values)
+
+    def widen(self, earlier: Task, task: Task) -> Task:
+        if earlier.head != task.head or len(earlier.roles.classes) >= len(task.roles.classes):
+            return earlier
+        return earlier.replace(roles=replace(earlier.roles, classes=task.roles.classes))
+
+    def grow(self, prior: Belief, tasks: Sequence[Task]) -> Belief:
+        for task in tasks:
+            view = self._view(task.head)
+            if not view.growing or view.growing[0] not in prior.layout:
+                continue
+            known = prior.layout[view.growing[0]][0]
+            view.classes = max(known, len(task.roles.classes))
+            if known < view.classes:
+                prior = with_new_rows(prior, self.gaussian_prior([task]).split(view.growing)[0])
+                if isinstance(prior, Particles):
+                    prior = replace(prior, data=_as_absorbed(prior.data, task.head, known))  # type: ignore[assignment]
+        return prior
+
+    def extend(self, prior: Gaussian, tasks: Sequence[Task]) -> Gaussian:
+        return super().extend(self.grow(prior, tasks), tasks)
+
+    def warnings(self, prior: Posterior, tasks: Sequence[Task]) -> tuple[str, ...]:
+        first = isinstance(prior, Gaussian) and prior.new.issuperset(self.layout(tasks))
+        if self.keeps_weights or not first:
+            return ()
+        with seeded(0), torch.no_grad():
+            rows = tasks[0].peek(min(_PEEKED_ROWS, self.chunk_size(1)))
+            own = self._own([rows])
+            outputs = self.forward(own, rows.inputs, rows.head)
+        if predicts_well(self.likelihood.over(rows.y), outputs, rows.y, self.layout([rows]).size):
+            return (erasure_warning("the module already predicts these rows well"),)
+        view = self._view(rows.head)
+        body = (value for name, value in own.items() if name not in view.last)
+        if (self.has_heads or view.growing) and looks_trained(body):  # a new head cannot tell
+            return (erasure_warning("the module's body looks trained"),)
+        return ()
 
     def layout(self, tasks: Sequence[Task]) -> Layout:
-        shapes = {
-            name: value.shape for task in tasks for name, value in self.weights(task.head).items()
-        }
+        shapes = {name: value.shape for name, value in self._own(tasks).items()}
         return Layout(shapes) | dict.fromkeys(self.likelihood.sites, ())
 
     def gaussian_prior(self, tasks: Sequence[Task]) -> Gaussian:
-        like = next(iter(self.weights(tasks[0].head).values()))
-        loc = {name: like.new_zeros(shape) for name, shape in self.layout(tasks).items()}
-        return Gaussian.from_diagonal(
-            loc, {name: like.new_tensor(self._prior_scale(name) ** -2) for name in loc}
-        )
+        loc = {name: self.prior.loc(value) for name, value in self._own(tasks).items()}
+        like = next(iter(loc.values()))
+        loc |= {name: like.new_zeros(()) for name in self.likelihood.sites}
+        heads = {name: task.head for task in tasks for name in self._view(task.head).bayesian}
+        sds = {name: self._prior_sd(name, head) for name, head in heads.items()}
+        sds |= self.likelihood.sites
+        return Gaussian.from_diagonal(loc, {name: like.new_tensor(sds[name] ** -2) for name in loc})
 
     def log_prior(self, theta: Sites, tasks: Sequence[Task], sites: Collection[str]) -> Tensor:
         return self.gaussian_prior(tasks).split(sites)[0].log_prob(theta)
@@ -206,13 +249,13 @@ class ModuleModel(NetworkModel):
         return given | self.gaussian_prior(tasks).split(given)[1].sample(count)
 
     def log_likelihood(self, theta: Sites, task: Task) -> Tensor:
-        return self.likelihood.log_prob(self.outputs(theta, task), theta, task.y)
+        return self.likelihood.over(task.y).log_prob(self.outputs(theta, task), theta, task.y)
 
     def moments(self, theta: Sites, task: Task) -> Moments:
-        return self.likelihood.moments(self.outputs(theta, task), theta, task.y)
+        return self.likelihood.over(task.y).moments(self.outputs(theta, task), theta, task.y)
 
     def simulate(self, theta: Sites, task: Task) -> Tensor:
-        draws = self.likelihood.distribution(self.outputs(theta, task), theta).sample()
+        draws = self.likelihood.over(task.y).distribution(self.outputs(theta, task), theta).sample()
         return draws.reshape(len(draws), *task.y.shape)
 
     def constrain(self, theta: Sites, tasks: Sequence[Task]) -> Sites:
@@ -220,11 +263,8 @@ class ModuleModel(NetworkModel):
 
     def initial(self, prior: Gaussian, tasks: Sequence[Task]) -> Sites:
         prior = self.extend(prior, tasks)
-        point = dict(prior.loc)
-        for task in tasks:
-            point |= {
-                name: value for name, value in self.weights(task.head).items() if name in prior.new
-            }
+        own = self._own(tasks)
+        point = prior.loc | {name: value for name, value in own.items() if name in prior.new}
         if new := prior.new & set(self.likelihood.sites):
             guesses = self.likelihood.initial(tasks[0].peek(1000).y)
             point |= {name: value for name, value in guesses.items() if name in new}
@@ -237,69 +277,110 @@ class ModuleModel(NetworkModel):
         return super().is_small(tasks) and self.is_linear(tasks)
 
     def chunk_size(self, draws: int) -> int:
-        convolves = any(isinstance(part, nn.modules.conv._ConvNd) for part in self.module.modules())
-        return min(256 if convolves else 2048, max(16, 2**18 // draws))
+        most = min(256 if self._convolves else 2048, max(1, _MOST_ACTIVATIONS // self._activations))
+        return min(most, max(16, 2**18 // draws))
 
     def describe(self) -> dict[str, Any]:
-        return {
-            "kind": "module",
-            "likelihood": repr(self.likelihood),
-            "prior_scale": self.prior_scale,
-        }
+        return {"kind": "module", "likelihood": repr(self.likelihood), **self.prior.describe()}
 
-    def _follow_device(self) -> None:
-        self.device = next(
-            (value.device for value in self.module.state_dict().values()), self.device
-        )
-
-    def _prior_scale(self, site: str) -> float:
-        if site in self.likelihood.sites:
-            return self.likelihood.sites[site]
-        if not isinstance(self.prior_scale, str):
-            return self.prior_scale
-        parameter = self.module.get_parameter(site)
-        weight = getattr(self.module.get_submodule(site.rpartition(".")[0]), "weight", None)
-        weight = parameter if parameter.dim() > 1 or weight is None else weight
-        return 1 / math.sqrt(weight[0].numel() + 1) if weight.dim() > 1 else 1.0
-
-    def _selected(self, names: list[str]) -> list[str]:
-        if self.select is None or callable(self.select):
-            chosen = list(filter(self.select or self._trainable.__contains__, names))
-            if not chosen:
+    def _adopt(self, module: nn.Module) -> None:
+        """Make our copy of the module, or a view of it with a new head, ready for use."""
+        self._trainable |= {name for name, one in module.named_parameters() if one.requires_grad}
+        module.eval().requires_grad_(False)
+        self.device = next((value.device for value in module.state_dict().values()), self.device)
+        for name, part in module.named_modules():
+            if isinstance(part, nn.modules.batchnorm._BatchNorm) and part.running_mean is None:
                 raise InputError(
-                    "select matches no parameter"
-                    if self.select
-                    else "the module has no trainable parameter"
+                    f"BatchNorm {name!r} has no running statistics, "
+                    "so rows would depend on each other"
                 )
-            return chosen
-        matched: set[str] = set()
-        for pattern in [self.select] if isinstance(self.select, str) else self.select:
-            if pattern == "last" and names:
-                owner = names[-1].rpartition(".")[0]
-                found = {
-                    n
-                    for n in names
-                    if (n.startswith("heads.") if self.has_heads else n.rpartition(".")[0] == owner)
-                }
-            else:
-                found = {
-                    name
-                    for name in names
-                    if fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
-                }
-            if not found:
-                raise InputError(f"select matches nothing: {unknown('parameter', pattern, names)}")
-            matched |= found
-        if not matched:
-            raise InputError("select matches no parameter")
-        return [name for name in names if name in matched]
+            if isinstance(part, nn.Embedding | nn.EmbeddingBag):
+                part.sparse = False  # the prior's gradient is dense anyway
+            if isinstance(part, nn.RNNBase):  # cuDNN differentiates them only in training mode
+                part.train().dropout = 0.0
+            self._convolves |= isinstance(part, nn.modules.conv._ConvNd)
 
-    def _anatomy(self, task: Task) -> Anatomy:
-        if task.head not in self._anatomies:
-            forward = partial(self.forward, head=task.head)
-            x = task.template().x[[0, 1, 0, 1, 0, 1, 0]]
-            self._anatomies[task.head] = examine(forward, self.weights(task.head), x, task.head)
-        return self._anatomies[task.head]
+    def _view(self, head: Head) -> View:
+        if head not in self._views:
+            module = self.module
+            if isinstance(module, MultiHead):
+                module = module.only(head)
+                self._adopt(module)
+            elif head is not None:
+                raise InputError(
+                    f"unknown head {head!r}: this module has no heads; wrap it in MultiHead"
+                )
+            self._views[head] = View(module, head, self.select, self._trainable)
+        return self._views[head]
+
+    def _survey(self, task: Task) -> Survey:
+        """What `prepare` has found, or else what these rows show."""
+        survey = self._view(task.head).survey
+        if survey is not None and survey.real:
+            return survey
+        with seeded(0):
+            return self._look_at(task.peek(_PEEKED_ROWS))
+
+    def _look_at(self, task: Task) -> Survey:
+        survey = self._view(task.head).look_at(task, self.likelihood)
+        self._activations = max(self._activations, 1 << survey.activations.bit_length())
+        return survey
+
+    def _own(self, tasks: Sequence[Task]) -> Sites:
+        """The module's own values of the tasks' sites, for the most classes that any task has."""
+        own: Sites = {}
+        for task in sorted(tasks, key=lambda task: len(task.roles.classes)):
+            self._survey(task)
+            own |= self._view(task.head).weights(len(task.roles.classes))
+        return own
+
+    def _prior_sd(self, site: str, head: Head) -> float:
+        return self.prior.sd(self.module, site, self._view(head).last)
+
+    def _targets(self, task: Task, outputs: Tensor) -> Tensor:
+        """y, checked against a few rows of outputs, axis by axis."""
+        y = task.y
+        shape = tuple(outputs.shape[1:])
+        flat = outputs.reshape(len(outputs), -1)
+        both = f"a row's outputs have shape {shape}, and its y {tuple(y.shape[1:])}"
+        view = self._view(task.head)
+        if view.growing:
+            if shape != (view.classes,):
+                raise InputError(f"GrowingLinear must give one logit a row for each class; {both}")
+            return y
+        if self._survey(task).class_axis:
+            y = y.new_zeros(len(y), *shape[:-1]) if "y" in task.roles.blank else y
+            if long_axes(y.shape[1:]) != long_axes(shape[:-1]):
+                raise InputError(f"each position needs a label, but {both}")
+            y = y.reshape(len(y), *shape[:-1])
+            return self.likelihood.over(y).targets(y, flat)
+        if not self.likelihood.fits_axes(tuple(y.shape[1:]), shape):
+            raise InputError(f"{both}, and {self.likelihood} cannot match their axes")
+        try:
+            return self.likelihood.targets(y, flat)
+        except InputError as error:  # it knows only the flattened outputs
+            raise InputError(f"{error} ({both})") if len(shape) > 1 else error from None
+
+    def _outputs(self, theta: Sites, task: Task) -> Tensor:
+        survey = self._survey(task)
+        weights = {name: theta[name] for name in self._view(task.head).bayesian}
+        inputs = task.inputs
+        draws = count_draws(weights)
+        if draws > 1 and survey.anatomy.lone_readout and not survey.anatomy.stochastic:
+            return self._read_out(survey.anatomy.layers[0], weights, task)
+        if draws > 16 and (size := self.layout([task]).size) <= 20 * SMALL:
+            chunk = min(2**24 // size, _MOST_ACTIVATIONS // (survey.activations * len(task)) + 1)
+            try:
+                return vmap(lambda at: self.forward(at, inputs, task.head), chunk_size=chunk)(
+                    weights
+                )
+            except RuntimeError:
+                pass  # some operations, such as recurrent layers, have no batching rule
+        points = (
+            dict(zip(weights, values, strict=True))
+            for values in zip(*weights.values(), strict=True)
+        )
+        return torch.stack([self.forward(point, inputs, task.head) for point in points])
 
     def _read_out(self, layer: Layer, theta: Sites, task: Task) -> Tensor:
         """(S, N, K) by one product for all the draws, many times faster than one for each."""
@@ -309,9 +390,20 @@ class ModuleModel(NetworkModel):
             seen.append((x.flatten(1), bias))
             return operation(x, weight, bias)
 
-        self.forward(self.weights(task.head), task.x, task.head, {layer.weight: record})
+        self.forward(self.weights(task.head), task.inputs, task.head, {layer.weight: record})
         [(features, own_bias)] = seen
         weight = theta[layer.weight]
         bias = theta[layer.bias] if layer.bias else own_bias
         outputs = (weight.flatten(0, 1) @ features.T).unflatten(0, weight.shape[:2])
         return (outputs if bias is None else outputs + bias[..., None]).mT
+
+
+def _as_absorbed(
+    data: Sequence[tuple[Task, float]], head: Head, known: int
+) -> tuple[tuple[Task, float], ...]:
+    """Particles' rows with the `known` classes that their likelihood had; SMC starts there."""
+
+    def narrow(task: Task) -> Task:
+        return task.replace(roles=replace(task.roles, classes=task.roles.classes[:known]))
+
+    return tuple((narrow(task) if task.head == head else task, power) for task, power in data)

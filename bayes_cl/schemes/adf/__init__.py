@@ -6,7 +6,7 @@ This file picks the way to get those moments: a closed form, integration (`filte
 propagation through a ReLU network (`network`).
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -29,6 +29,7 @@ from bayes_cl.task import Task, count_rows
 
 _PRIOR_DRAWS = 2**15
 _RELIABLE_DIMENSIONS = 50
+_STREAMED_ROWS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +83,8 @@ class ADF:
                     value
                     for _ in range(self.passes)
                     for task in tasks
-                    for value in row_filter.absorb(self._ordered(task))
+                    for part in self._ordered(task)
+                    for value in row_filter.absorb(part)
                 ]
             posterior = row_filter.posterior()
             evidence = sum(filter(None, log_masses))
@@ -107,9 +109,12 @@ class ADF:
             note=f"data counted {self.passes} times" if self.passes > 1 else "",
         )
 
-    def _ordered(self, task: Task) -> Task:
-        streamed = type(task) is not Task  # shuffling would load it whole
-        return task[torch.randperm(len(task))] if self.shuffle and not streamed else task
+    def _ordered(self, task: Task) -> Iterable[Task]:
+        """The task's rows in the order of filtering. A streamed task is never loaded whole."""
+        if not self.shuffle:
+            return [task]
+        parts = [task] if type(task) is Task else task.batches(_STREAMED_ROWS, shuffle=True)
+        return (part[torch.randperm(len(part))] for part in parts)
 
 
 class RowFilter(Protocol):
@@ -131,6 +136,7 @@ def _choose_filter(target: Target, structure: str) -> RowFilter:
     dense = model.network if anatomy.relu_network else None
     full = structure == "full"
     if structure == "kronecker":
+        _require_unweighted(target, 'with covariance="kronecker"')
         if not dense or anatomy.hidden_layers or dense.likelihood.sites:
             raise InputError(
                 'ADF: covariance="kronecker" needs a single dense layer with a known noise; '
@@ -139,6 +145,7 @@ def _choose_filter(target: Target, structure: str) -> RowFilter:
         return MatrixFilter(dense, target.prior)
     if dense and not full and not model.is_small(target.tasks):
         if dense.likelihood.offers("log_mass"):
+            _require_unweighted(target, "through a network's layers")
             from bayes_cl.schemes.adf.network import NetworkFilter  # loads JAX
 
             return NetworkFilter(
@@ -156,6 +163,11 @@ def _choose_filter(target: Target, structure: str) -> RowFilter:
             "freeze any other layers with select="
         )
     return GaussianFilter(model, _matched_prior(target, full), full)
+
+
+def _require_unweighted(target: Target, how: str) -> None:
+    if any(task.weights is not None for task in target.tasks):
+        raise InputError(f"ADF {how} cannot take weights for the rows; use another scheme")
 
 
 def _asymmetric(target: Target) -> Gaussian:

@@ -47,7 +47,7 @@ class GaussianFilter:
 
     def absorb(self, task: Task) -> Iterator[float | None]:
         """Each row's log predictive density, or None if the row had to be skipped."""
-        if self.model.network and self.model.anatomy([task]).linear:
+        if self.model.network and self.model.anatomy([task]).linear and task.weights is None:
             return self._linear_rows(self.model.network, task)
         return map(self._any_row, task.batches(1))
 
@@ -92,7 +92,7 @@ class GaussianFilter:
 
         def log_factor(z: Tensor) -> Tensor:
             theta = self.layout.unflatten((self.loc + z @ steps.T).to(self.like))
-            return self.model.log_likelihood(theta, row)[:, 0].double().cpu()
+            return self.model.total_log_likelihood(theta, row).double().cpu()
 
         return self._match(directions, tilted_moments(log_factor, directions.shape[1]))
 
@@ -214,7 +214,8 @@ def _log_factor(likelihood: Likelihood, mean: Tensor, root: Tensor, y: Tensor, z
     values = torch.addmm(mean, z, root.T)
     y = y if y.dtype == torch.long else y.to(z.dtype)
     if not likelihood.sites:  # the points can pass as rows, which is quicker
-        return likelihood.log_prob(values, {}, y.expand(len(z), *y.shape))
+        y = y.expand(len(z), *y.shape)
+        return likelihood.over(y).log_prob(values, {}, y)
     width = len(mean) - len(likelihood.sites)
     theta = dict(zip(likelihood.sites, values[:, width:].T, strict=True))
     return likelihood.log_prob(values[:, None, :width], theta, y[None])[:, 0]

@@ -27,6 +27,9 @@ from bayes_cl.task import Task
 class OWM(Settings):
     """Exact recursive least squares for a linear readout, and projected SGD for a deeper network.
 
+    A lone layer takes projected steps too if any setting but `alpha`, `recursion` and `forgetting`
+    is given.
+
     Attributes:
         alpha: α, or one α for each layer. By default a readout takes it from the model, as
             σ²/prior_scale², and a deep layer as `relative_alpha` times the mean eigenvalue of its
@@ -55,10 +58,14 @@ class OWM(Settings):
         posterior = discounted(network, prior, tasks, 1.0)
         posterior = forget_residuals(posterior, network.layout(tasks), self.forgetting)
         readouts = solvable_readouts(network, tasks)
-        if len(readouts) >= len(network.anatomy(tasks).layers):
+        lone_layer = len(readouts) >= len(network.anatomy(tasks).layers)
+        if lone_layer and not self.asks_for_descent:
             posterior, evidence = regress(self, network, posterior, tasks)
             return posterior, self._readout_info(network, evidence)
-        exact = self.exact_readout and len(readouts) == len(tasks)
+        exact = self.exact_readout and len(readouts) == len(tasks) and not lone_layer
+        self.require_effect(solves_readout=exact)
+        if any(task.weights is not None for task in tasks):
+            raise InputError("OWM takes weights for the rows only in a lone, exact readout")
         training = Training(self, network, posterior, tasks)
         training.descend()
         posterior = training.record(posterior, readouts if exact else [])

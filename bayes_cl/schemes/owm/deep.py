@@ -90,7 +90,7 @@ class Training:
         directions: dict[Layer, Tensor] = {}
         for batch, weight in step:
             sensitivity = Sensitivity(self.model, self.point, batch)
-            errors = self.model.likelihood.loss_gradient(sensitivity.outputs, batch.y)
+            errors = self.model.likelihood.over(batch.y).loss_gradient(sensitivity.outputs, batch.y)
             errors = errors * (weight / self.rows)
             for layer, gradients in sensitivity.gradients(errors[..., None]).items():
                 projector = self.projectors[layer]
@@ -115,7 +115,9 @@ class Training:
             sums: dict[Layer, Tensor] = {}
             for batch in task.batches(size):
                 sensitivity = Sensitivity(self.model, self.point, batch)
-                errors = self.model.likelihood.loss_gradient(sensitivity.outputs, batch.y)
+                errors = self.model.likelihood.over(batch.y).loss_gradient(
+                    sensitivity.outputs, batch.y
+                )
                 squares += float(errors.square().sum())
                 values += errors.numel()
                 for layer, inputs in sensitivity.inputs.items():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bayes_cl.models import NetworkModel
 from bayes_cl.models.networks.curvature import Sensitivity
-from bayes_cl.models.networks.layers import Layer
+from bayes_cl.models.networks.layers import Layer, join_matrix
 from bayes_cl.posteriors import Gaussian, Sites
 from bayes_cl.schemes.owm.least_squares import by_blocks, by_rows
 from bayes_cl.schemes.owm.settings import Settings, by_layer
@@ -26,9 +26,13 @@ def solvable_readouts(model: NetworkModel, tasks: Sequence[Task]) -> list[Layer]
         return [link.layer for link in readouts]
     if not model.likelihood.offers("class_codes"):
         return []
-    # A classifier's gain cannot scale a frozen bias.
+    # A classifier's gain cannot scale a frozen bias, nor the logits on which a prior is centred.
+    centre = model.gaussian_prior(tasks).loc
     return [
-        link.layer for link in readouts if link.frozen_bias is None or not link.frozen_bias.any()
+        link.layer
+        for link in readouts
+        if (link.frozen_bias is None or not link.frozen_bias.any())
+        and not join_matrix(link.layer, centre).any()
     ]
 
 
@@ -45,11 +49,12 @@ def regress(
         blocks = _blocks(model, layer, posterior.loc, task)
         weights, phi, squares = absorb(before.weights, before.phi, blocks)
         state = before._replace(weights=weights, phi=phi)
-        values = len(weights) * len(task)
+        rows = len(task) if task.weights is None else float(task.weights.sum())
+        values = len(weights) * rows
         if noise is None:
             one_hot = model.likelihood.softmax
             squares += 0.0 if before.gain else _UNDECIDED_ROW
-            values -= one_hot * len(task)  # one-hot residuals sum to zero in each row
+            values -= one_hot * rows  # one-hot residuals sum to zero in each row
             posterior, variance = pool_residuals(posterior, layer.weight, squares, values)
             # A logit is the margin between two classes over its residual sd.
             margin_variance = 2 * variance if one_hot else variance
@@ -80,7 +85,9 @@ def _prior_state(
     phi = settings.forgetting * past.moment + ridge
     weights = past.weights
     if settings.forgetting != 1:
-        weights = torch.linalg.solve(phi, settings.forgetting * (past.moment + ridge) @ weights.T).T
+        centre = join_matrix(layer, model.gaussian_prior([task]).loc).double()
+        kept = settings.forgetting * (past.moment + ridge) @ (weights - centre).T
+        weights = centre + torch.linalg.solve(phi, kept).T
     return LayerState(weights, phi, alpha, past.gain)
 
 
@@ -93,7 +100,7 @@ def known_variance(model: NetworkModel) -> float:
 def _blocks(
     model: NetworkModel, layer: Layer, point: Sites, task: Task
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """The layer's inputs (N, D) and its targets (N, K), a batch at a time."""
+    """The layer's inputs (N, D) and its targets (N, K), a batch at a time, times √weight."""
     likelihood = model.likelihood
     zero = point | {name: torch.zeros_like(point[name]) for name in layer.sites}
     for batch in task.batches(max(1024, model.chunk_size(1))):
@@ -102,4 +109,8 @@ def _blocks(
             targets = likelihood.observed(batch.y).double() - at_zero.outputs
         else:
             targets = likelihood.class_codes(at_zero.outputs, batch.y).double()
-        yield at_zero.inputs[layer][:, 0].double(), targets
+        inputs = at_zero.inputs[layer][:, 0].double()
+        if batch.weights is not None:
+            roots = batch.weights.to(inputs).sqrt()[:, None]
+            inputs, targets = roots * inputs, roots * targets
+        yield inputs, targets

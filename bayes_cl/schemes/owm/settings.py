@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from bayes_cl.errors import InputError, require_below_one, require_choice, require_positive
 from bayes_cl.models.networks.layers import Layer
 from bayes_cl.schemes.base import require_forgetting
 from bayes_cl.schemes.shared.descent import Descent
+
+_OF_LEAST_SQUARES = ("alpha", "recursion", "forgetting")  # the others steer the projected SGD
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,26 @@ class Settings(Descent):
             raise InputError(f"weight_decay must be a number from 0, not {self.weight_decay!r}")
         if self.when == "step" and (self.alpha is None or self.inputs == "task-means"):
             raise InputError('when="step" needs an alpha, and inputs "examples" or "batch-means"')
+
+    @property
+    def given(self) -> list[str]:
+        """The settings that differ from their defaults."""
+        return [one.name for one in fields(Settings) if getattr(self, one.name) != one.default]
+
+    @property
+    def asks_for_descent(self) -> bool:
+        return any(name not in _OF_LEAST_SQUARES for name in self.given)
+
+    def require_effect(self, solves_readout: bool) -> None:
+        """Refuse a setting that this update would ignore."""
+        needs = {
+            "recursion": (solves_readout, "a last layer that is solved by least squares"),
+            "alpha_decay": (self.when == "step", 'when="step"'),
+            "relative_alpha": (self.alpha is None, "alpha to be left out"),
+        }
+        for name, (met, need) in needs.items():
+            if name in self.given and not met:
+                raise InputError(f"OWM: {name} would have no effect here; it needs {need}")
 
 
 def by_layer(

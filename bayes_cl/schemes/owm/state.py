@@ -56,11 +56,9 @@ class LayerState(NamedTuple):
 
 def forget_residuals(posterior: Gaussian, owners: Iterable[str], factor: float) -> Gaussian:
     """`posterior` with the past residuals of these sites weighted by `factor`."""
-    keys = {f"{owner}/{name}" for owner in owners for name in ("squares", "values")}
-    state = {
-        key: factor * value if key in keys else value for key, value in posterior.state.items()
-    }
-    return replace(posterior, state=state)
+    keys = (f"{owner}/{name}" for owner in owners for name in ("squares", "values"))
+    forgotten = {key: factor * posterior.state[key] for key in keys if key in posterior.state}
+    return replace(posterior, state={**posterior.state, **forgotten})
 
 
 def pool_residuals(

@@ -112,6 +112,8 @@ class VCL:
             require_dense(target.layout.size)
         if self.covariance == "kronecker":
             model.require_network('VCL: covariance="kronecker"')
+        if self.start == "fresh" and _keeps_weights(model):
+            raise InputError('start="fresh" would throw away what prior_mean="weights" keeps')
         fit = self._fit(target)
         tail = fit.losses[-max(1, len(fit.losses) // 20) :]
         how = "with the moments of your guide" if self.guide else "that maximises the ELBO"
@@ -233,9 +235,15 @@ class VCL:
         """Fresh means revive the units that the last posterior switched off, for a new head."""
         if self.covariance == "kronecker":
             return "mode"
+        if _keeps_weights(target.model):
+            return "previous"
         has_heads = target.model.anatomy(target.tasks).heads
         new_head = has_heads and target.new and len(target.tasks) == 1
         return "fresh" if new_head and self.covariance == "diagonal" else "previous"
 
     def _start(self, target: Target, kind: str) -> Gaussian:
         return starting_guide(target, kind, self.covariance, self.initial_variance, self.batch_size)
+
+
+def _keeps_weights(model: Model) -> bool:
+    return model.network is not None and model.network.keeps_weights

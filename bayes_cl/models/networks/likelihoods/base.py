@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,12 +10,15 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from bayes_cl.arguments import same_axes
 from bayes_cl.errors import InputError
 from bayes_cl.models.moments import Moments
 from bayes_cl.posteriors import Sites
 from bayes_cl.randomness import seeded
 
 NOISE = "noise_scale"  # the site of an inferred noise sd; its unconstrained value is the logarithm
+
+Shape = tuple[int, ...]  # of one row
 
 _FISHER_DRAWS = 256
 # What holds for one density only, so that a subclass with another density does not inherit it.
@@ -63,6 +67,18 @@ class Likelihood(ABC):
     def initial(self, y: Tensor) -> Sites:
         """Logarithms of `sites` to start a fit from. Those left out start from 0."""
         return {}
+
+    def fits_axes(self, y: Shape, outputs: Shape) -> bool:
+        """Whether a row's targets and outputs may be flattened. `targets` then counts them."""
+        return same_axes(y, outputs) or math.prod(y) != math.prod(outputs)
+
+    def find_class_axis(self, y: Shape, outputs: Shape) -> int | None:
+        """Where the classes lie in the outputs (N, …), if there is a label for each position."""
+        return None
+
+    def over(self, y: Tensor) -> Likelihood:
+        """The likelihood for these targets: itself, unless they label several positions a row."""
+        return self
 
     def targets(self, y: Tensor, outputs: Tensor) -> Tensor:
         """`y` checked against a few rows of outputs, and in the dtype that `log_prob` needs."""

@@ -11,12 +11,14 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from bayes_cl.arguments import long_axes, same_axes
 from bayes_cl.errors import InputError, require_positive
 from bayes_cl.models.moments import Moments
 from bayes_cl.models.networks.likelihoods.base import (
     NOISE,
     GaussianNoise,
     Likelihood,
+    Shape,
     logsumexp,
     noise_scale,
     require_one_each,
@@ -130,6 +132,11 @@ class StudentT(Likelihood):
 @dataclass(frozen=True)
 class HeteroscedasticGaussian(Likelihood):
     """yₖ ~ Normal(mₖ, exp(sₖ)), where the outputs are the means m and then the log sds s."""
+
+    def fits_axes(self, y: Shape, outputs: Shape) -> bool:
+        """The means and the log sds must be the two halves of the outputs' first axis."""
+        first, *rest = long_axes(outputs) or (1,)
+        return not rest or same_axes(y, (first // 2, *rest))
 
     def targets(self, y: Tensor, outputs: Tensor) -> Tensor:
         if 2 * y[0].numel() != outputs.shape[-1]:

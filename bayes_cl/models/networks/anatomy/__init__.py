@@ -1,25 +1,24 @@
-"""What kind of function a module is, read from the operations of one forward pass."""
+"""What kind of function a module is, read from the operations of a forward pass on real rows.
+
+`probe` picks the rows and records the operations; `survey` learns all else, and refuses a misfit.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from bayes_cl.models.networks.anatomy.probe import Call, Forward, Probe, agree, record
 from bayes_cl.models.networks.chain import RELU, TANH, Activation, Link
 from bayes_cl.models.networks.layers import OPERATIONS, Layer
 from bayes_cl.posteriors import Sites
-from bayes_cl.randomness import seeded
-from bayes_cl.task import Head
+from bayes_cl.task import Head, Rows
 
-Forward = Callable[[Sites, Tensor], Tensor]  # (weights, x) → (N, K)
 Chain = tuple[Link, ...]
 
 _IDENTITY = Activation(lambda z: z, torch.ones_like)
@@ -57,6 +56,11 @@ class Anatomy:
         return [tail[-1] for tail in self.tails if tail and tail[-1].activation is None]
 
     @property
+    def lone_readout(self) -> bool:
+        """Whether all that is Bayesian is one readout, so that it is linear on any rows at all."""
+        return len(self.layers) == 1 and self.relu_network
+
+    @property
     def relu_network(self) -> bool:
         """Whether all that is Bayesian is dense layers with ReLUs between, up to the outputs."""
         dense = {link.layer for tail in self.tails for link in tail if not link.layer.convolution}
@@ -83,17 +87,26 @@ class Anatomy:
         )
 
 
-def examine(forward: Forward, weights: Sites, x: Tensor, head: Head) -> Anatomy:
-    """The anatomy of one head, from a few rows `x`."""
-    with seeded(0):
-        linear = _is_affine(forward, weights, x)
-        with _Recorder() as recorder:
-            outputs = forward(weights, x)
-        layers = _find_layers(recorder.calls, weights, len(x))
-        tail, source = _find_tail(recorder.calls, layers, outputs)
-        stochastic = not _same(forward(weights, x), outputs)
+def examine(forward: Forward, weights: Sites, probe: Probe, head: Head) -> Anatomy:
+    """The anatomy of one head, from a few rows. `weights` are the Bayesian parameters."""
+    linear = _is_affine(forward, weights, probe.rows)
+    calls, outputs = record(forward, weights, probe.rows)
+    stochastic = not _same(forward(weights, probe.rows), outputs)
+    layers = _find_layers(calls, weights, probe.count)
+    # A layer sees the rows along its first axis if its inputs follow them when they are reordered.
+    again = record(forward, weights, probe.reordered)[0]
+    moved = {
+        layer: again[place].args[0]
+        for place, layer in _find_layers(again, weights, len(probe.order)).items()
+    }
+    layers = {
+        place: layer
+        for place, layer in layers.items()
+        if layer in moved and (stochastic or agree(calls[place].args[0][probe.order], moved[layer]))
+    }
+    tail, source = _find_tail(calls, layers, outputs)
     layered = {site for layer in layers.values() for site in layer.sites}
-    whole = source is x and 2 * len(tail) == len(weights)
+    whole = source is probe.rows.get("x") and len(probe.rows) == 1 and 2 * len(tail) == len(weights)
     plain = all(link.layer.bias and not link.layer.convolution for link in tail)
     return Anatomy(
         layers=tuple(layers.values()),
@@ -103,47 +116,15 @@ def examine(forward: Forward, weights: Sites, x: Tensor, head: Head) -> Anatomy:
         hidden_layers=not linear,
         stochastic=stochastic,
         tails=(tail,),
-        chains=(tail,) if whole and plain else (),
+        chains=(tail,) if source is not None and whole and plain else (),
     )
 
 
-class _Call(NamedTuple):
-    func: Any
-    args: Any
-    kwargs: dict[str, Any]
-    result: Any
-
-    @property
-    def bias(self) -> Tensor | None:
-        return self.args[2] if len(self.args) > 2 else self.kwargs.get("bias")
-
-    def on(self, x: Tensor) -> Tensor:
-        """The same operation on another first argument."""
-        return self.func(x, *self.args[1:], **self.kwargs)
-
-
-class _Recorder(TorchFunctionMode):
-    """Records each operation that does more than read a tensor's shape, dtype or device."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[_Call] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if type(result) not in (int, torch.Size, torch.dtype, torch.device):
-            self.calls.append(_Call(func, args, kwargs or {}, result))
-        return result
-
-
-def _find_layers(calls: Sequence[_Call], weights: Sites, rows: int) -> dict[int, Layer]:
+def _find_layers(calls: Sequence[Call], weights: Sites, rows: int) -> dict[int, Layer]:
     """The layers, by their places among the calls. Tied weights form no layer."""
     names = {id(value): name for name, value in weights.items()}
     uses = Counter(
-        names.get(id(argument))
-        for call in calls
-        if _tensors(call.result)
-        for argument in _tensors((call.args, call.kwargs))
+        names.get(id(argument)) for call in calls if call.results for argument in call.operands
     )
     layers = {}
     for place, call in enumerate(calls):
@@ -161,7 +142,7 @@ def _find_layers(calls: Sequence[_Call], weights: Sites, rows: int) -> dict[int,
 
 
 def _find_tail(
-    calls: Sequence[_Call], layers: dict[int, Layer], outputs: Tensor
+    calls: Sequence[Call], layers: dict[int, Layer], outputs: Tensor
 ) -> tuple[Chain, Tensor | None]:
     """Walk back from the outputs, while each call takes the result of the one before.
 
@@ -194,9 +175,9 @@ def _find_tail(
     return tuple(tail), source if start == 0 and activation is None else None
 
 
-def _activation(call: _Call) -> Activation | None:
+def _activation(call: Call) -> Activation | None:
     """What a call does to each element of its only tensor, however it is spelt or reshapes it."""
-    tensors = _tensors((call.args, call.kwargs))
+    tensors = call.operands
     if len(tensors) != 1 or not call.args or call.args[0] is not tensors[0]:
         return None
     x = tensors[0]
@@ -216,19 +197,16 @@ def _activation(call: _Call) -> Activation | None:
     return None
 
 
-def _is_affine(forward: Forward, weights: Sites, x: Tensor) -> bool:
+def _is_affine(forward: Forward, weights: Sites, rows: Rows) -> bool:
     """An affine f has f(θ) + f(−θ) = 2f(0) and f(2θ) + f(0) = 2f(θ)."""
     far = {name: 3 * torch.randn_like(value) for name, value in weights.items()}
     minus, zero, one, two = (
-        forward({name: factor * value for name, value in far.items()}, x)
+        forward({name: factor * value for name, value in far.items()}, rows)
         for factor in (-1, 0, 1, 2)
     )
     second_difference = (one + minus - 2 * zero).abs().max() + (two + zero - 2 * one).abs().max()
-    return bool(second_difference <= 1e-4 * two.abs().max())
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    rounding = 16 * torch.finfo(zero.dtype).eps * zero.abs().max()
+    return bool(second_difference <= 1e-4 * (two - zero).abs().max() + rounding)
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

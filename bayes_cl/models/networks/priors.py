@@ -1,0 +1,93 @@
+"""The prior of a module's parameters: independent Gaussians, around zero or around their values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bayes_cl.errors import require_choice, require_positive
+from bayes_cl.models.networks.heads import GrowingLinear
+from bayes_cl.models.networks.likelihoods import Likelihood
+
+_RELATIVE_SD = 0.1  # of a pretrained layer, as a share of the rms of its weights
+_LEAST_WEIGHTS = 30  # fewer may fit by chance, and the data soon outweigh their prior
+
+
+@dataclass(frozen=True)
+class Prior:
+    """`from_module` says what `prior_mean` and `prior_scale` mean."""
+
+    mean: str = "zero"
+    scale: float | str | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("prior_mean", self.mean, "zero", "weights")
+        if self.scale != "fan_in":
+            require_positive(prior_scale=self.scale)
+
+    @property
+    def keeps_weights(self) -> bool:
+        return self.mean == "weights"
+
+    def loc(self, value: Tensor) -> Tensor:
+        return value if self.keeps_weights else torch.zeros_like(value)
+
+    def sd(self, module: nn.Module, site: str, last: Collection[str]) -> float:
+        """One sd for a layer's weight and bias. `last` are the sites that compute the outputs."""
+        if isinstance(self.scale, int | float):
+            return self.scale
+        owner = module.get_submodule(site.rpartition(".")[0])
+        parameter = module.get_parameter(site)
+        weight = getattr(owner, "weight", None)
+        weight = parameter if parameter.dim() > 1 or weight is None else weight
+        fan_in = 1 / math.sqrt(weight.shape[1:].numel() + 1) if weight.dim() > 1 else 1.0
+        if self.scale == "fan_in":
+            return fan_in
+        if not self.keeps_weights or isinstance(owner, GrowingLinear):
+            return 1.0
+        if site in last or not weight.any():  # it may be untrained, and so needs room to learn
+            return fan_in
+        return _RELATIVE_SD * float(weight.square().mean().sqrt())
+
+    def describe(self) -> dict[str, Any]:
+        if self.keeps_weights:
+            return {"prior_scale": self.scale, "prior_mean": self.mean}
+        return {"prior_scale": self.scale or 1.0}
+
+
+def erasure_warning(evidence: str) -> str:
+    return (
+        f"{evidence}, but the prior is centred on zero, and pulls those weights towards it; "
+        'to keep them, use from_module(…, prior_mean="weights")'
+    )
+
+
+def predicts_well(likelihood: Likelihood, outputs: Tensor, y: Tensor, weights: int) -> bool:
+    """Whether the outputs halve the log loss of zero logits, or leave a quarter of y's variance."""
+    if weights < _LEAST_WEIGHTS or len(y) < 8:
+        return False
+    theta = dict.fromkeys(likelihood.sites, outputs.new_zeros(()))
+    moments = likelihood.moments(outputs, theta, y)
+    if moments.probs is None:
+        return bool((moments.mean - y).square().mean() < y.var(0).mean() / 4)
+    own, blank = (likelihood.log_prob(one, theta, y).sum() for one in (outputs, 0 * outputs))
+    return bool(own > blank / 2)
+
+
+def looks_trained(weights: Iterable[Tensor]) -> bool:
+    """Whether a matrix has structure that no initialisation with independent entries gives.
+
+    Such an m × n matrix has a largest singular value near sd · (√m + √n). Training raises it.
+    """
+    matrices = (weight.flatten(1) for weight in weights if weight.dim() > 1)
+    for matrix in islice((one[:256, :1024].float() for one in matrices if min(one.shape) >= 8), 8):
+        edge = matrix.std() * sum(map(math.sqrt, matrix.shape))
+        if torch.linalg.matrix_norm(matrix - matrix.mean(), 2) > 1.25 * edge > 0:
+            return True
+    return False
