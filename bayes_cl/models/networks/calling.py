@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -57,6 +59,14 @@ def required_inputs(module: nn.Module) -> list[str]:
     parameters = inspect.signature(module.forward).parameters.values()
     named = (one for one in parameters if one.kind == one.POSITIONAL_OR_KEYWORD)
     return [one.name for one in named if one.default is one.empty]
+
+
+@contextmanager
+def quiet_vmap() -> Iterator[None]:
+    """torch warns when it loops over an operation, as for attention, though the result is right."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        yield
 
 
 def _is_sequential(module: nn.Module) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.func import jacrev, vmap
 
 from bayes_cl.models.base import NetworkModel, require_dense
+from bayes_cl.models.networks.calling import quiet_vmap
 from bayes_cl.models.networks.layers import Layer, Operation, join_matrix, split_matrix
 from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Kronecker, Layout, Sites
 from bayes_cl.task import Rows, Task, count_rows
@@ -72,7 +73,8 @@ class Sensitivity:
         if not values:
             return {}
         try:
-            return vmap(jacrev(project), (None, 0, 0))(values, self.batch.inputs, directions)
+            with quiet_vmap():
+                return vmap(jacrev(project), (None, 0, 0))(values, self.batch.inputs, directions)
         except (RuntimeError, ValueError):  # recurrent layers, for one, have no batching rule
             pairs = zip(self.batch.batches(1), directions, strict=True)
             rows = [self._row_jacobians(row, direction) for row, direction in pairs]
@@ -234,7 +236,7 @@ def rows_at_once(model: NetworkModel, task: Task, structure: str) -> int:
     explicit = layout.size - layout.only(site for layer in implicit for site in layer.sites).size
     outputs = model.count_outputs(task)
     units = sum(layout[layer.weight][0] for layer in layers)
-    each = outputs * (explicit + units + 8 * outputs)
+    each = outputs * (explicit + units + 32 * outputs)
     return max(1, min(model.chunk_size(1), count_rows([task]), 2**25 // each))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +21,7 @@ from bayes_cl.models.networks import reading
 from bayes_cl.models.networks.anatomy import Anatomy
 from bayes_cl.models.networks.anatomy.survey import Survey
 from bayes_cl.models.networks.anatomy.view import View
-from bayes_cl.models.networks.calling import required_inputs
+from bayes_cl.models.networks.calling import quiet_vmap, required_inputs
 from bayes_cl.models.networks.curvature import gauss_newton
 from bayes_cl.models.networks.heads import MultiHead
 from bayes_cl.models.networks.layers import Hook, Intercept, Layer, Operation
@@ -370,12 +371,10 @@ class ModuleModel(NetworkModel):
             return self._read_out(survey.anatomy.layers[0], weights, task)
         if draws > 16 and (size := self.layout([task]).size) <= 20 * SMALL:
             chunk = min(2**24 // size, _MOST_ACTIVATIONS // (survey.activations * len(task)) + 1)
-            try:
-                return vmap(lambda at: self.forward(at, inputs, task.head), chunk_size=chunk)(
-                    weights
-                )
-            except RuntimeError:
-                pass  # some operations, such as recurrent layers, have no batching rule
+            forward = vmap(lambda point: self.forward(point, inputs, task.head), chunk_size=chunk)
+            # Some operations, such as recurrent layers, have no batching rule.
+            with suppress(RuntimeError), quiet_vmap():
+                return forward(weights)
         points = (
             dict(zip(weights, values, strict=True))
             for values in zip(*weights.values(), strict=True)

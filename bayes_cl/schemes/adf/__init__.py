@@ -162,7 +162,8 @@ def _choose_filter(target: Target, structure: str) -> RowFilter:
             'module of dense layers and ReLUs, with covariance="diagonal"; '
             "freeze any other layers with select="
         )
-    return GaussianFilter(model, _matched_prior(target, full), full)
+    prior = _asymmetric(target) if anatomy.hidden_layers else _matched_prior(target, full)
+    return GaussianFilter(model, prior, full)
 
 
 def _require_unweighted(target: Target, how: str) -> None:
