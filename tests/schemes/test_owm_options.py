@@ -1,0 +1,127 @@
+"""Each option of OWM and ADF takes effect or is refused, and so do the rows' weights."""
+
+import dataclasses
+
+import pytest
+import torch
+from known import learn, mlp
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import TensorDataset
+
+import bayes_cl as bcl
+from bayes_cl.models.networks.likelihoods import Categorical, Gaussian
+from bayes_cl.task import Task
+
+pytestmark = pytest.mark.filterwarnings("ignore::bayes_cl.InferenceWarning")
+
+OTHER_VALUES = {
+    bcl.OWM: {
+        "epochs": 7,
+        "batch_size": 5,
+        "lr": 0.01,
+        "alpha": 3.0,
+        "relative_alpha": 0.5,
+        "exact_readout": False,
+        "recursion": "rows",
+        "inputs": "batch-means",
+        "when": "step",
+        "alpha_decay": 0.1,
+        "momentum": 0.0,
+        "anneal": False,
+        "weight_decay": 0.1,
+        "clip": 0.01,
+        "forgetting": 0.5,
+    },
+    bcl.ADF: {"covariance": "kronecker", "passes": 2, "shuffle": False, "forgetting": 0.5},
+}
+
+
+def fitted(scheme, sizes):
+    torch.manual_seed(0)
+    x = torch.randn(2, 12, 2, dtype=torch.float64)
+    model = bcl.from_module(mlp(*sizes).double(), Categorical())
+    posterior = learn(model, scheme, [(part, part[:, 0] > 0) for part in x]).posterior
+    return posterior.layout.flatten(posterior.mean)
+
+
+@pytest.mark.parametrize(
+    "base, sizes",
+    [
+        (bcl.OWM(), (2, 2)),
+        (bcl.OWM(epochs=4, alpha=1.0), (2, 2)),
+        (bcl.OWM(epochs=4), (2, 3, 2)),
+        (bcl.OWM(epochs=4, alpha=1.0, when="step", exact_readout=False), (2, 3, 2)),
+        (bcl.ADF(), (2, 2)),
+    ],
+)
+def test_changing_any_option_changes_the_result_or_raises(base, sizes):
+    values = OTHER_VALUES[type(base)]
+    assert values.keys() == {field.name for field in dataclasses.fields(base)}
+    usual = fitted(base, sizes)
+    for name, value in values.items():
+        # A lone layer that takes steps has no exact readout, as that value asks.
+        granted = name == "exact_readout" and len(sizes) == 2 and base.epochs
+        if getattr(base, name) == value or granted:
+            continue
+        try:
+            other = fitted(dataclasses.replace(base, **{name: value}), sizes)
+        except bcl.InputError as error:
+            assert name in str(error)
+        else:
+            assert not other.equal(usual), name
+
+
+def test_the_batch_mean_update_on_one_layer_is_the_papers():
+    net = nn.Linear(3, 1, bias=False).double()
+    x, y = torch.randn(2, 4, 3).double(), torch.randn(2, 4, 1).double()
+    scheme = bcl.OWM(inputs="batch-means", alpha=0.5, epochs=1, lr=0.1, momentum=0.0, anneal=False)
+    learner = learn(bcl.from_module(net, Gaussian(1.0)), scheme, zip(x, y, strict=True))
+    weight = net.weight.detach()
+    projector = torch.eye(3).double()
+    for inputs, targets in zip(x, y, strict=True):
+        weight = weight - 0.1 * (inputs @ weight.T - targets).T @ inputs / 4 @ projector
+        gain = projector @ inputs.mean(0)
+        projector = projector - torch.outer(gain, gain) / (0.5 + inputs.mean(0) @ gain)
+    assert_close(learner.posterior.mean["weight"], weight)
+    assert_close(0.5 * learner.phi().inverse(), projector)
+
+
+def test_adf_shuffles_a_streamed_task_too():
+    x = torch.randn(12, 2)
+    model = bcl.from_module(nn.Linear(2, 2), Categorical())
+    means = [
+        learn(model, bcl.ADF(shuffle=shuffle), [(TensorDataset(x, x[:, 0] > 0),)]).posterior.mean
+        for shuffle in (True, False)
+    ]
+    assert not means[0]["weight"].equal(means[1]["weight"])
+
+
+@pytest.mark.parametrize(
+    "scheme, sizes, likelihood",
+    [
+        (bcl.OWM(), (2, 1), Gaussian(0.5)),
+        (bcl.OWM(), (2, 1), Gaussian()),
+        (bcl.ADF(), (2, 1), Gaussian(0.5)),
+        *(
+            (bcl.Laplace(covariance=structure, epochs=2), (2, 3, 1), Gaussian(0.5))
+            for structure in ("diagonal", "kronecker", "full")
+        ),
+    ],
+)
+def test_a_rows_weight_counts_as_that_many_copies(scheme, sizes, likelihood):
+    model = bcl.from_module(mlp(*sizes).double(), likelihood)
+    x, y = torch.randn(6, 2).double(), torch.randn(6).double()
+    copies = torch.tensor([1, 3, 0, 2, 1, 4])
+    weighted = learn(model, scheme, [(Task(x, y, weights=copies.double()),)]).posterior
+    rows = torch.arange(6).repeat_interleave(copies)
+    repeated = learn(model, scheme, [(x[rows], y[rows])]).posterior
+    assert_close(weighted.mean, repeated.mean)
+    assert_close(weighted.variance, repeated.variance)
+
+
+@pytest.mark.parametrize("scheme", [bcl.OWM(), bcl.ADF()])
+def test_weights_that_a_deep_network_cannot_take_are_refused(scheme):
+    task = Task(torch.randn(4, 2), torch.zeros(4), weights=torch.ones(4))
+    with pytest.raises(bcl.InputError, match="weights for the rows"):
+        learn(bcl.from_module(mlp(2, 3, 2), Categorical()), scheme, [(task,)])
