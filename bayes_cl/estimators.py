@@ -20,10 +20,12 @@ from bayes_cl.errors import InputError, require_count, require_positive, unknown
 from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
 from bayes_cl.models.networks import likelihoods
+from bayes_cl.models.networks.heads import GrowingLinear
 from bayes_cl.models.networks.module import from_module
 from bayes_cl.models.prediction import Prediction
 from bayes_cl.randomness import seeded
 from bayes_cl.schemes import Laplace, Scheme
+from bayes_cl.task import Roles, Task, as_task
 
 
 class _Continual(BaseEstimator):
@@ -53,31 +55,21 @@ class _Continual(BaseEstimator):
         if hasattr(self, "learner_"):
             del self.learner_
 
-    def _learn(
-        self, x: np.ndarray, y: np.ndarray, outputs: int, likelihood: likelihoods.Likelihood
-    ) -> Self:
+    def _learn(self, task: Task, likelihood: likelihoods.Likelihood) -> Self:
         if hasattr(self, "learner_"):
             learner = self.learner_
         else:
             seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-            model = (
-                self._network(x.shape[1], outputs, likelihood, seed)
-                if self.model is None
-                else self.model
-            )
+            model = self.model or self._network(task.x.shape[1], likelihood, seed)
             learner = Learner(
                 model, Laplace() if self.scheme is None else self.scheme, self.coreset, seed
             )
-        learner.update(x, y)
-        self.learner_ = (
-            learner  # only now, so that a first fit that fails leaves the estimator unfitted
-        )
+        learner.update(*([task] if task.roles.classes else [task.x, task.y]))
+        self.learner_ = learner  # only now, so that a first fit that fails leaves it unfitted
         return self
 
-    def _network(
-        self, inputs: int, outputs: int, likelihood: likelihoods.Likelihood, seed: int
-    ) -> Model:
-        sizes = [inputs, *np.atleast_1d(self.hidden).tolist(), outputs]
+    def _network(self, inputs: int, likelihood: likelihoods.Likelihood, seed: int) -> Model:
+        sizes = [inputs, *np.atleast_1d(self.hidden).tolist(), 1]
         for width in sizes[1:-1]:
             require_count(hidden=width)
         weights = sum(before * after for before, after in itertools.pairwise(sizes))
@@ -85,7 +77,8 @@ class _Continual(BaseEstimator):
         with seeded(seed):
             linear = [nn.Linear(*pair, dtype=torch.float64) for pair in itertools.pairwise(sizes)]
         layers = [part for layer in linear for part in (layer, nn.ReLU())]
-        return from_module(nn.Sequential(*layers[:-1]), likelihood, self.prior_scale)
+        last = GrowingLinear(sizes[-2]).double() if likelihood.softmax else linear[-1]
+        return from_module(nn.Sequential(*layers[:-2], last), likelihood, self.prior_scale)
 
     def _predictive(self, x: Any) -> Prediction:
         check_is_fitted(self)
@@ -100,7 +93,7 @@ class ContinualClassifier(ClassifierMixin, _Continual):
         hidden: the widths of ReLU layers. With none, the model is softmax regression.
         prior_scale: the prior sd of each weight, or "fan_in".
         model: your own model instead of that network. It sees each label as its place in
-            `classes_`.
+            `classes_`, and takes new ones only if it ends in a `GrowingLinear`.
         coreset: rows to keep; one of `bayes_cl.coresets`.
         random_state: as in scikit-learn.
 
@@ -115,31 +108,39 @@ class ContinualClassifier(ClassifierMixin, _Continual):
         return self.partial_fit(X, y)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
-        """Learn one more task.
+        """Learn one more task, which may bring new labels.
 
-        If the first task lacks some of the labels, list them all in `classes`.
+        Labels that are announced in `classes` also learn from these rows that they are not theirs.
         """
         first = not hasattr(self, "learner_")
         X, y = validate_data(self, X, y, dtype=np.float64, reset=first)
         check_classification_targets(y)
-        if first:
-            self.classes_ = unique_labels(y if classes is None else classes)
-        elif classes is not None and not np.array_equal(unique_labels(classes), self.classes_):
+        known = [] if first else self._arrivals
+        announced = unique_labels(y if classes is None else classes)
+        merged = unique_labels(announced, y, *([] if first else [self.classes_]))
+        arrivals = list(dict.fromkeys([*known, *merged.tolist()]))
+        places = {label: place for place, label in enumerate(arrivals)}
+        task = as_task(X, [places[label] for label in y.tolist()])
+        if self._grows():
+            task = task.replace(roles=Roles(classes=tuple(range(len(arrivals)))))
+        elif len(arrivals) > len(fixed := known or announced.tolist()):
+            strange = next(label for label in arrivals if label not in fixed)
             raise InputError(
-                f"classes must stay as they were in the first task: {self.classes_.tolist()}"
+                f"{unknown('label', strange, fixed)} (this model has no GrowingLinear, "
+                "so the first task's classes= must list all)"
             )
-        if len(self.classes_) < 2:
-            raise InputError(
-                "y holds only one class; list all of them in partial_fit(X, y, classes=…)"
-            )
-        if new := [label for label in np.unique(y).tolist() if label not in self.classes_.tolist()]:
-            raise InputError(
-                f"{unknown('label', new[0], self.classes_)} (the first "
-                "task's classes= must list all)"
-            )
-        return self._learn(
-            X, np.searchsorted(self.classes_, y), len(self.classes_), likelihoods.Categorical()
-        )
+        elif len(arrivals) < 2:
+            raise InputError("y holds only one class; list all of them in classes=")
+        self._learn(task, likelihoods.Categorical())
+        self.classes_ = merged
+        self._arrivals: list[Any] = arrivals  # the labels in the order of the model's outputs
+        return self
+
+    def _grows(self) -> bool:
+        if self.model is None:
+            return True
+        parts = self.model.network.module.modules() if self.model.network else ()
+        return any(isinstance(part, GrowingLinear) for part in parts)
 
     def predict_proba(self, X: Any, return_std: bool = False) -> Any:
         """(N, classes): each probability's posterior mean and, with `return_std`, its sd."""
@@ -150,11 +151,9 @@ class ContinualClassifier(ClassifierMixin, _Continual):
             )
         probs = _array(prediction.probs)
         # A Bernoulli model gives one variance, which its two probabilities share.
-        return (
-            (probs, _array(prediction.model_variance.sqrt()) * np.ones_like(probs))
-            if return_std
-            else probs
-        )
+        std = _array(prediction.model_variance.sqrt()) * np.ones_like(probs)
+        columns = [self._arrivals.index(label) for label in self.classes_.tolist()]
+        return (probs[:, columns], std[:, columns]) if return_std else probs[:, columns]
 
     def predict(self, X: Any) -> np.ndarray:
         """(N,): the most probable label."""
@@ -224,7 +223,7 @@ class ContinualRegressor(RegressorMixin, _Continual):
         likelihood = likelihoods.Gaussian(
             None if self.noise is None else self.noise / self.target_scale_
         )
-        return self._learn(X, (y - self.target_shift_) / self.target_scale_, 1, likelihood)
+        return self._learn(as_task(X, (y - self.target_shift_) / self.target_scale_), likelihood)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """(N,): the predictive mean and, with `return_std`, the sd of a new observation."""

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 if TYPE_CHECKING:
-    from bayes_cl.models.prediction import Prediction
+    from bayes_cl.arguments import read_labels
+from bayes_cl.models.prediction import Prediction
 
 Array = NDArray[np.float64]
 
@@ -24,6 +25,9 @@ def score(prediction: Prediction, y: Any) -> tuple[dict[str, float], Array]:
         std = prediction.std.cpu().numpy()
         return {"rmse": rmse(mean, y), "nll": nll}, interval_bins(mean, std, y)
     probs = prediction.probs.cpu().numpy()
+    if prediction.classes and prediction.classes != list(range(probs.shape[-1])):
+        places, labels = read_labels(y)  # classes that arrived have their columns in that order
+        y = np.array([prediction.classes.index(label) for label in labels])[places.numpy()]
     return {"accuracy": accuracy(probs, y), "nll": nll, "ece": ece(probs, y)}, confidence_bins(
         probs, y
     )
@@ -31,7 +35,7 @@ def score(prediction: Prediction, y: Any) -> tuple[dict[str, float], Array]:
 
 def accuracy(probs: ArrayLike, y: ArrayLike) -> float:
     """The fraction of rows whose most probable class, along the last axis of `probs`, is `y`."""
-    return float(np.mean(np.argmax(probs, -1).ravel() == _flat(y)))
+    return float(np.mean(np.asarray(probs).argmax(-1).ravel() == _flat(y)))
 
 
 def rmse(mean: ArrayLike, y: ArrayLike) -> float:

@@ -48,7 +48,7 @@ def flat(*modules):
         Net(lambda hidden, x: hidden.relu() + x),
         Net(lambda hidden, x: x),
         Net(lambda hidden, x: F.dropout(hidden, training=True)),
-        Net(lambda hidden, x: hidden.relu() if hidden.sum() > 0 else hidden),
+        Net(lambda hidden, x: hidden.relu() if hidden.isfinite().all() else hidden),
         Net(lambda hidden, x: F.dropout(hidden, inplace=True)),
         Net(lambda hidden, x: hidden.mul_(2)),
         Net(lambda hidden, x: hidden.relu().tanh()),

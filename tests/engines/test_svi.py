@@ -125,7 +125,10 @@ def test_the_tuned_gradient_is_that_of_a_stock_model_guide_and_elbo(by_hand):
 @pytest.mark.parametrize("structure", ["diagonal", "kronecker"])
 @pytest.mark.parametrize(
     "net, shape",
-    [(lambda: nn.Linear(3, 2), (3,)), (lambda: nn.Conv2d(2, 2, 2, padding=1), (2, 2, 2))],
+    [
+        (lambda: nn.Linear(3, 2), (3,)),
+        (lambda: nn.Sequential(nn.Conv2d(2, 2, 2, padding=1), nn.Flatten()), (2, 2, 2)),
+    ],
 )
 def test_local_noise_has_the_moments_of_random_weights(structure, net, shape):
     made, _, task = problem(structure, net(), shape, local=True)

@@ -97,9 +97,19 @@ def test_uncertainty_falls_with_data():
     assert after.mean() < before.mean() / 2
 
 
-def test_an_unannounced_label_is_refused_and_nothing_is_lost():
+def test_new_labels_take_their_sorted_places():
     x, y = blobs()
-    classifier = bcl.ContinualClassifier(random_state=0).partial_fit(x[y != "cat"], y[y != "cat"])
+    classifier = bcl.ContinualClassifier(bcl.OWM())
+    for label in ("cat", "ant", "bee"):
+        classifier.partial_fit(x[y == label], y[y == label])
+    assert classifier.classes_.tolist() == ["ant", "bee", "cat"]
+    assert classifier.score(x, y) > 0.95
+
+
+def test_a_label_that_an_own_model_cannot_take_is_refused_and_nothing_is_lost():
+    x, y = blobs()
+    model = bcl.from_module(torch.nn.Linear(2, 2), bcl.likelihoods.Categorical())
+    classifier = bcl.ContinualClassifier(model=model).partial_fit(x[y != "cat"], y[y != "cat"])
     before = classifier.predict_proba(x)
     with pytest.raises(bcl.InputError, match="unknown label 'cat'"):
         classifier.partial_fit(x, y)

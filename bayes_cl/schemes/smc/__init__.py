@@ -9,6 +9,7 @@ particles under π_β. The mean weight of each stage is a factor of the evidence
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -122,11 +123,17 @@ class SMC(Descent):
                 model, fitted.gaussian(full=count >= 4 * fitted.layout.size), tasks, self.forgetting
             )
             values = {}
-        every = [*(task for task, _ in past), *tasks]
-        before = torch.tensor(
-            [power for _, power in past] + [0.0] * len(tasks), dtype=torch.float64
-        )
-        change = torch.where(before > 0, before * (self.forgetting - 1), 1.0)
+        # Each term of the target, with its power before and after. A new class changes the
+        # likelihood of past rows, so that their old term fades out as their new one fades in.
+        terms = []
+        for task, power in past:
+            widened = reduce(model.widen, tasks, task) if task.roles.classes else task
+            if widened is not task:
+                terms.append((task, power, 0.0))
+            terms.append((widened, power * (widened is task), power * self.forgetting))
+        every, *powers = zip(*terms, *((task, 0.0, 1.0) for task in tasks), strict=True)
+        before, after = torch.tensor(powers, dtype=torch.float64)
+        change = after - before
         bridge = Bridge(model, first, every, before, change, known=values.keys())
         particles = bridge.start(values, count)
         uniform = torch.full(

@@ -59,7 +59,10 @@ def test_exact_owm_equals_having_declared_all_the_classes():
     assert_close(grown.phi(), declared.phi())
     for site in ("0.weight", "0.bias"):
         assert_close(
-            *(one.posterior.loc[site] / one.posterior.state["0.weight/gain"] for one in (grown, declared))
+            *(
+                one.posterior.loc[site] / one.posterior.state["0.weight/gain"]
+                for one in (grown, declared)
+            )
         )
 
 

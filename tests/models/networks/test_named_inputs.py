@@ -23,7 +23,9 @@ def test_every_way_to_give_several_inputs_gives_one_posterior():
     net = Masked().double()
     ids, y = tokens()
     mask = ids > 0
-    items = [{"mask": one > 0, "ids": one, "label": label} for one, label in zip(ids, y, strict=True)]
+    items = [
+        {"mask": one > 0, "ids": one, "label": label} for one, label in zip(ids, y, strict=True)
+    ]
     features = net.features(ids).detach()
     expected = learn(bcl.from_module(net.out, Categorical()), bcl.Laplace(), [(features, y)])
     for task in [
@@ -96,7 +98,9 @@ def test_lora_adapters_learn_from_tasks_of_differing_length(scheme, tmp_path):
 def test_the_outputs_at_the_mean_are_the_models_own_logits():
     net = bert().eval()
     inputs, y = encoded()
-    learner = learn(bcl.from_module(net, Categorical(), select="last"), bcl.Laplace(), [(inputs, y)])
+    learner = learn(
+        bcl.from_module(net, Categorical(), select="last"), bcl.Laplace(), [(inputs, y)]
+    )
     net.load_state_dict(learner.posterior.mean, strict=False)
     assert list(learner.posterior.mean) == ["classifier.weight", "classifier.bias"]
     assert_close(learner.predict(inputs, method="mean").probs, net(**inputs).logits.softmax(1))
@@ -110,7 +114,9 @@ def test_a_misspelt_input_that_the_model_would_swallow_is_refused():
 
 
 def test_a_tagger_takes_tasks_of_any_length_even_as_many_tokens_as_classes():
-    model = bcl.from_module(bert("BertForTokenClassification", num_labels=3), Categorical(), select="last")
+    model = bcl.from_module(
+        bert("BertForTokenClassification", num_labels=3), Categorical(), select="last"
+    )
     tasks = [encoded(length=length)[0] for length in (3, 1, 6)]
     labels = [(one["input_ids"] % 3).where(one["input_ids"] > 0, -100) for one in tasks]
     learner = learn(model, bcl.Joint(), zip(tasks, labels, strict=True))

@@ -173,7 +173,7 @@ def test_a_net_whose_rows_mix_is_refused(mix, rows):
             Gaussian(),
             (5, 5, 3),
             (5, 5),
-            r"rows along their first axis.*\(5, 7, 1\).*\(7, 5\)",
+            r"rows along their first axis.*\(7, 5\).*\(5, 7, 1\)",
         ),
     ],
 )
@@ -258,7 +258,9 @@ def test_laplace_on_a_recurrent_net_has_the_curvature_and_predictions_of_its_jac
 
 def test_an_id_beyond_the_vocabulary_is_named_wherever_it_is():
     ids, y = tokens(40)
-    learner = learn(bcl.from_module(Pooled(sparse=True), Categorical()), bcl.VCL(epochs=2), [(ids, y)])
+    learner = learn(
+        bcl.from_module(Pooled(sparse=True), Categorical()), bcl.VCL(epochs=2), [(ids, y)]
+    )
     ids[33, 0] = 99
     with pytest.raises(bcl.InputError, match=r"id 99 is beyond the vocabulary.* 0 to 29"):
         learner.predict(ids)
@@ -271,7 +273,9 @@ def padded_by_batch(ids, y):
         return nn.utils.rnn.pad_sequence(rows, batch_first=True), torch.stack(labels)
 
     items = [(row[row > 0], label) for row, label in zip(ids, y, strict=True)]
-    return DataLoader(items, batch_sampler=torch.arange(len(y)).view(-1, 2).tolist(), collate_fn=collate)
+    return DataLoader(
+        items, batch_sampler=torch.arange(len(y)).view(-1, 2).tolist(), collate_fn=collate
+    )
 
 
 def test_batches_of_differing_length_give_the_fit_of_one_array():

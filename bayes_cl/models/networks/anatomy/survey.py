@@ -129,9 +129,9 @@ def _require_separate_rows(forward: Forward, weights: Sites, probe: Probe, task:
     reordered = run(probe.reordered)
     if outputs.shape[:1] != (probe.count,) or reordered.shape[:1] != (len(probe.order),):
         raise InputError(
-            f"the module's outputs must have the rows along their first axis, but {probe.count} "
-            f"rows give shape {tuple(outputs.shape)}, for y of shape "
-            f"{(probe.count, *task.y.shape[1:])}; if time comes first, use batch_first=True"
+            "the module's outputs must have the rows along their first axis, but for y of shape "
+            f"{(len(probe.order), *task.y.shape[1:])} they have shape {tuple(reordered.shape)}; "
+            "if time comes first, use batch_first=True"
         )
     with seeded(1):
         stochastic = not agree(outputs, forward(weights, probe.rows), 0)

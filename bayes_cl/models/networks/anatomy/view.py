@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
@@ -73,7 +72,7 @@ class View:
     def look_at(self, task: Task, likelihood: Likelihood) -> Survey:
         """The survey, which is made again if these rows could tell more."""
         if self.survey is None or not self.survey.serves(task):
-            with seeded(0), torch.no_grad():
+            with seeded(0):
                 if self.head is None:
                     parameters = self.parameters | self._grown(_PROBED_CLASSES)
                     self._choose(find_last(self.run, parameters, task, self.module) or self.last[0])
