@@ -127,7 +127,7 @@ def conform(task: Task, like: Task) -> Task:
 def read_labels(values: Any) -> tuple[Tensor, tuple[Label, ...]]:
     """Each row's place among the distinct labels, and those labels in order."""
     values = values.numpy(force=True) if isinstance(values, Tensor) else values
-    cells = np.ma.asarray(values, dtype=object).filled(np.nan)
+    cells: Any = np.ma.asarray(values, dtype=object).filled(np.nan)
     if cells.ndim == 0 or cells.size != len(cells):
         raise InputError(f"y must hold one class label a row, but its shape is {cells.shape}")
     labels = [_label(cell, row) for row, cell in enumerate(cells.flat)]

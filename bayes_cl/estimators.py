@@ -102,6 +102,9 @@ class ContinualClassifier(ClassifierMixin, _Continual):
         learner_: the `Learner`, for its posterior, its history and its checkpoints.
     """
 
+    classes_: np.ndarray
+    _arrivals: list[Any]  # the labels in the order of the model's outputs
+
     def fit(self, X: Any, y: Any) -> Self:
         """Start from the prior, and learn these rows as one task."""
         self._forget()
@@ -133,7 +136,7 @@ class ContinualClassifier(ClassifierMixin, _Continual):
             raise InputError("y holds only one class; list all of them in classes=")
         self._learn(task, likelihoods.Categorical())
         self.classes_ = merged
-        self._arrivals: list[Any] = arrivals  # the labels in the order of the model's outputs
+        self._arrivals = arrivals
         return self
 
     def _grows(self) -> bool:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from bayes_cl.arguments import read_labels
+
 if TYPE_CHECKING:
-    from bayes_cl.arguments import read_labels
-from bayes_cl.models.prediction import Prediction
+    from bayes_cl.models.prediction import Prediction
 
 Array = NDArray[np.float64]
 

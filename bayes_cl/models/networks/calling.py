@@ -6,7 +6,7 @@ import inspect
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -42,7 +42,7 @@ def call(module: nn.Module, rows: Rows) -> Any:
     """x comes first and the rest by name. An `nn.Sequential` gives them to its first part."""
     named = {name: values for name, values in rows.items() if name != "x"}
     if named and _is_sequential(module):
-        first, *others = module  # type: ignore[misc]
+        first, *others = cast(nn.Sequential, module)
         result = call(first, rows)
         for part in others:
             result = part(result)

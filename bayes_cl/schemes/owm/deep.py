@@ -42,6 +42,13 @@ class Training:
                 self.projectors[layer] = Projector(matrix, moment, past.alpha or alpha)
         for layer, projector in self.projectors.items():  # views, which follow the steps
             self.point |= split_matrix(layer, projector.matrix, self.point)
+        # Φ has none of the rows that a module was pretrained on, so its prior must protect them.
+        self.stiffness: dict[Layer, float] = {}
+        if model.keeps_weights:
+            precision = model.gaussian_prior(tasks).precision_diagonal()
+            scale = known_variance(model) / (self.rows * (1 - settings.momentum))
+            for layer in self.projectors:
+                self.stiffness[layer] = scale * float(precision[layer.weight].mean())
 
     @without_denormals()
     def descend(self) -> None:
@@ -67,6 +74,8 @@ class Training:
             for layer, direction in directions.items():
                 clipped = direction if norm <= settings.clip else direction * (settings.clip / norm)
                 self.projectors[layer].step(clipped, lr, settings.momentum)
+            for layer, stiffness in self.stiffness.items():
+                self.projectors[layer].pull_back(lr * stiffness)
 
     def record(self, posterior: Gaussian, readouts: Sequence[Layer]) -> Gaussian:
         """`posterior` with the trained weights and the new Φ of each layer but `readouts`."""

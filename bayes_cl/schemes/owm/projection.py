@@ -14,6 +14,7 @@ class Projector:
     """
 
     def __init__(self, matrix: Tensor, moment: Tensor, alpha: float | None) -> None:
+        self.start = matrix
         self.matrix = matrix.clone()
         self._moment = moment.clone()
         self.alpha = alpha
@@ -49,6 +50,10 @@ class Projector:
     def step(self, direction: Tensor, lr: float, momentum: float) -> None:
         """Momentum sums projected directions, so it cannot leak out of the projection."""
         self.matrix.sub_(self.velocity.mul_(momentum).add_(direction), alpha=lr)
+
+    def pull_back(self, rate: float) -> None:
+        """An implicit step on ½ · rate · ‖W − start‖², which is stable at any rate."""
+        self.matrix.lerp_(self.start, rate / (1 + rate))
 
     def absorb(self, rows: Tensor, now: bool = False) -> None:
         """Φ += rowsᵀrows. With `now` the projector follows at once, by Woodbury's identity."""

@@ -68,7 +68,7 @@ def pool_residuals(
     squares += posterior.state.get(f"{owner}/squares", 0.0)
     values += posterior.state.get(f"{owner}/values", 0.0)
     state = {**posterior.state, f"{owner}/squares": squares, f"{owner}/values": values}
-    return replace(posterior, state=state), max(squares / values, 1e-12)
+    return replace(posterior, state=state), max(squares / (values or 1), 1e-12)
 
 
 def estimate_noise(

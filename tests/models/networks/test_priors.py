@@ -32,7 +32,7 @@ def pretrained():
 
 @pytest.mark.parametrize(
     "scheme",
-    [bcl.VCL(), bcl.Laplace(), bcl.ADF(), bcl.OWM(), bcl.EWC(), bcl.SMC(particles=20, moves=1)],
+    [bcl.VCL(), bcl.Laplace(), bcl.ADF(), bcl.OWM(), bcl.EWC(), bcl.SMC(particles=100)],
 )
 def test_a_few_rows_keep_the_accuracy_under_a_prior_around_the_weights(scheme):
     model = bcl.from_module(pretrained(), Categorical(), prior_mean="weights")
