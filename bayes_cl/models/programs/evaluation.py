@@ -160,6 +160,11 @@ class Evaluation:
             run.derived,
         )
 
+    def rerun(self, constrained: Arrays) -> None:
+        """The program's own code again, at these `values`, with no transform and no density."""
+        for choice in self._choices():
+            self.kind(self.call, {}, self.rows, self.seed, choice, constrained=constrained)
+
     def sketch(self) -> Sketch:
         run = self.kind(self.call, {}, self.rows, sketching=True)
         densities = [run.log_prior(site) for site in run.latent.values()]

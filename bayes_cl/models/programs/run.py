@@ -54,6 +54,7 @@ class Run:
         choice: for each discrete latent site, which of its values each of a row's entries takes.
             Without it they are drawn.
         sketching: take zeros for the latent sites, which needs no prior that can be sampled.
+        constrained: the latent sites' own values, so that nothing runs but the program's own code.
     """
 
     xp: Any  # torch or jax.numpy
@@ -67,6 +68,7 @@ class Run:
         seed: Array = 0,
         choice: Mapping[str, Any] | None = None,
         sketching: bool = False,
+        constrained: Arrays | None = None,
     ) -> None:
         self.call = call
         self.point = dict(point)
@@ -75,6 +77,7 @@ class Run:
         self.seed = seed
         self.choice = choice
         self.sketching = sketching
+        self.constrained = constrained or {}
         self.latent: dict[str, Site] = {}
         self.discrete: dict[str, Site] = {}
         self.observed: dict[str, Site] = {}
@@ -115,6 +118,8 @@ class Run:
             return self._impute(outcome, site)
         if site.fn.support.is_discrete:
             return self._choose(name, site)
+        if name in self.constrained:
+            return self.constrained[name]
         site.transform = self.dist.biject_to(site.fn.support)
         if self.sketching:
             self.point[name] = self.zeros(site.transform.inverse_shape(site.value_shape))

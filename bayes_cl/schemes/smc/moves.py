@@ -41,9 +41,21 @@ def move(target: Target, particles: Tensor, step_size: float, most: int) -> Move
         correlation = float(
             1 - (_squared_length(mass, state[0] - start).mean() / (2 * spread)).nan_to_num(0, 0)
         )
-        if correlation < _FORGOTTEN:
+        if max(correlation, _slowest(start, state[0])) < _FORGOTTEN:
             break
     return Moved(state[0], step_size, sum(rates) / len(rates), correlation, gradients)
+
+
+def _slowest(start: Tensor, moved: Tensor) -> float:
+    """The correlation of the slowest value, such as a hierarchy's scale, which an average hides.
+
+    It is left out where there are too few values to hide one, or too few particles to tell.
+    """
+    count, size = start.shape
+    if size <= 10 or count < 5 * size:
+        return 0.0
+    correlations = 1 - (moved - start).square().mean(0) / (2 * start.var(0))
+    return float(correlations.nan_to_num(0, 0, 0).max())
 
 
 def _mass(target: Target, particles: Tensor) -> Diagonal | Full:

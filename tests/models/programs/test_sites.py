@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from engines_alike import PYRO, both_engines, fitted
+from engines_alike import NUMPYRO, PYRO, both_engines, fitted
 from scipy import stats
 from torch.testing import assert_close
 
@@ -225,3 +225,16 @@ def test_smc_starts_from_a_flat_prior_and_finds_the_evidence(ppl):
     assert sum(info.evidence for info in learner.history) == pytest.approx(evidence, abs=0.2)
     with pytest.raises(bcl.InputError, match="'mu' cannot be sampled"):
         learner.model.sample_prior(Gaussian().sample(5), [learner.template()], 5)
+
+
+def test_both_engines_give_a_correlation_matrix_the_same_posterior():
+    def correlations(ppl):
+        def program(data):
+            root = ppl.sample("root", ppl.dist.LKJCholesky(2, 1.0 + 0 * data[0, 0]))
+            ppl.sample("obs", ppl.dist.MultivariateNormal(0 * data[0], scale_tril=root), obs=data)
+
+        return fitted(ppl.model(program), np.stack([X, MEDIATOR], 1)).sample(500)["root"]
+
+    first, second = map(correlations, (PYRO, NUMPYRO))
+    assert_close(first, second, atol=1e-5, rtol=0)
+    assert first[:, 1, 0].mean() > 0.7

@@ -59,8 +59,7 @@ class NumPyroRun(Run, Messenger):
 
     def density(self, fn: Any, value: Array) -> Array:
         if fn.support.is_discrete:  # labels may arrive as floats, but index the probabilities
-            possible = fn.support.check(value)[(..., *[None] * len(fn.event_shape))]
-            value = jnp.where(possible, value, 0).astype(int)  # the checks name the others
+            value = value.astype(int)
         return fn.log_prob(value)
 
     @staticmethod

@@ -79,10 +79,12 @@ class NumPyroRunner:
 
 
 def _report(call: Call, point: Arrays, rows: Arrays) -> Any:
-    def report() -> Report:
-        return evaluate(Evaluation.report, call, point, rows)
+    def read(evaluation: Evaluation) -> tuple[Any, Report]:
+        # NumPyro's own transforms and densities index out of range on purpose, as for LKJ.
+        check = checkify.checkify(evaluation.rerun, checkify.index_checks)
+        return check(evaluation.values())[0], evaluation.report()
 
-    return checkify.checkify(report, checkify.index_checks)()
+    return evaluate(read, call, point, rows)
 
 
 def _each(read: Read, call: Call, theta: Arrays, seeds: Array, rows: Arrays) -> Any:
