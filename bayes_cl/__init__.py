@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from bayes_cl.models.programs.pyro.model import from_pyro as from_pyro
     from bayes_cl.schemes import ADF as ADF
     from bayes_cl.schemes import EWC as EWC
+    from bayes_cl.schemes import NUTS as NUTS
     from bayes_cl.schemes import OWM as OWM
     from bayes_cl.schemes import SI as SI
     from bayes_cl.schemes import SMC as SMC
@@ -83,6 +84,7 @@ _HOMES = {
     "schemes": [
         "ADF",
         "EWC",
+        "NUTS",
         "OWM",
         "SI",
         "SMC",

@@ -40,7 +40,7 @@ def audit(
     ] = 3,
     chains: Annotated[int, Option(min=2, metavar="N", help="Chains of NUTS.")] = 4,
     draws: Annotated[
-        int | None, Option(min=20, metavar="N", help="From each chain: 1,000, or 400 for Pyro.")
+        int | None, Option(min=20, metavar="N", help="From each chain: 1,000, or 400 for torch.")
     ] = None,
     seed: options.Seed = 0,
     data_dir: options.DataDir = None,
@@ -59,8 +59,9 @@ def audit(
 ) -> None:
     """Say how far each scheme's posterior is from the truth, and why.
 
-    By default vcl, vcl:covariance=full, laplace, adf and smc. Data without --model get a linear or
-    logistic regression.
+    By default vcl, vcl:covariance=full, laplace, adf and smc; and, but for a network, nuts and
+    nuts+weighted. Data without --model get a linear or logistic regression. The same command goes
+    on with an audit that was stopped.
     """
     from bayes_cl.cli.display import print_table
     from bayes_cl.experiments.audits import USUAL_SCHEMES, AuditPlan
@@ -73,7 +74,7 @@ def audit(
     judged_by = predictions_only or problem.predictions_only
     plan = AuditPlan(
         problem.model,
-        schemes or USUAL_SCHEMES,
+        schemes or None,
         problem.tasks,
         coreset,
         judged_by,
@@ -83,7 +84,7 @@ def audit(
         seed,
     )
     out = out or Path("results", f"audit-{plan.name}-{plan.identity()[:6]}")
-    result = plan.run(out, lambda message: print(f"{message} …", file=sys.stderr), notes, ctx.obj)
+    result = plan.run(out, True, notes, ctx.obj)
     if result.judged_task is not None:
         print(f"\n{textwrap.fill(result.caption, 100)}\n")
         print_table(result.table().map(_cell))

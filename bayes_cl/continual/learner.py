@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import os
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from bayes_cl.arguments import Arguments
+from bayes_cl.arguments import Arguments, is_frame
 from bayes_cl.continual import checkpoints
-from bayes_cl.continual.coresets import Coreset
+from bayes_cl.continual.coresets import Coreset, Weighted
+from bayes_cl.continual.coresets.weighted import Summary
+from bayes_cl.continual.earlier_fit import as_gaussian, as_particles, read_draws
+from bayes_cl.continual.refit import compress, refit, require_suitable, without_forgetting
 from bayes_cl.continual.state import State
 from bayes_cl.continual.step import advance
 from bayes_cl.continual.streamed import StreamedTask
 from bayes_cl.engines.svi.pairs import ModulePair, ProgramPair, pair_for
 from bayes_cl.errors import (
+    InferenceWarning,
     InputError,
     require_choice,
     require_count,
@@ -29,13 +35,18 @@ from bayes_cl.export import to_arviz
 from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
 from bayes_cl.models.prediction import Prediction, predict_sites
-from bayes_cl.models.tasks import prepare_like, widened
+from bayes_cl.models.tasks import prepare_like, read_batches, widened
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.randomness import derive_seed, exclusive, seeded
 from bayes_cl.schemes import Info, Scheme
 from bayes_cl.schemes.owm.phi import read_phi
 from bayes_cl.schemes.shared.gaussians import discounted
 from bayes_cl.task import Head, Task, as_head, count_rows, merge_by_head
+
+_ONLY_A_GAUSSIAN = (
+    "without the rows that were fitted, the past is one Gaussian with the draws' moments, "
+    "and later updates inherit its error; give from_draws those rows to avoid that"
+)
 
 
 class Learner:
@@ -46,7 +57,7 @@ class Learner:
     Args:
         model: from `from_pyro`, `from_numpyro` or `from_module`.
         scheme: such as `VCL()`, or your own.
-        coreset: rows to keep and to refine on before predicting; one of `bayes_cl.coresets`.
+        coreset: which rows to keep; one of `bayes_cl.coresets`.
         seed: decides every random choice, whatever the global generators hold.
         check: whether each update checks its own result, and warns if it is not to be trusted.
     """
@@ -72,6 +83,8 @@ class Learner:
                 f"the coreset's scheme must be a {type(scheme).__name__} too, "
                 "to go on from its posterior"
             )
+        if isinstance(coreset, Weighted):
+            require_suitable(scheme)
         if coreset is None and not getattr(scheme, "carries", True):
             raise InputError(
                 f"{type(scheme).__name__} learns from a coreset alone, and none was given"
@@ -100,7 +113,7 @@ class Learner:
 
     @property
     def memory(self) -> tuple[Task, ...]:
-        """The coreset's rows from each task."""
+        """The coreset's rows from each task; or, if they are weighted, for each head."""
         return self._state.memory
 
     @property
@@ -124,6 +137,11 @@ class Learner:
 
     def template(self, head: Head = None) -> Task:
         """Two made-up rows with the shapes and dtypes of this head's data."""
+        if self._state.draws:
+            raise InputError(
+                "the draws alone do not show the shapes of the model's data; "
+                "call update first, or give from_draws some rows as like="
+            )
         if not self.heads:
             raise InputError("the learner has seen no task yet; call update first")
         if (template := self._earlier(as_head(head))) is not None:
@@ -145,26 +163,18 @@ class Learner:
         """
         began = time.perf_counter()
         index = len(self.history)
+        seed = derive_seed(self.seed, index)
         with seeded(derive_seed(self.seed, index, "coreset")):
             task = self.read(x, y, head, data)
             state = self._state.widened(lambda earlier: self.model.widen(earlier, task))
-            memory: tuple[Task, ...] = ()
-            released = [task]
-            if self.coreset is not None:
-                memory, released = self.coreset.absorb(state.memory, task)
-        carried = state.carried
-        info = Info("nothing: only the coreset has changed", state.method)
-        if getattr(self.scheme, "carries", True) and (tasks := merge_by_head(released)):
-            seed = derive_seed(self.seed, index)
-            carried, info = self._advance(self.scheme, carried, tasks, seed)
-        kept = [rows for rows, _ in carried.data] if isinstance(carried, Particles) else []
-        stored = count_rows([*memory, *kept])
-        info = dataclasses.replace(info, stored=stored, seconds=time.perf_counter() - began)
-        others = (other for other in state.templates if other.head != task.head)
-        templates = (*others, task.template())
-        self._refinements = {}
-        self._state = State(carried, memory, templates, (*state.history, info), info.prediction)
-        return info
+            if state.draws:
+                state = self._with_gaussian(state, [task])
+            if isinstance(self.coreset, Weighted):
+                fit = functools.partial(self._advance, seed=seed)
+                state, info = refit(self.model, self.scheme, self.coreset, state, task, fit)
+            else:
+                state, info = self._pass_on(state, task, seed)
+        return self._conclude(state, info, [task], began)
 
     @exclusive
     def predict(
@@ -298,6 +308,107 @@ class Learner:
         learner._state = state
         return learner
 
+    @classmethod
+    @exclusive
+    def from_draws(
+        cls,
+        model: Model,
+        draws: Any,
+        scheme: Scheme,
+        x: Any = None,
+        y: Any = None,
+        head: Head = None,
+        *,
+        coreset: Coreset | None = None,
+        seed: int = 0,
+        check: bool = True,
+        like: Any = None,
+        **data: Any,
+    ) -> Learner:
+        """Go on from a fit by any sampler. It counts as the first update.
+
+        Given the rows that were fitted, as `update` takes them or as a list of batches, it reduces
+        them to a weighted coreset. Without them it carries a Gaussian, and warns of that.
+
+        Args:
+            draws: ArviZ data, or {site: (draws, …) or (chains, draws, …)} in the model's own space.
+            coreset: with the rows, `Weighted()` unless you give another `Weighted`.
+            like: without the rows, a dict or a list of dicts with others of the same shapes, which
+                are not learnt. It is needed for heads, and to predict before the next update.
+        """
+        began = time.perf_counter()
+        has_rows = bool(data) or x is not None or y is not None
+        if has_rows and like is not None:
+            raise InputError("like= stands in for the rows that were fitted; give one or the other")
+        learner = cls(model, scheme, coreset or (Weighted() if has_rows else None), seed, check)
+        state = State(draws=read_draws(draws))
+        with seeded(derive_seed(learner.seed, "from draws")):
+            if has_rows:
+                tasks = learner._read_several(x, y, head, data)
+                state, info = learner._with_rows(state, tasks)
+            else:
+                tasks = [] if like is None else learner._read_several(like, None, head, {})
+                state = learner._with_gaussian(state, tasks, whole=True) if tasks else state
+                info = Info("a Gaussian fitted to earlier draws", warnings=(_ONLY_A_GAUSSIAN,))
+                warnings.warn(_ONLY_A_GAUSSIAN, InferenceWarning, stacklevel=3)
+        learner._conclude(state, info, tasks, began)
+        return learner
+
+    def _read_several(self, x: Any, y: Any, head: Head, data: Mapping[str, Any]) -> list[Task]:
+        is_list = isinstance(x, list | tuple) and len(x) > 0 and y is None and not data
+        if is_list and all(isinstance(one, Mapping | Task) or is_frame(one) for one in x):
+            return merge_by_head(widened(self.model, read_batches(self.model, x)))
+        return [self.read(x, y, head, data)]
+
+    def _with_gaussian(self, state: State, tasks: Sequence[Task], whole: bool = False) -> State:
+        """The state's draws as its carried posterior. Unless `whole`, the tasks are later ones."""
+        if not whole and tasks[0].head is not None:
+            raise InputError("for a model with heads, give from_draws a batch of each as like=")
+        carried = as_gaussian(as_particles(self.model, state.draws, tasks, whole))
+        return dataclasses.replace(state, carried=carried, draws={})
+
+    def _with_rows(self, state: State, tasks: Sequence[Task]) -> tuple[State, Info]:
+        """The state's draws as the posterior, and the tasks that they fitted as weighted rows."""
+        if not isinstance(self.coreset, Weighted):
+            raise InputError("from_draws keeps the old rows as coresets.Weighted, and no other")
+        self.coreset.require_suitable(self.model, tasks)
+        posterior = as_particles(self.model, state.draws, tasks, whole=True)
+        if count := getattr(self.scheme, "particles", None):
+            posterior = Particles(posterior.sample(count), posterior.log_weights.new_zeros(count))
+        *others, last = tasks
+        summary = functools.reduce(Summary.joined, others, Summary())
+        info = Info("the draws of an earlier fit")
+        return compress(self.model, self.coreset, State(), summary, last, posterior, info)
+
+    def _pass_on(self, state: State, task: Task, seed: int) -> tuple[State, Info]:
+        """The carried posterior takes in the rows that the coreset does not keep."""
+        memory: tuple[Task, ...] = ()
+        released = [task]
+        if self.coreset is not None:
+            memory, released = self.coreset.absorb(state.memory, task)
+        carried = state.carried
+        info = Info("nothing: only the coreset has changed", state.method)
+        if getattr(self.scheme, "carries", True) and (tasks := merge_by_head(released)):
+            carried, info = self._advance(self.scheme, carried, tasks, seed)
+        return State(carried, memory, state.templates, state.history), info
+
+    def _conclude(self, state: State, info: Info, tasks: Sequence[Task], began: float) -> Info:
+        """Make the state the learner's own, in one assignment."""
+        carried = state.carried
+        kept = [rows for rows, _ in carried.data] if isinstance(carried, Particles) else []
+        stored = count_rows([*state.memory, *kept])
+        info = dataclasses.replace(info, stored=stored, seconds=time.perf_counter() - began)
+        latest = {task.head: task.template() for task in tasks}
+        others = (other for other in state.templates if other.head not in latest)
+        self._refinements = {}
+        self._state = dataclasses.replace(
+            state,
+            templates=(*others, *latest.values()),
+            history=(*state.history, info),
+            method=info.prediction,
+        )
+        return info
+
     def _advance(
         self, scheme: Scheme, prior: Posterior, tasks: Sequence[Task], seed: int
     ) -> tuple[Posterior, Info]:
@@ -306,6 +417,8 @@ class Learner:
         )
 
     def _pair(self) -> ModulePair | ProgramPair:
+        if self._state.draws:
+            self.template()  # says what is missing
         prior = self.carried
         forgetting = getattr(self.scheme, "forgetting", 1)
         if forgetting != 1 and self.heads and isinstance(prior, Gaussian):
@@ -318,6 +431,8 @@ class Learner:
     @exclusive
     def _refined(self, head: Head) -> tuple[Posterior, str]:
         state = self._state
+        if state.fitted is not None:
+            return state.fitted, state.method
         by_head = self.coreset is not None and self.coreset.refine == "head"
         tasks = merge_by_head([rows for rows in state.memory if rows.head == head or not by_head])
         if self.coreset is None or not tasks:
@@ -328,10 +443,7 @@ class Learner:
             return state.carried, state.method
         key = (len(state.history), head if by_head else None)
         if key not in self._refinements:
-            scheme: Any = self.coreset.scheme or self.scheme
-            if dataclasses.is_dataclass(scheme) and getattr(scheme, "forgetting", 1) != 1:
-                # No time has passed since the update.
-                scheme = dataclasses.replace(scheme, forgetting=1.0)  # type: ignore[type-var]
+            scheme = without_forgetting(self.coreset.scheme or self.scheme)  # no time has passed
             seed = derive_seed(self.seed, "refine", *key)
             posterior, info = self._advance(scheme, state.carried, tasks, seed)
             self._refinements[key] = posterior, info.prediction

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from bayes_cl.posteriors import Gaussian, Particles, Posterior
+from torch import Tensor
+
+from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.schemes import Info
 from bayes_cl.task import Task
 
@@ -17,6 +19,11 @@ class State:
     templates: tuple[Task, ...] = ()  # the shapes of each head's data, the latest head last
     history: tuple[Info, ...] = ()
     method: str = "sampled"  # how to predict from the carried posterior
+    # Under a weighted coreset: the last update's posterior, and what `Summary.errors` holds.
+    fitted: Posterior | None = None
+    errors: tuple[Tensor, ...] = ()
+    # An earlier fit in the model's own space, until the first rows show what that space is.
+    draws: Sites = field(default_factory=dict)
 
     def widened(self, widen: Callable[[Task], Task]) -> State:
         """With `widen` applied to all the rows that are held, so that they suit grown sites."""

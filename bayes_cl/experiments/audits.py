@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import shutil
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,10 @@ from bayes_cl.continual import Learner
 from bayes_cl.continual.checkpoints import fingerprint
 from bayes_cl.data.stream import StreamTask
 from bayes_cl.diagnostics.auditing import Audit, Auditor
+from bayes_cl.diagnostics.auditing.journal import Journal
 from bayes_cl.diagnostics.auditing.result import EXACT
 from bayes_cl.errors import InferenceWarning, InputError, require_count
-from bayes_cl.experiments.inputs.arms import name_arms
+from bayes_cl.experiments.inputs.arms import Arm, name_arms
 from bayes_cl.experiments.report.audit import audit_page
 from bayes_cl.experiments.storage import configuration
 from bayes_cl.experiments.storage.spreadsheets import write_csv
@@ -30,7 +32,9 @@ from bayes_cl.task import Task, as_task, count_rows
 
 FORMAT = 1
 USUAL_SCHEMES = ("vcl", "vcl:covariance=full", "laplace", "adf", "smc")
+REFITS = ("nuts", "nuts+weighted")  # usual too, unless the model is a network
 _HEADER = "audit.json"
+_UNFINISHED = "unfinished-"  # and the identity: the folder of the journal
 _OUTPUTS = ("audit.csv", "references.csv", "report.html")
 # Rows × values; a gradient takes about that many operations, and NUTS some 50,000 of them.
 _MOST_WORK = 20_000_000
@@ -48,6 +52,7 @@ def audit(
     draws: int | None = None,
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
 ) -> Audit:
     """After each task, set each scheme's posterior against the truth on all the data so far.
 
@@ -56,20 +61,21 @@ def audit(
     Args:
         model: from `from_numpyro`, `from_pyro` or `from_module`, with at most 1,000 values.
         schemes: a list of schemes or of specs such as "vcl:covariance=full", or a dict that names
-            them.
+            them. None means VCL, Laplace, ADF, SMC, and NUTS with all rows and with weighted ones.
         tasks: a stream, or a list of (x, y), of (x, y, head), or of dicts or data frames.
         coreset: a coreset or its spec, for each scheme.
         predictions_only: ignore the parameters, as symmetric weights require. By default, only for
             a non-linear module; set it for a network that is written as a program.
         orders: how many task orders to try: the given one, its reverse, and then random ones.
         chains: of NUTS.
-        draws: kept from each chain. By default 1,000 for NumPyro, and 400 for Pyro's slower
-            sampler.
+        draws: kept from each chain. By default 1,000 for NumPyro, and 400 for torch.
         seed: decides every random choice.
-        out: a folder for audit.csv, references.csv and report.html.
+        out: a folder for audit.csv, references.csv and report.html. An audit that was stopped
+            goes on from what it left there.
+        progress: whether to show it.
     """
     plan = AuditPlan(model, schemes, tasks, coreset, predictions_only, orders, chains, draws, seed)
-    result = plan.run(out)
+    result = plan.run(out, progress)
     for message in result.flags:
         warnings.warn(message, InferenceWarning, stacklevel=2)
     return result
@@ -94,7 +100,7 @@ class AuditPlan:
         if chains < 2 or (draws or 20) < 20:
             raise InputError("R-hat needs 2 or more chains of 20 or more draws")
         self.model = model
-        self.arms = name_arms(schemes, coreset, None)
+        self.arms = name_arms(USUAL_SCHEMES if schemes is None else schemes, coreset, None)
         for name, arm in self.arms.items():
             # Refuses what is not a model, a scheme or a coreset.
             Learner(model, arm.scheme, arm.coreset)
@@ -123,6 +129,9 @@ class AuditPlan:
         require_memory(f"a reference of {kept:,} draws", 8 * kept * size, "use fewer draws")
         if predictions_only is None:
             predictions_only = model.anatomy(self.tasks).hidden_layers
+        self.named_arms = dict(self.arms)
+        if schemes is None and not predictions_only and not model.anatomy(self.tasks).hidden_layers:
+            self.arms |= name_arms(REFITS, coreset, None)
         self.settings: dict[str, Any] = {
             "orders": orders,
             "chains": chains,
@@ -131,8 +140,8 @@ class AuditPlan:
         }
         self.settings["parameters"] = not predictions_only
 
-    def identity(self) -> str:
-        """The same for the same audit, and another for any other."""
+    def identity(self, arms: Mapping[str, Arm] | None = None) -> str:
+        """The same for the same audit, and another for any other. By default, of all the arms."""
         data = hashlib.sha256()
         for task in (*self.tasks, *self.probes):
             data.update(
@@ -140,26 +149,34 @@ class AuditPlan:
                 + task.x.numpy(force=True).tobytes()
                 + task.y.numpy(force=True).tobytes()
                 + (repr(task.constants.key).encode() if task.constants else b"")
+                + (b"" if task.weights is None else task.weights.numpy(force=True).tobytes())
             )
         model = fingerprint.take(self.model, [task.template() for task in self.tasks])
         model["log_densities"] = [f"{value:.3g}" for row in model["log_densities"] for value in row]
-        arms = configuration.describe(
-            {name: [arm.scheme, arm.coreset] for name, arm in self.arms.items()}
+        described = configuration.describe(
+            {name: [arm.scheme, arm.coreset] for name, arm in (arms or self.arms).items()}
         )
-        return configuration.digest([data.hexdigest(), model, arms, self.settings])
+        return configuration.digest([data.hexdigest(), model, described, self.settings])
 
     def run(
         self,
         out: str | os.PathLike[str] | None,
-        progress: Callable[[str], object] = lambda _: None,
+        progress: bool = False,
         notes: Sequence[str] = (),
         command: str | None = None,
     ) -> Audit:
         folder = None if out is None else Path(out).expanduser()
         if folder:
             self._require_free(folder)
+        journal = Journal(folder and folder / f"{_UNFINISHED}{self.identity()}")
         auditor = Auditor(
-            self.model, self.tasks, self.probes, self.held_out, progress=progress, **self.settings
+            self.model,
+            self.tasks,
+            self.probes,
+            self.held_out,
+            show_progress=progress,
+            journal=journal,
+            **self.settings,
         )
         result = auditor.run({name: (arm.scheme, arm.coreset) for name, arm in self.arms.items()})
         if folder:
@@ -174,20 +191,25 @@ class AuditPlan:
             write_csv(result.frame, folder / "audit.csv")
             write_csv(result.references, folder / "references.csv")
             audit_page(result, self.name, notes, command).write(folder / "report.html")
+        if journal.folder and journal.folder.exists():
+            shutil.rmtree(journal.folder)
         return result
 
     def _require_free(self, folder: Path) -> None:
         """Only the same audit may write over earlier results."""
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file; the output goes in a folder")
+        # An earlier release had no refits among its usual schemes, and its audit gains them.
+        own = {self.identity(), self.identity(self.named_arms)}
+        found = {path.name.removeprefix(_UNFINISHED) for path in folder.glob(f"{_UNFINISHED}*")}
         if any((folder / name).exists() for name in (_HEADER, "experiment.json", *_OUTPUTS)):
             try:
                 header = json.loads((folder / _HEADER).read_bytes())
-                same = header["format"] <= FORMAT and header["identity"] == self.identity()
+                found.add(header["identity"] if header["format"] <= FORMAT else "a later format")
             except (FileNotFoundError, ValueError, KeyError, TypeError):
-                same = False
-            if not same:
-                raise InputError(f"{folder} holds a different experiment; choose another folder")
+                found.add("no audit")
+        if found - own:
+            raise InputError(f"{folder} holds a different experiment; choose another folder")
         # A path that cannot be written fails before the work.
         folder.mkdir(parents=True, exist_ok=True)
 

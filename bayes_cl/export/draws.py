@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from bayes_cl.models import Model
 from bayes_cl.models.base import count_draws
-from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
+from bayes_cl.posteriors import Chains, Gaussian, Particles, Posterior, Sites
 from bayes_cl.posteriors.particles import systematic_resample
 from bayes_cl.randomness import derive_seed, seeded
 from bayes_cl.task import Task
 
 _VALUES_AT_ONCE = 2**23
+
+
+def chain_shape(posteriors: Iterable[Posterior], most: int) -> tuple[int, int] | None:
+    """The chains and the draws of each to export, if all are Markov chains of one shape."""
+    shapes = {one.diverging.shape if isinstance(one, Chains) else None for one in posteriors}
+    shape = shapes.pop()
+    return None if shapes or shape is None else (shape[0], min(shape[1], most))
 
 
 def chunks(
@@ -25,7 +33,10 @@ def chunks(
     Sites that the posterior has not met yet come from their prior.
     """
     step = max(1, _VALUES_AT_ONCE // model.layout(templates).size)
-    if isinstance(posterior, Particles):
+    if isinstance(posterior, Chains) and count <= len(posterior):
+        places = torch.arange(len(posterior)).view_as(posterior.diverging)
+        indices = places[:, : math.ceil(count / len(places))].flatten()  # the start of each chain
+    elif isinstance(posterior, Particles):
         # One systematic pass, so that each particle's share is its weight to within 1/count.
         with seeded(seed):
             indices = systematic_resample(posterior.weights, count)[torch.randperm(count)]
@@ -92,12 +103,16 @@ def log_ratio(model: Model, posterior: Gaussian, theta: Sites, tasks: Sequence[T
     """
     rows = model.chunk_size(count_draws(theta))
     fit = sum(
-        model.log_likelihood(theta, batch).double().sum(1)
+        (model.log_likelihood(theta, batch).double() * _weights(batch)).sum(1)
         for task in tasks
         for batch in task.batches(rows)
     )
     prior = model.log_prior(theta, [task.template() for task in tasks], list(posterior.layout))
     return fit + prior - posterior.log_prob(theta)
+
+
+def _weights(task: Task) -> Tensor | float:
+    return 1.0 if task.weights is None else task.weights
 
 
 def _over_rows(

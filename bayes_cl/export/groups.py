@@ -14,18 +14,29 @@ from torch import Tensor
 
 from bayes_cl.errors import InferenceWarning, InputError, require_count, require_positive
 from bayes_cl.export import arviz_seam, dimensions
-from bayes_cl.export.draws import chunks, log_likelihood, log_ratio, replicate, simulate
+from bayes_cl.export.draws import (
+    chain_shape,
+    chunks,
+    log_likelihood,
+    log_ratio,
+    replicate,
+    simulate,
+)
 from bayes_cl.export.rows import RowNames, constant_data, observed_data, read_rows
 from bayes_cl.export.snapshots import LearnerLike, as_snapshots
 from bayes_cl.models import Model
 from bayes_cl.models.tasks import widened
-from bayes_cl.posteriors import Gaussian, Layout, Particles, Posterior
+from bayes_cl.posteriors import Chains, Gaussian, Layout, Particles, Posterior
 from bayes_cl.randomness import derive_seed, seeded
 from bayes_cl.task import Head, Task, count_rows
 
 _NOT_CHAINS = (
     "These draws are not a Markov chain, so R-hat and ESS say nothing about the approximation. "
     "Use pareto_k=True, or bayes_cl.audit."
+)
+_CHAINS = (
+    "These are Markov chains. R-hat, ESS and divergences judge how they sampled their target, "
+    "and not how well weighted rows or a Gaussian stand for the past in it."
 )
 _RELIABLE_K = 0.7
 
@@ -49,7 +60,7 @@ def to_arviz(
 ) -> Any:
     """An `InferenceData` under ArviZ 0.23, or a `DataTree` under 1.x.
 
-    It has one chain of equally weighted draws.
+    It has one chain of equally weighted draws; or the chains of `NUTS`, with their divergences.
 
     Args:
         learner: a learner, or a list of `learner.snapshot()`s, which adds the dimension `task`.
@@ -57,7 +68,7 @@ def to_arviz(
             keywords. Or a list of tasks, such as a stream or a list of dicts.
         y: their targets, for `observed_data`.
         head: their head, if the model has heads.
-        draws: how many, of the posterior and of the prior.
+        draws: how many, of the posterior and of the prior. For `NUTS`, the most from each chain.
         log_likelihood: add the pointwise log-likelihood, which `az.loo` and `az.compare` need.
         pareto_k: judge a Gaussian by importance sampling. The rows must be all that the learner has
             seen; a history needs them as a list of its tasks.
@@ -110,10 +121,12 @@ def to_arviz(
     names = RowNames.of(model, (tasks or templates)[0], [*shapes, *selection.indices])
     if sites is not None:
         names = replace(names, derived={})
-    plan = _Plan(model, templates, selection, tasks, names, draws, len(snapshots))
+    markov = chain_shape(posteriors.values(), draws)
+    chains, length = markov or (1, draws)
+    plan = _Plan(model, templates, selection, tasks, names, chains * length, len(snapshots))
     plan.require_size(next(iter(example.values())).element_size(), log_likelihood, max_gib)
 
-    arrays = _Arrays(draws, len(snapshots))
+    arrays = _Arrays(chains, length, len(snapshots))
     for slot, (task, one) in enumerate(snapshots.items()):
         method = one.prediction_method(one.heads[-1])
         seed = derive_seed(one.seed, "arviz", task)
@@ -122,12 +135,17 @@ def to_arviz(
             plan.add_pareto_k(
                 arrays, slot, posteriors[task], tasks[: task + 1] if history else tasks, seed
             )
+        if markov and isinstance(own := posteriors[task], Chains):
+            diverging = own.diverging[:, :length].flatten()
+            arrays.put("sample_stats", "diverging", slice(None), slot, diverging)
+            arrays.note(step_size=own.step_size)
         arrays.describe(posteriors[task], one.history[-1].approximation, method)
 
     groups = plan.datasets(arrays, list(snapshots) if history else None)
     if not model.improper_sites(templates):
-        prior = _Arrays(draws, 1)
-        plan.fill(prior, 0, Gaussian(), "sampled", derive_seed(last.seed, "arviz", "prior"), False)
+        prior = _Arrays(1, draws, 1)
+        seed = derive_seed(last.seed, "arviz", "prior")
+        replace(plan, draws=draws).fill(prior, 0, Gaussian(), "sampled", seed, False)
         for name, group in plan.datasets(prior, None).items():
             groups[name.replace("posterior", "prior")] = group
     if tasks:
@@ -135,15 +153,16 @@ def to_arviz(
     if labelled:
         with seeded(0):
             groups["observed_data"] = _dataset(observed_data(model, draw, tasks, names), {})
-    groups["posterior"].attrs |= {"scheme": type(last.scheme).__name__, "note": _NOT_CHAINS}
+    groups["posterior"].attrs["scheme"] = type(last.scheme).__name__
+    groups["posterior"].attrs["note"] = _CHAINS if markov else _NOT_CHAINS
     return arviz_seam.assemble(groups)
 
 
 class _Arrays:
-    """{group: {variable: (1, draws, snapshots, …)}}, filled in place to hold nothing twice."""
+    """{group: {variable: (chains, draws, snapshots, …)}}, filled in place to hold nothing twice."""
 
-    def __init__(self, draws: int, snapshots: int) -> None:
-        self.shape = (1, draws, snapshots)
+    def __init__(self, chains: int, draws: int, snapshots: int) -> None:
+        self.shape = (chains, draws, snapshots)
         self.groups: dict[str, dict[str, np.ndarray]] = {}
         self.facts: dict[str, list[Any]] = {}
 
@@ -152,7 +171,7 @@ class _Arrays:
         own = self.groups.setdefault(group, {})
         if name not in own:
             own[name] = np.empty(self.shape + array.shape[1:], array.dtype)
-        own[name][0, part, slot] = array
+        own[name].reshape(-1, *own[name].shape[2:])[part, slot] = array  # chain after chain
 
     def note(self, **facts: Any) -> None:
         for name, value in facts.items():

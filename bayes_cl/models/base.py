@@ -106,6 +106,11 @@ class Model(ABC):
         terms = self.log_likelihood(theta, task)
         return terms.sum(-1) if task.weights is None else terms @ task.weights.to(terms)
 
+    def unconstrain(self, values: Sites, tasks: Sequence[Task]) -> Sites:
+        """The inverse of `constrain` for the latent sites. A likelihood's own are positive."""
+        positive = self.network.likelihood.sites if self.network else ()
+        return values | {name: values[name].log() for name in positive if name in values}
+
     def observables(self, task: Task) -> dict[str, Observable]:
         """The sites that can be predicted."""
         return {"y": Observable(True, "y")}

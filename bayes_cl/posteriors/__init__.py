@@ -1,5 +1,6 @@
 """What is believed: immutable values over named sites, in unconstrained space."""
 
+from bayes_cl.posteriors.chains import Chains
 from bayes_cl.posteriors.gaussian import Block, Gaussian
 from bayes_cl.posteriors.layout import Layout, Sites
 from bayes_cl.posteriors.particles import Particles
@@ -10,6 +11,7 @@ Posterior = Gaussian | Particles
 
 __all__ = [
     "Block",
+    "Chains",
     "Diagonal",
     "Full",
     "Gaussian",

@@ -24,12 +24,14 @@ class Particles(Storable):
         log_weights: (S,), up to a constant.
         fixed: {name: shape}, sites that are held at one value for all particles.
         data: past tasks that the scheme keeps, each with the power of its likelihood.
+        base: the Gaussian that stands for any rows from before those, as after `from_draws`.
     """
 
     values: Sites
     log_weights: Tensor
     fixed: Sites = field(default_factory=dict)
     data: tuple[tuple[Task, float], ...] = ()
+    base: Gaussian | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "values", settled(self.values))
@@ -38,7 +40,8 @@ class Particles(Storable):
         return len(self.log_weights)
 
     def __repr__(self) -> str:
-        return f"Particles({len(self)} of {self.layout.size} values in {list(self.layout)})"
+        kind = type(self).__name__
+        return f"{kind}({len(self)} of {self.layout.size} values in {list(self.layout)})"
 
     @classmethod
     def point(cls, theta: Sites, data: tuple[tuple[Task, float], ...] = ()) -> Particles:

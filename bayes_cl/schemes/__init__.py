@@ -4,6 +4,7 @@ from bayes_cl.schemes.adf import ADF
 from bayes_cl.schemes.base import Info, Scheme
 from bayes_cl.schemes.baselines import EWC, SI, CoresetOnly, FineTune, Joint
 from bayes_cl.schemes.laplace import Laplace
+from bayes_cl.schemes.nuts import NUTS
 from bayes_cl.schemes.owm import OWM
 from bayes_cl.schemes.smc import SMC
 from bayes_cl.schemes.vcl import VCL
@@ -14,6 +15,7 @@ BUILT_IN: dict[str, type] = {
     "laplace": Laplace,
     "adf": ADF,
     "smc": SMC,
+    "nuts": NUTS,
     "owm": OWM,
     "finetune": FineTune,
     "joint": Joint,
@@ -26,6 +28,7 @@ __all__ = [
     "ADF",
     "BUILT_IN",
     "EWC",
+    "NUTS",
     "OWM",
     "SI",
     "SMC",

@@ -68,6 +68,14 @@ def reproducible(update: Callable[..., tuple[Any, Info]]) -> Callable[..., tuple
     return seeded_update
 
 
+def require_unweighted(scheme: str, tasks: Sequence[Task]) -> None:
+    if any(task.weights is not None for task in tasks):
+        raise InputError(
+            f"{scheme} cannot weigh rows, as coresets.Weighted needs; "
+            "use NUTS, SMC, Laplace, or VCL with its own guides on a small model"
+        )
+
+
 def require_forgetting(factor: float) -> None:
     require_positive(forgetting=factor)
     if factor is None or factor > 1:

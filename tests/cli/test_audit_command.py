@@ -9,6 +9,7 @@ import pytest
 import bayes_cl as bcl
 from bayes_cl.cli import main
 from bayes_cl.experiments import problems
+from bayes_cl.experiments.audits import USUAL_SCHEMES, AuditPlan
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.task import Task
 
@@ -44,6 +45,22 @@ def test_the_folder_of_another_audit_is_not_written_over(tmp_path, capsys):
     assert main([*LINEAR, str(out), "--seed", "1"]) == 1
     assert "different experiment" in capsys.readouterr().err
     assert (out / "audit.csv").read_text() == (FORMAT_1 / "audit.csv").read_text()
+
+
+def test_the_usual_schemes_include_the_refits_unless_the_model_is_a_network(tmp_path):
+    def plan(name, schemes=None):
+        problem = problems.load(name)
+        return AuditPlan(
+            problem.model, schemes, problem.tasks, None, problem.predictions_only, 1, 4, None, 0
+        )
+
+    assert list(plan("linear").arms) == [*USUAL_SCHEMES, "nuts", "nuts+weighted"]
+    assert list(plan("network").arms) == list(USUAL_SCHEMES)
+    header = {"format": 1, "identity": plan("linear", USUAL_SCHEMES).identity()}
+    (tmp_path / "audit.json").write_text(json.dumps(header))
+    plan("linear")._require_free(tmp_path)  # as an earlier release left it
+    with pytest.raises(bcl.InputError, match="different experiment"):
+        plan("linear", ["nuts"])._require_free(tmp_path)
 
 
 def test_a_table_and_an_own_model(tmp_path):

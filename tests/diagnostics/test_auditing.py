@@ -12,6 +12,7 @@ from scipy import special, stats
 
 import bayes_cl as bcl
 from bayes_cl.diagnostics.auditing import gaps
+from bayes_cl.engines import nuts
 from bayes_cl.posteriors import Gaussian
 
 EXACT = "exact posterior"
@@ -266,3 +267,48 @@ def test_bad_input_is_refused(changes, message):
         bcl.audit(
             **{"model": MODULE, "schemes": ["laplace"], "tasks": [(X, np.zeros(48))], **changes}
         )
+
+
+def test_only_inherited_error_brings_the_advice_to_keep_rows():
+    findings = bcl.audit(MODULE, {"drops": DropsPrior()}, TASKS, orders=1).findings
+    assert "coresets.Weighted()" in findings["drops"]
+    findings = bcl.audit(MODULE, {"narrow": Narrow()}, TASKS[:1], orders=1).findings
+    assert "too small" in findings["narrow"]
+    assert "Weighted" not in findings["narrow"]
+
+
+class Counted:
+    """Laplace, until it has made `updates` of them."""
+
+    def __init__(self, updates):
+        self._left = updates
+
+    def update(self, model, prior, tasks, seed):
+        if not self._left:
+            raise KeyboardInterrupt
+        self._left -= 1
+        return bcl.Laplace().update(model, prior, tasks, seed)
+
+
+def test_an_audit_that_was_stopped_goes_on_to_the_same_figures(tmp_path, monkeypatch, capsys):
+    model = bcl.from_module(torch.nn.Linear(1, 1, bias=False).double(), bcl.likelihoods.Poisson())
+    tasks = [(x[:, 1:] / 3, y.round()) for x, y in TASKS[:2]]
+    samples = []
+    sample = nuts.sample
+    monkeypatch.setattr(nuts, "sample", lambda *given: samples.append(1) or sample(*given))
+
+    def audit(updates, out, seed=0):
+        samples.clear()
+        options = {"orders": 1, "chains": 8, "draws": 200, "seed": seed, "out": out}
+        return bcl.audit(model, {"own": Counted(updates)}, tasks, **options)
+
+    whole = audit(3, None)
+    assert "[5/5] checking own after task 1" in capsys.readouterr().err
+    with pytest.raises(KeyboardInterrupt):
+        audit(2, tmp_path)  # stops at the fit to all the data, which comes last
+    with pytest.raises(bcl.InputError, match="different experiment"):
+        audit(3, tmp_path, seed=1)
+    resumed = audit(1, tmp_path)
+    assert not samples
+    assert resumed.frame.equals(whole.frame)
+    assert not list(tmp_path.glob("unfinished*"))

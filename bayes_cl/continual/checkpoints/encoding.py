@@ -13,7 +13,16 @@ from torch import Tensor
 from bayes_cl.continual import coresets
 from bayes_cl.continual.state import State
 from bayes_cl.errors import InputError
-from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Kronecker, Particles, Storable
+from bayes_cl.posteriors import (
+    Block,
+    Chains,
+    Diagonal,
+    Full,
+    Gaussian,
+    Kronecker,
+    Particles,
+    Storable,
+)
 from bayes_cl.schemes import BUILT_IN, Info
 from bayes_cl.task import Roles, Task
 
@@ -21,12 +30,14 @@ _CLASSES: dict[str, type] = {
     **BUILT_IN,
     "random": coresets.Random,
     "k-center": coresets.KCenter,
+    "weighted": coresets.Weighted,
     "state": State,
     "info": Info,
     "task": Task,
     "roles": Roles,
     "gaussian": Gaussian,
     "particles": Particles,
+    "chains": Chains,
     "block": Block,
     "diagonal": Diagonal,
     "kronecker": Kronecker,

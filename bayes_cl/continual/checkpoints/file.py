@@ -40,8 +40,6 @@ def save(
 ) -> None:
     tensors: dict[str, Tensor] = {}
     content = {
-        "version": VERSION,
-        "written_by": version("bayes-cl"),
         "seed": seed,
         "check": check,
         "scheme": encode(scheme, tensors, whole=False),  # own code is given again on loading
@@ -49,9 +47,7 @@ def save(
         "state": encode(state, tensors),
         "model": encode(fingerprint.take(model, state.templates), tensors),
     }
-    header = json.dumps(content)
-    metadata = {_KEY: header, "sha256": _checksum(header, tensors, VERSION)}
-    write_atomically(path, safetensors.torch.save(tensors, metadata))
+    _write(path, content, tensors)
 
 
 def load(
@@ -77,6 +73,25 @@ def load(
             raise InputError(message) from None
     check = header.get("check", True)  # format 1 has none
     return settings["scheme"], settings["coreset"], header["seed"], check, state
+
+
+def save_value(path: str | os.PathLike[str], value: Any) -> None:
+    """Anything that a checkpoint can hold, in a file of the same kind."""
+    tensors: dict[str, Tensor] = {}
+    _write(path, {"value": encode(value, tensors)}, tensors)
+
+
+def load_value(path: str | os.PathLike[str]) -> Any:
+    header, tensors = _read(path)
+    return decode(header["value"], tensors)
+
+
+def _write(
+    path: str | os.PathLike[str], content: dict[str, Any], tensors: dict[str, Tensor]
+) -> None:
+    header = json.dumps({"version": VERSION, "written_by": version("bayes-cl"), **content})
+    metadata = {_KEY: header, "sha256": _checksum(header, tensors, VERSION)}
+    write_atomically(path, safetensors.torch.save(tensors, metadata))
 
 
 def _checksum(header: str, tensors: dict[str, Tensor], file_format: int) -> str:

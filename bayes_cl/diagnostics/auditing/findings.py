@@ -29,6 +29,10 @@ _CLEAR = (
     1.5  # times the floor: some of many figures pass a 99th percentile by chance, but hardly this
 )
 MOST_K = 0.7
+_REMEDY = (
+    "A better fit of each step cannot undo inherited error. NUTS() with coresets.Weighted() "
+    "(nuts+weighted) avoids it by keeping a few weighted rows, and NUTS() alone by keeping all."
+)
 
 
 class Traits(NamedTuple):
@@ -142,10 +146,12 @@ def _errors(
     if traits.form == "point":
         sentences.append("It is a single point, with no uncertainty.")
         worst = {metric: row for metric, row in worst.items() if metric == main[0]}
-    for row in [row for metric, row in worst.items() if metric in main] or list(worst.values())[:1]:
-        sentences.append(f"{_statement(row)}{_cause(row, rows, limits, traits)}")
+    named = [row for metric, row in worst.items() if metric in main] or list(worst.values())[:1]
+    sentences += [f"{_statement(row)}{_cause(row, rows, limits, traits)}" for row in named]
     if "correlation_error" in worst and worst.keys() & set(main):
         sentences.append(f"{_statement(worst['correlation_error'])}.")
+    if not predictions_only and any(_is_inherited(row, rows) for row in named):
+        sentences.append(_REMEDY)
     return sentences or [_all_clear(total[total.metric.isin(main + others)], others[-1])]
 
 
@@ -194,11 +200,7 @@ def _amount(row: Any, unit: bool = True) -> str:
 
 def _cause(row: Any, rows: pd.DataFrame, limits: pd.DataFrame, traits: Traits) -> str:
     """The rest of the sentence. The sources do not add up, so each is only set beside the total."""
-    same = rows[
-        (rows.metric == row.metric)
-        & ((rows.subject == row.subject) | (row.metric == "correlation_error"))
-    ]
-    parts = {part.source: part for part in same.itertuples()}
+    parts = _sources(row, rows)
     if "family" not in parts or math.isinf(_signed(row)):
         return "."
     share = {source: _signed(part) / _signed(row) for source, part in parts.items()}
@@ -224,6 +226,21 @@ def _cause(row: Any, rows: pd.DataFrame, limits: pd.DataFrame, traits: Traits) -
     else:
         blame = f"mostly inherited from earlier steps ({inherited}; this step's projection: {step})"
     return f"{lead}, {blame}."
+
+
+def _sources(row: Any, rows: pd.DataFrame) -> dict[str, Any]:
+    """The same figure under each source of error."""
+    same = rows[
+        (rows.metric == row.metric)
+        & ((rows.subject == row.subject) | (row.metric == "correlation_error"))
+    ]
+    return {part.source: part for part in same.itertuples()}
+
+
+def _is_inherited(row: Any, rows: pd.DataFrame) -> bool:
+    """Whether an exact step would have left most of this error, and more than this step added."""
+    share = {source: _signed(part) / _signed(row) for source, part in _sources(row, rows).items()}
+    return share.get("inherited", 0) > max(0.5, share.get("step", 0))
 
 
 def _is_mean_field(row: Any, limits: pd.DataFrame, traits: Traits) -> bool:

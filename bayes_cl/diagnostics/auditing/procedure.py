@@ -9,6 +9,7 @@ import random
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from bayes_cl.diagnostics.auditing import gaps
 from bayes_cl.diagnostics.auditing.beliefs import DRAWS, Array, Belief, Evaluator
 from bayes_cl.diagnostics.auditing.findings import Traits
 from bayes_cl.diagnostics.auditing.gaps import Row
+from bayes_cl.diagnostics.auditing.journal import Journal
+from bayes_cl.diagnostics.auditing.progress import steps
 from bayes_cl.diagnostics.auditing.references import Reference, reference
 from bayes_cl.diagnostics.auditing.result import COLUMNS, EXACT, Audit, Sketch
 from bayes_cl.errors import InferenceWarning, InputError
@@ -57,7 +60,8 @@ class Auditor:
     draws: int | None
     orders: int
     seed: int
-    progress: Callable[[str], object]
+    show_progress: bool = False
+    journal: Journal = field(default_factory=Journal)
     _rows: list[tuple] = field(default_factory=list)
     _references: list[dict[str, Any]] = field(default_factory=list)
     _sketches: dict[tuple[str, int], Sketch] = field(default_factory=dict)
@@ -65,13 +69,19 @@ class Auditor:
     _first_scores: dict[tuple[str, int], Array] = field(default_factory=dict)
 
     def run(self, schemes: Mapping[str, tuple[Scheme, Coreset | None]]) -> Audit:
-        with warnings.catch_warnings(), seeded(self.seed):
+        reordered = self.orders > 1 and len(self.tasks) > 1
+        total = len(schemes) * (1 + len(self.tasks) + reordered) + len(self.tasks)
+        with (
+            steps(total, self.show_progress) as begin,
+            warnings.catch_warnings(),
+            seeded(self.seed),
+        ):
             warnings.simplefilter("ignore", InferenceWarning)  # the findings carry them
-            runs = self._learn_all(schemes)
+            runs = self._learn_all(schemes, begin)
             share = max(1, _PROBE_ROWS // len(self.tasks))
             self.probes = [probe[:: math.ceil(len(probe) / share)] for probe in self.probes]
             for index in range(len(self.tasks)):
-                self.progress(f"checking against the truth after task {index}")
+                begin(f"finding the truth after task {index}")
                 seen = merge_by_head(widened(self.model, self.tasks[: index + 1]))
                 probes = [self.probes[task] for task in self._known(seen)]
                 evaluator = Evaluator(
@@ -82,10 +92,11 @@ class Auditor:
                 )
                 self._describe_truth(index, truth, evaluator)
                 for name, learners in runs.items():
+                    begin(f"checking {name} after task {index}")
                     with seeded(derive_seed(self.seed, "judge", index)):
                         self._audit_step(name, learners, index, truth, evaluator)
-            for name, learners in runs.items() if self.orders > 1 and len(self.tasks) > 1 else ():
-                self.progress(f"running {name} on the tasks in other orders")
+            for name, learners in runs.items() if reordered else ():
+                begin(f"running {name} on the tasks in other orders")
                 with seeded(derive_seed(self.seed, "orders")):
                     self._reorder(name, learners[-1], truth, evaluator)
         traits = {name: _traits(runs.get(name), self._remarks.get(name, [])) for name in schemes}
@@ -94,15 +105,16 @@ class Auditor:
         return Audit(frame, references, not self.parameters, self.held_out, traits, self._sketches)
 
     def _learn_all(
-        self, schemes: Mapping[str, tuple[Scheme, Coreset | None]]
+        self, schemes: Mapping[str, tuple[Scheme, Coreset | None]], begin: Callable[[str], None]
     ) -> dict[str, list[Learner]]:
         """Each scheme's learner after each task. One that fails is left out, unless all do."""
         runs = {}
         errors = []
         for name, (scheme, coreset) in schemes.items():
-            self.progress(f"running {name}")
+            begin(f"running {name}")
             try:
-                runs[name] = _learn(Learner(self.model, scheme, coreset, self.seed), self.tasks)
+                learner = Learner(self.model, scheme, coreset, self.seed)
+                runs[name] = _learn(learner, self.tasks, self.journal.at("learner", name))
             except InputError as error:
                 errors.append(error)
                 self._remarks[name] = [str(error)]
@@ -127,7 +139,13 @@ class Auditor:
     def _reference(self, name: str, index: int, target: Target, evaluator: Evaluator) -> Reference:
         with seeded(derive_seed(self.seed, "reference", index, name == EXACT)):
             found = reference(
-                target, evaluator, self.parameters, self.chains, self.draws, whole=name == EXACT
+                target,
+                evaluator,
+                self.parameters,
+                self.chains,
+                self.draws,
+                whole=name == EXACT,
+                journal=self.journal.at("reference", name, index),
             )
         self._references.append(
             {
@@ -211,14 +229,10 @@ class Auditor:
                 name, index, "family", total + _evidence(learner.history, truth, evaluator)
             )
         elif not truth.checks.problem:
+            seed = derive_seed(self.seed, index)
+            fit = partial(advance, self.model, learner.scheme, Gaussian(), evaluator.seen, seed)
             try:
-                batch, info = advance(
-                    self.model,
-                    learner.scheme,
-                    Gaussian(),
-                    evaluator.seen,
-                    derive_seed(self.seed, index),
-                )
+                batch, info = self.journal.at("family", name, index).value(fit)
             except InputError as error:
                 self._remarks.setdefault(name, []).append(
                     f"fitted to all the data at once, it failed: {error}"
@@ -251,13 +265,12 @@ class Auditor:
         last = len(self.tasks) - 1
         given = evaluator.belief(*_predictive_posterior(learner)).summary
 
-        def rerun(order: Iterable[int]) -> tuple[Belief, gaps.Gaps]:
-            again = Learner(
-                self.model, learner.scheme, learner.coreset, derive_seed(self.seed, "again")
-            )
-            belief = evaluator.belief(
-                *_predictive_posterior(_learn(again, [self.tasks[index] for index in order])[-1])
-            )
+        def rerun(order: Sequence[int]) -> tuple[Belief, gaps.Gaps]:
+            seed = derive_seed(self.seed, "again")
+            again = Learner(self.model, learner.scheme, learner.coreset, seed, check=False)
+            tasks = [self.tasks[index] for index in order]
+            again = _learn(again, tasks, self.journal.at("order", name, *order))[-1]
+            belief = evaluator.belief(*_predictive_posterior(again))
             moved = {"prediction_distance": gaps.hellinger(belief.summary.forecast, given.forecast)}
             if self.parameters and not truth.checks.problem:
                 moved["distance"] = gaps.distance(belief.theta, given.theta, truth.belief.theta)
@@ -335,13 +348,20 @@ class Auditor:
         self._rows += [(name, index, source, *row) for row in rows]
 
 
-def _learn(learner: Learner, tasks: Iterable[Task]) -> list[Learner]:
+def _learn(learner: Learner, tasks: Iterable[Task], journal: Journal) -> list[Learner]:
+    """The learner after each task."""
     snapshots = []
-    for task in tasks:
-        learner.update(caught_up(learner, task))
+    for index, task in enumerate(tasks):
+        learner = journal.at(index).learner(partial(_updated, learner, task), like=learner)
         _predictive_posterior(learner)  # refining on a coreset may fail too
-        snapshots.append(learner.snapshot())
+        snapshots.append(learner)
     return snapshots
+
+
+def _updated(learner: Learner, task: Task) -> Learner:
+    later = learner.snapshot()
+    later.update(caught_up(later, task))
+    return later
 
 
 def _predictive_posterior(learner: Learner) -> tuple[Posterior, str]:

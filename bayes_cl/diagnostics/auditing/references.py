@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
@@ -14,14 +14,14 @@ from torch import Tensor
 
 from bayes_cl.diagnostics.auditing import gaps
 from bayes_cl.diagnostics.auditing.beliefs import Belief, Evaluator, Summary
+from bayes_cl.diagnostics.auditing.journal import Journal
 from bayes_cl.engines import nuts
 from bayes_cl.export import arviz_seam
 from bayes_cl.models import Target
 from bayes_cl.posteriors import Full, Gaussian, Posterior
+from bayes_cl.randomness import seeded
+from bayes_cl.schemes.nuts.mixing import LEAST_ESS, MOST_R_HAT
 
-# The thresholds of Vehtari et al. (2021).
-MOST_R_HAT = 1.01
-LEAST_ESS = 400
 _HOPELESS_R_HAT = 1.3
 _REPLICATES = 40
 _BLOCKS = 10
@@ -101,6 +101,7 @@ def reference(
     chains: int,
     draws: int | None,
     whole: bool,
+    journal: Journal,
 ) -> Reference:
     """A run that fails narrowly is made once more, longer and with smaller steps.
 
@@ -121,11 +122,23 @@ def reference(
     searches = 0
     if small and parameters:
         searches = 8 if whole else 2
-    launch = nuts.plan_launch(target, chains, searches)
+    seed = int(torch.randint(2**31, ()))
+
+    @cache
+    def launch() -> nuts.Launch:
+        with seeded(seed):
+            return nuts.plan_launch(target, chains, searches)
+
+    def sample(effort: nuts.Effort) -> tuple[Tensor, int]:
+        with seeded(seed + effort.thinning):
+            sampled = nuts.sample(target, launch(), effort)
+        return sampled.draws, int(sampled.divergences.sum())
+
     compiled = nuts.is_compiled(target)
     effort = nuts.Effort(draws or (1000 if compiled else 400), acceptance=0.9 if compiled else 0.8)
     for _ in range(2):
-        flat, divergences = nuts.sample(target, launch, effort)
+        flat, divergences = journal.at(effort.thinning).value(partial(sample, effort))
+        flat = flat.to(target.model.device)
         theta = target.model.growth.join(target.layout.unflatten(flat))
         posterior = evaluator.particles(evaluator.layout.flatten(theta))
         belief = evaluator.belief(posterior)

@@ -1,92 +1,55 @@
-"""NUTS on a target: NumPyro's for a JAX model, Pyro's for a torch one.
+"""NUTS on a target: NumPyro's trees for a JAX model, and chains in one batch for a torch one.
 
-Chains run in z, where θ = centre + root·z, which is about standard normal if the Laplace
-approximation is any good. Each mode of note that a search finds gets chains of its own, so that
-R-hat can see a failure to mix between them.
+Chains run in z, where θ = centre + root·z. The warm-up adapts `root` until z is about standard
+normal, so root·rootᵀ is the inverse mass matrix.
 """
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
-import torch
-from pyro.infer import MCMC, NUTS
 from torch import Tensor
 
-from bayes_cl.engines.nuts.launch import Effort, Launch, plan_launch
-from bayes_cl.engines.svi.loop import isolated
+from bayes_cl.engines.nuts.batched import batched_kernel
+from bayes_cl.engines.nuts.kernel import Kernel, Launch, Pace
+from bayes_cl.engines.nuts.launch import plan_launch
+from bayes_cl.engines.nuts.warm_up import warm_up
 from bayes_cl.models.target import Target
-from bayes_cl.posteriors import Sites
 
-__all__ = ["Effort", "Launch", "is_compiled", "plan_launch", "sample"]
+__all__ = ["Effort", "Launch", "Sampled", "is_compiled", "plan_launch", "sample"]
+
+
+class Effort(NamedTuple):
+    draws: int  # kept from each chain, after a warm-up
+    thinning: int = 1
+    acceptance: float = 0.8
+
+
+class Sampled(NamedTuple):
+    draws: Tensor  # (chains, draws, size)
+    divergences: Tensor  # (chains, draws), among the transitions that led to each draw
+    root: Tensor  # (size, size)
+    step_size: float
+    warm_up: int  # transitions of each chain
 
 
 def is_compiled(target: Target) -> bool:
     return target.model.jax is not None
 
 
-def sample(target: Target, launch: Launch, effort: Effort) -> tuple[Tensor, int]:
-    """Draws (chains, draws, size), and the number of divergent transitions after warm-up."""
-    if is_compiled(target):
-        from bayes_cl.engines.nuts.compiled import numpyro_chain  # loads JAX
-
-        chain = numpyro_chain(target, launch, effort)
-    else:
-        chain = _pyro_chain(target, launch, effort)
-    draws, divergences = zip(*map(chain, launch.starts), strict=True)
-    return launch.centre + torch.stack(draws) @ launch.root.T, sum(divergences)
+def sample(target: Target, launch: Launch, effort: Effort) -> Sampled:
+    kernel = _kernel(target, launch)
+    launch, spent = warm_up(kernel, launch, effort.acceptance)
+    assert launch.step_size is not None
+    path = kernel(launch, Pace.steady(effort.draws * effort.thinning, launch.step_size))
+    kept = path.positions[:, effort.thinning - 1 :: effort.thinning]
+    divergences = path.diverged.unflatten(1, (effort.draws, effort.thinning)).sum(2)
+    return Sampled(launch.place(kept), divergences, launch.root, launch.step_size, spent)
 
 
-def _pyro_chain(
-    target: Target, launch: Launch, effort: Effort
-) -> Callable[[Tensor], tuple[Tensor, int]]:
-    def evaluate(z: Tensor) -> tuple[Tensor, Tensor]:
-        value, gradient = target.value_and_grad((launch.centre + launch.root @ z)[None])
-        return -value[0], -gradient[0] @ launch.root
+def _kernel(target: Target, launch: Launch) -> Kernel:
+    if not is_compiled(target):
+        return batched_kernel(target, launch)
+    from bayes_cl.engines.nuts.compiled import compiled_kernel  # loads JAX
 
-    def potential(point: Sites) -> Tensor:
-        value, gradient = quick(z := point["z"].detach())
-        return value + gradient @ (point["z"] - z)  # whose derivative, for Pyro, is that gradient
-
-    def chain(start: Tensor) -> tuple[Tensor, int]:
-        kernel = NUTS(potential_fn=potential, target_accept_prob=effort.acceptance)
-        count = effort.draws * effort.thinning
-        warm_up = max(100, effort.draws // 4) * effort.thinning
-        mcmc = MCMC(
-            kernel, count, warm_up, initial_params={"z": start.clone()}, disable_progbar=True
-        )
-        with isolated(), torch.jit.optimized_execution(False):
-            mcmc.run()
-        divergences = mcmc.diagnostics()["divergences"]["chain 0"]
-        return mcmc.get_samples()["z"][:: effort.thinning], len(divergences)
-
-    quick = _recorded(evaluate, launch.starts[0])
-    return chain
-
-
-def _recorded(
-    function: Callable[[Tensor], tuple[Tensor, ...]], example: Tensor
-) -> Callable[[Tensor], Any]:
-    """The function's tensor operations alone, which run ten times as fast without Python and Pyro.
-
-    `make_fx` comes first because it refuses a program that branches on a value, which `jit.trace`
-    would get wrong.
-    """
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    expected = function(example / 2)  # also fills caches, which must not be made of traced tensors
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            script = torch.jit.freeze(
-                torch.jit.trace(make_fx(function)(example), example, check_trace=False).eval()
-            )
-        same = all(
-            map(partial(torch.allclose, rtol=1e-4, atol=1e-4), script(example / 2), expected)
-        )
-    except RuntimeError:
-        return function
-    return script if same else function
+    return compiled_kernel(target)

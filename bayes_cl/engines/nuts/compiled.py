@@ -2,93 +2,110 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 from jax import Array
-from numpyro.infer.hmc import hmc
+from numpyro.infer.hmc_util import (
+    IntegratorState,
+    build_tree,
+    euclidean_kinetic_energy,
+    velocity_verlet,
+)
 from torch import Tensor
 
-from bayes_cl.engines.nuts.launch import Effort, Launch
-from bayes_cl.models.programs.numpyro.bridge import random_seeds, room_for
+from bayes_cl.engines.nuts.kernel import DEEPEST, DIVERGENCE, JITTER, Kernel, Launch, Pace, Path
+from bayes_cl.models.programs.numpyro.bridge import padded, random_seeds, room_for
 from bayes_cl.models.programs.numpyro.density import JaxDensity, LogDensity
 from bayes_cl.models.target import Target
 
-_DENSE_MASS = 50  # the most values whose covariance a warm-up can learn
+_AT_ONCE = 250  # transitions in a call. It is fixed, so that any number shares one compilation.
+_LEAST_ROWS = 256  # fewer would save less time than another compilation takes
 
 
-def numpyro_chain(
-    target: Target, launch: Launch, effort: Effort
-) -> Callable[[Tensor], tuple[Tensor, int]]:
-    """A function from a start to one chain's draws of z and its divergences."""
+def compiled_kernel(target: Target) -> Kernel:
     source: JaxDensity = target.model.jax
-    layout = target.layout
-    root = launch.root.double()
-    # The carried prior as −gradient·z − ½ zᵀ·hessian·z, worked out in float64.
-    precision = target.prior.dense_precision(layout)
-    gap = launch.centre.double() - layout.flatten(
-        layout.unflatten(launch.centre) | target.prior.loc
-    )
-    space = (launch.centre, root, gap @ precision @ root, root.T @ precision @ root)
+    static = (source.function(target.tasks, target.layout),)
     rows = [
-        source.rows(task, power, room_for(max(len(task), 64)))
+        source.rows(task, power, room_for(max(len(task), _LEAST_ROWS)))
         for task, power in zip(target.tasks, target.powers, strict=True)
     ]
-    static = (source.function(target.tasks, layout), effort.draws)
-    arguments = (
-        space,
-        rows,
-        source.declared(target.tasks, target.declared),
-        effort.thinning,
-        effort.acceptance,
-    )
+    declared = source.declared(target.tasks, target.declared)
 
-    def chain(start: Tensor) -> tuple[Tensor, int]:
-        draws, divergences = source.compiler.call(
-            _chain, static, start.dtype, start, random_seeds(1), *arguments
-        )
-        return draws, int(divergences)
+    def chain(launch: Launch, pace: Pace, position: Tensor) -> Path:
+        shared = (_space(target, launch), rows, declared, pace.acceptance, pace.depth)
+        log_step = torch.tensor(math.log(pace.step_size))
+        parts = []
+        for gains in pace.gains.split(_AT_ONCE):
+            own = (position, log_step, padded(gains, _AT_ONCE), len(gains), random_seeds(1))
+            whole = source.compiler.call(_transitions, static, position.dtype, *own, *shared)
+            parts.append(Path(*(values[: len(gains)] for values in whole)))
+            position = parts[-1].positions[-1]
+            log_step = parts[-1].log_steps[-1]
+        return Path(*map(torch.cat, zip(*parts, strict=True)))
 
-    return chain
+    def kernel(launch: Launch, pace: Pace) -> Path:
+        chains = [chain(launch, pace, start) for start in launch.starts]
+        return Path(*map(torch.stack, zip(*chains, strict=True)))
+
+    return kernel
 
 
-def _chain(
+def _space(target: Target, launch: Launch) -> tuple[Tensor, ...]:
+    """The coordinates, and the carried prior as −gradient·z − ½ zᵀ·hessian·z, found in float64."""
+    layout = target.layout
+    root = launch.root.double()
+    precision = target.prior.dense_precision(layout)
+    loc = layout.flatten(layout.unflatten(launch.centre) | target.prior.loc)
+    gap = launch.centre.double() - loc
+    return launch.centre, root, gap @ precision @ root, root.T @ precision @ root
+
+
+def _transitions(
     density: LogDensity,
-    draws: int,
     start: Array,
+    log_step: Array,
+    gains: Array,
+    count: Array,
     seed: Array,
     space: tuple[Array, ...],
     rows: list[Any],
     declared: list[Array],
-    thinning: Array,
     acceptance: Array,
-) -> tuple[Array, Array]:
+    depth: Array,
+) -> tuple[Array, ...]:
+    """One chain's `Path`, of which the first `count` entries are filled."""
     centre, root, gradient, hessian = space
-    warm_up = max(150, draws // 2)
+    mass = jnp.ones_like(start)
+    keys = jax.random.split(jax.random.key(seed[0]), _AT_ONCE + 2)
+    momenta = jax.random.normal(keys[-1], (_AT_ONCE, len(start)))
+    jitters = jax.random.uniform(keys[-2], (_AT_ONCE,), minval=1 - JITTER, maxval=1 + JITTER)
 
     def potential(z: Array) -> Array:
         return z @ (gradient + hessian @ z / 2) - density(centre + root @ z, rows, declared)
 
-    def step(index: Array, carry: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
-        state, kept, divergences = carry
-        state = transition(state)
-        slot = (
-            jnp.maximum(index - warm_up, 0) // thinning
-        )  # a slot keeps the last state it is given
-        divergences += state.diverging & (index >= warm_up)
-        return state, kept.at[slot].set(state.z), divergences
+    begin, leapfrog = velocity_verlet(potential, euclidean_kinetic_energy)
 
-    begin, transition = hmc(potential, algo="NUTS")
-    state = begin(
-        start,
-        warm_up,
-        dense_mass=len(start) <= _DENSE_MASS,
-        target_accept_prob=acceptance,
-        trajectory_length=None,
-        rng_key=jax.random.key(seed[0]),
-    )
-    return jax.lax.fori_loop(
-        0, warm_up + draws * thinning, step, (state, jnp.zeros((draws, len(start))), 0)
-    )[1:]
+    def transition(index: Array, carry: tuple[Any, Array, tuple]) -> tuple[Any, Array, tuple]:
+        state, log_step, path = carry
+        tree = build_tree(
+            leapfrog,
+            euclidean_kinetic_energy,
+            state._replace(r=momenta[index]),
+            mass,
+            jnp.exp(log_step) * jitters[index],
+            keys[index],
+            DIVERGENCE,
+            (depth, DEEPEST),
+        )
+        state = IntegratorState(tree.z_proposal, state.r, tree.z_proposal_pe, tree.z_proposal_grad)
+        log_step += gains[index] * (tree.sum_accept_probs / tree.num_proposals - acceptance)
+        entries = (state.z, -state.z_grad, log_step, tree.diverging)
+        return state, log_step, jax.tree.map(lambda a, one: a.at[index].set(one), path, entries)
+
+    vectors = jnp.zeros_like(momenta)
+    blank = (vectors, vectors, jnp.zeros(_AT_ONCE), jnp.zeros(_AT_ONCE, bool))
+    return jax.lax.fori_loop(0, count, transition, (begin(start, mass), log_step, blank))[2]

@@ -1,28 +1,20 @@
-"""Where chains start, in which coordinates they run, and for how long."""
+"""Where chains start when nothing is known yet.
+
+Each mode of note that a search finds gets chains of its own, so that R-hat can see a failure to mix
+between them.
+"""
 
 import contextlib
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from bayes_cl.engines.nuts.kernel import Launch
 from bayes_cl.errors import InputError
 from bayes_cl.models.target import Target
 from bayes_cl.posteriors import Full
 
 _NEGLIGIBLE = 8.0  # a mode with this many nats less mass than the best would only trap a chain
-
-
-class Launch(NamedTuple):
-    centre: Tensor  # (size,)
-    root: Tensor  # (size, size)
-    starts: Tensor  # (chains, size), in z
-
-
-class Effort(NamedTuple):
-    draws: int  # kept from each chain, after a warm-up
-    thinning: int = 1
-    acceptance: float = 0.8
 
 
 def plan_launch(target: Target, chains: int, searches: int) -> Launch:
@@ -41,8 +33,6 @@ def plan_launch(target: Target, chains: int, searches: int) -> Launch:
             seeds[4:] = target.sample_prior(searches - 4)
     if not (modes := _modes(target, seeds)):
         return Launch(centre, root, starts)
-    centre, curvature = modes[0]
-    root = curvature.root.to(centre)
     own = [modes[index % len(modes)] for index in range(chains)]
     points = torch.stack(
         [
@@ -50,9 +40,9 @@ def plan_launch(target: Target, chains: int, searches: int) -> Launch:
             for (mode, curvature), start in zip(own, starts, strict=True)
         ]
     )
-    return Launch(
-        centre, root, torch.linalg.solve_triangular(root, (points - centre).T, upper=True).T
-    )
+    peaks = torch.stack([mode for mode, _ in own])
+    possible = target.log_prob(points).isfinite()  # a support may end near a mode
+    return Launch.at(torch.where(possible[:, None], points, peaks), modes[0][1].root)
 
 
 def _modes(target: Target, seeds: Tensor) -> list[tuple[Tensor, Full]]:

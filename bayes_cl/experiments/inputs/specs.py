@@ -17,7 +17,11 @@ from bayes_cl.errors import InputError, unknown
 from bayes_cl.experiments.inputs import own_code
 from bayes_cl.schemes import BUILT_IN, Scheme
 
-CORESETS: dict[str, type] = {"random": coresets.Random, "k-center": coresets.KCenter}
+CORESETS: dict[str, type] = {
+    "random": coresets.Random,
+    "k-center": coresets.KCenter,
+    "weighted": coresets.Weighted,
+}
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -33,7 +37,7 @@ def parse_scheme(spec: str, settings: Mapping[str, Any] | None = None) -> Scheme
 
 
 def parse_coreset(spec: str) -> coresets.Coreset | None:
-    """`random:40`, `k-center:budget=200,refine=head`, `file.py:selector:40`, or `none`."""
+    """`random:40`, `k-center:budget=200,refine=head`, `weighted`, `file.py:select:40` or `none`."""
     if spec.strip().lower() == "none":
         return None
     source, rest = _source(spec, "coreset", CORESETS)

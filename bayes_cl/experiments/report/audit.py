@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import pandas as pd
 
 from bayes_cl.diagnostics.auditing import Audit, plots
-from bayes_cl.diagnostics.auditing.references import LEAST_ESS, MOST_R_HAT
 from bayes_cl.diagnostics.auditing.result import EXACT
 from bayes_cl.diagnostics.display.page import Page
+from bayes_cl.schemes.nuts.mixing import LEAST_ESS, MOST_R_HAT
 
 _SOURCES = (
     "Total is the scheme against the truth. Step is the scheme against the exact product of its "

@@ -117,6 +117,21 @@ class Evaluation:
         """`point`, joined by draws of the other sites from their priors."""
         return self.first.point
 
+    def inverse(self) -> Arrays:
+        """The unconstrained values, if `point` is in the model's own space.
+
+        Site by site, since a support may depend on earlier sites.
+        """
+        like = next(iter(self.point.values())).sum()
+        point = {
+            name: self.kind.xp.broadcast_to(self.kind.xp.zeros_like(like), shape)
+            for name, shape in self.call.shapes
+        }
+        for name in point:
+            site = replace(self, point=point).first.latent[name]
+            point[name] = site.transform.inv(self.point[name])
+        return point
+
     def replicate(self) -> Arrays:
         """The observed and the deterministic sites of a run that draws its discrete latents."""
         run = self.kind(self.call, self.point, self.rows, self.seed)

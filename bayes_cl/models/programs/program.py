@@ -145,6 +145,14 @@ class Program(Model):
             values |= {name: found[name] for name in (*structure.layout, *structure.shared)}
         return values
 
+    def unconstrain(self, values: Sites, tasks: Sequence[Task]) -> Sites:
+        theta: Sites = {}
+        for one in self.structures(tasks):
+            own = {name: values[name] for name in one.layout}
+            rows = one.template.rows
+            theta |= one.runner.each(Evaluation.inverse, one.call, own, rows, count_draws(own))
+        return {name: theta[name] for name in self.layout(tasks)}
+
     def observables(self, task: Task) -> dict[str, Observable]:
         return {
             name: Observable(site.support is not None, site.column)

@@ -17,7 +17,7 @@ from bayes_cl.models import Model, Target
 from bayes_cl.models.base import SMALL, require_dense
 from bayes_cl.posteriors import Full, Gaussian, Particles, Posterior
 from bayes_cl.schemes.adf.filters import GaussianFilter, MatrixFilter
-from bayes_cl.schemes.base import Info, reproducible, require_forgetting
+from bayes_cl.schemes.base import Info, reproducible, require_forgetting, require_unweighted
 from bayes_cl.schemes.shared.gaussians import (
     COVARIANCES,
     default_structure,
@@ -58,6 +58,7 @@ class ADF:
     def update(
         self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
     ) -> tuple[Gaussian, Info]:
+        require_unweighted("ADF", tasks)
         prior = discounted(model, prior, tasks, self.forgetting)
         target = Target(model, prior, tasks, [self.passes] * len(tasks))
         structure = self.covariance or default_structure(target, "diagonal")

@@ -14,7 +14,7 @@ from bayes_cl.errors import InputError
 from bayes_cl.models import Model, NetworkModel
 from bayes_cl.models.base import require_dense
 from bayes_cl.posteriors import Gaussian, Posterior
-from bayes_cl.schemes.base import Info, reproducible
+from bayes_cl.schemes.base import Info, reproducible, require_unweighted
 from bayes_cl.schemes.owm.deep import Training
 from bayes_cl.schemes.owm.readout import regress, solvable_readouts
 from bayes_cl.schemes.owm.settings import Settings
@@ -54,6 +54,7 @@ class OWM(Settings):
         self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
     ) -> tuple[Gaussian, Info]:
         network = model.require_network("OWM")
+        require_unweighted("OWM", tasks)
         _require_protectable(network, tasks)
         posterior = discounted(network, prior, tasks, 1.0)
         posterior = forget_residuals(posterior, network.layout(tasks), self.forgetting)

@@ -22,16 +22,14 @@ from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.posteriors.particles import systematic_resample
 from bayes_cl.schemes.base import Info, reproducible, require_forgetting
 from bayes_cl.schemes.shared.descent import Descent
-from bayes_cl.schemes.shared.gaussians import discounted
+from bayes_cl.schemes.shared.past import Past, fitted_past, remembered, unkept_past
 from bayes_cl.schemes.shared.tempering import ess_fraction, largest_power
 from bayes_cl.schemes.smc.bridge import Bridge
 from bayes_cl.schemes.smc.moves import move
-from bayes_cl.task import Task, merge_by_head
+from bayes_cl.task import Task
 
 _MOST_STAGES = 500
-_NEGLIGIBLE = 1e-3  # a past task whose power has decayed below this is dropped
 
-Past = tuple[tuple[Task, float], ...]
 Stage = dict[str, float]
 
 
@@ -87,6 +85,9 @@ class SMC(Descent):
         values, past = (
             (dict(prior.values), prior.data) if isinstance(prior, Particles) else ({}, ())
         )
+        base = unkept_past(model, prior, tasks, self.forgetting)
+        if base.loc and isinstance(prior, Particles) and self.forgetting != 1:
+            raise InputError("SMC cannot forget an earlier fit's Gaussian; use keep_data=False")
         stages: list[Stage] = []
         apart = sampled.factorises(tasks)  # heads that share no site are sampled apart
         for group in [[task] for task in tasks] if apart else [list(tasks)]:
@@ -96,15 +97,14 @@ class SMC(Descent):
                 for name, value in values.items()
                 if not apart or name in sampled.layout(group)
             }
-            first = (
-                prior.split(sampled.layout(group))[0] if isinstance(prior, Gaussian) else Gaussian()
-            )
+            first = (prior if isinstance(prior, Gaussian) else base).split(sampled.layout(group))[0]
             values |= self._absorb(sampled, first, own, related, group, count, stages)
-            past = (
-                *(entry for entry in past if entry not in related),
-                *self._remembered(related, group),
-            )
-        posterior = Particles(values, next(iter(values.values())).new_zeros(count), fixed, past)
+            if self.keep_data:
+                others = (entry for entry in past if entry not in related)
+                past = (*others, *remembered(related, group, self.forgetting))
+        uniform = next(iter(values.values())).new_zeros(count)
+        kept = base if self.keep_data and base.loc else None
+        posterior = Particles(values, uniform, fixed, past, base=kept)
         return posterior, self._info(posterior, stages, select, size)
 
     def _absorb(
@@ -119,9 +119,7 @@ class SMC(Descent):
     ) -> Sites:
         if values and not self.keep_data:
             fitted = Particles(values, next(iter(values.values())).new_zeros(count))
-            first = discounted(
-                model, fitted.gaussian(full=count >= 4 * fitted.layout.size), tasks, self.forgetting
-            )
+            first = fitted_past(model, fitted, tasks, self.forgetting)
             values = {}
         # Each term of the target, with its power before and after. A new class changes the
         # likelihood of past rows, so that their old term fades out as their new one fades in.
@@ -170,21 +168,6 @@ class SMC(Descent):
         raise DivergenceError(
             f"SMC reached only power {power:.2g} in {_MOST_STAGES} stages; use narrower priors"
         )
-
-    def _remembered(self, past: Past, tasks: list[Task]) -> Past:
-        if not self.keep_data:
-            return ()
-        fresh = [task.copy() for task in tasks]
-        if self.forgetting == 1 and all(power == 1 for _, power in past):
-            return tuple(
-                (task, 1.0) for task in merge_by_head([*(task for task, _ in past), *fresh])
-            )
-        decayed = [
-            (task, power * self.forgetting)
-            for task, power in past
-            if power * self.forgetting > _NEGLIGIBLE
-        ]
-        return (*decayed, *((task, 1.0) for task in fresh))
 
     def _selection(self, model: Model, prior: Posterior, tasks: Sequence[Task]) -> Any:
         if self.select:

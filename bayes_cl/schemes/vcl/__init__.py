@@ -25,7 +25,7 @@ from bayes_cl.errors import (
 from bayes_cl.models import Model, Target
 from bayes_cl.models.base import require_dense
 from bayes_cl.posteriors import Gaussian, Posterior
-from bayes_cl.schemes.base import Info, reproducible, require_forgetting
+from bayes_cl.schemes.base import Info, reproducible, require_forgetting, require_unweighted
 from bayes_cl.schemes.shared.descent import count_steps, is_regression
 from bayes_cl.schemes.shared.gaussians import COVARIANCES, discounted, hierarchy_warnings, sharpened
 from bayes_cl.schemes.vcl.convergence import (
@@ -134,6 +134,8 @@ class VCL:
         )
 
     def _fit(self, target: Target) -> Fit:
+        if self.reference or self.guide:
+            require_unweighted("VCL with reference= or guide=", target.tasks)
         if self.reference:
             return self._fit_reference(target)
         if self.guide:
@@ -169,6 +171,8 @@ class VCL:
         plan = self._plan(target, schedule, prior_metric(target, start, scaled))
         if model.network and self.covariance != "full":
             plan = replace(plan, local=self.local)
+        if plan.local:
+            require_unweighted("VCL with local reparameterisation", tasks)
         fit = fit_guide(model, target.prior, tasks, start, plan)
         return replace(fit, warnings=still_rising(fit.losses, schedule.level_by))
 

@@ -1,0 +1,96 @@
+"""The draws of another sampler, as the posterior that a learner starts from."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bayes_cl.errors import InputError
+from bayes_cl.models import Model
+from bayes_cl.models.base import SMALL, one_draw
+from bayes_cl.posteriors import Gaussian, Particles, Sites
+from bayes_cl.task import Task, as_tensor
+
+_LEAST_DRAWS = 10
+
+
+def read_draws(draws: Any) -> Sites:
+    """{site: (S, …) or (chains, S, …)} from a dict, or from the posterior of ArviZ data."""
+    draws = getattr(draws, "posterior", draws)
+    if hasattr(draws, "data_vars"):
+        if not {"chain", "draw"} <= set(draws.dims):
+            raise InputError("ArviZ data need a posterior group with the dimensions chain and draw")
+        draws = {
+            name: values.transpose("chain", "draw", ...).values
+            for name, values in draws.data_vars.items()
+        }
+    if not isinstance(draws, Mapping) or not draws:
+        raise InputError("draws must be ArviZ data, or a dict with an array for each site")
+    return {str(name): as_tensor(values, str(name)).clone() for name, values in draws.items()}
+
+
+@torch.no_grad()
+def as_particles(model: Model, draws: Sites, tasks: Sequence[Task], whole: bool) -> Particles:
+    """In unconstrained space. Unless `whole`, the tasks may have groups that the draws lack."""
+    layout = model.layout(tasks)
+    if missing := [name for name in layout if name not in draws]:
+        raise InputError(f"the draws lack the site {missing[0]!r}; they have {', '.join(draws)}")
+    examples = model.constrain(one_draw(model.initial(Gaussian(), tasks)), tasks)
+    given = {name: _pooled(name, draws[name], examples[name][0], whole) for name in layout}
+    counts = {len(values) for values in given.values()}
+    if len(counts) > 1 or min(counts) < _LEAST_DRAWS:
+        raise InputError(
+            f"each site needs the same number of draws, {_LEAST_DRAWS} or more, "
+            f"not {' and '.join(map(str, sorted(counts)))}"
+        )
+    filled = {name: _filled(given[name], examples[name]) for name in layout}
+    theta = model.unconstrain(filled, tasks)
+    restored = model.constrain(theta, tasks)
+    for name in layout:
+        same = torch.allclose(restored[name], filled[name], rtol=1e-3, atol=1e-4)
+        if not (same and theta[name].isfinite().all()):
+            raise InputError(
+                f"some draws of {name!r} are not finite, or lie outside its support; "
+                "give them in the model's own, constrained space"
+            )
+        if (theta[name] == theta[name][0]).all():
+            raise InputError(f"the draws of {name!r} are all the same, so its spread is unknown")
+        # Groups lie along the first axes, which a transform leaves as they are.
+        for axis, (had, has) in enumerate(zip(given[name].shape, filled[name].shape, strict=True)):
+            if had != has:
+                theta[name] = theta[name].narrow(axis, 0, had)
+    return Particles(theta, next(iter(theta.values())).new_zeros(min(counts)))
+
+
+def as_gaussian(particles: Particles) -> Gaussian:
+    size = particles.layout.size
+    if size <= SMALL and len(particles) <= 2 * size:
+        raise InputError(
+            f"{len(particles)} draws are too few for the covariance of {size} values; "
+            f"give more than {2 * size}"
+        )
+    return particles.gaussian(full=size <= SMALL)
+
+
+def _pooled(name: str, values: Tensor, example: Tensor, whole: bool) -> Tensor:
+    """(S, *shape), with any chains one after another."""
+    leading = values.dim() - example.dim()
+    shape = values.shape[max(leading, 0) :]
+    fits = leading in (1, 2) and all(map(operator.le, shape, example.shape))
+    if not fits or (whole and shape != example.shape):
+        raise InputError(
+            f"the draws of {name!r} have shape {tuple(values.shape)}, but the site has "
+            f"{tuple(example.shape)}, after one axis of draws or two of chains and draws"
+        )
+    return values.reshape(-1, *shape).to(example)
+
+
+def _filled(values: Tensor, example: Tensor) -> Tensor:
+    """With the example's entries for the groups that the draws lack."""
+    filled = example.expand(len(values), *example.shape[1:]).clone()
+    filled[tuple(map(slice, values.shape))] = values
+    return filled

@@ -1,0 +1,90 @@
+"""NUTS for a torch model. A gradient costs little more for all the chains than for one."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bayes_cl.engines.nuts.kernel import Kernel, Launch, Pace, Path
+from bayes_cl.engines.nuts.trees import Array, Asking, Chain
+from bayes_cl.models.target import Target
+
+Density = Callable[[Tensor], tuple[Tensor, ...]]
+
+
+def batched_kernel(target: Target, launch: Launch) -> Kernel:
+    density = recorded(target.value_and_grad, launch.place(launch.starts))
+
+    def kernel(launch: Launch, pace: Pace) -> Path:
+        centre = launch.centre.numpy(force=True)
+        root = launch.root.double().numpy(force=True)
+
+        def evaluate(z: Array) -> tuple[list[float], Array]:
+            theta = torch.from_numpy(centre + z @ root.T).to(launch.centre)
+            values, gradients = _where_defined(density, theta)
+            return values.tolist(), gradients.numpy(force=True) @ root
+
+        random = np.random.default_rng(int(torch.randint(2**31, ())))
+        starts = launch.starts.double().numpy(force=True)
+        with np.errstate(all="ignore"), torch.jit.optimized_execution(False):
+            chains = _together([Chain(random).run(start, pace) for start in starts], evaluate)
+        fields = zip(*(zip(*entries, strict=True) for entries in chains), strict=True)
+        return Path(*(torch.from_numpy(np.array(field)) for field in fields))
+
+    return kernel
+
+
+def _together(
+    chains: Sequence[Asking[Any]], evaluate: Callable[[Array], tuple[list[float], Array]]
+) -> list[Any]:
+    """What each chain returns, once all that they ask has been answered, a batch at a time."""
+    asked = np.array([next(chain) for chain in chains])
+    results: dict[int, Any] = {}
+    while len(results) < len(chains):
+        for index, answer in enumerate(zip(*evaluate(asked), strict=True)):
+            if index not in results:
+                try:
+                    asked[index] = chains[index].send(answer)
+                except StopIteration as finished:
+                    results[index] = finished.value
+    return [results[index] for index in range(len(chains))]
+
+
+def _where_defined(density: Density, theta: Tensor) -> tuple[Tensor, ...]:
+    """NaN, and so a divergence, for a chain at which some matrix has no Cholesky factor."""
+    try:
+        return density(theta)
+    except RuntimeError as error:
+        if "positive-definite" not in str(error):
+            raise
+    if (theta == theta[0]).all():
+        return torch.full_like(theta[:, 0], torch.nan), torch.full_like(theta, torch.nan)
+    alone = [_where_defined(density, point.nan_to_num().repeat(len(theta), 1)) for point in theta]
+    return tuple(torch.stack([part[0] for part in parts]) for parts in zip(*alone, strict=True))
+
+
+def recorded(function: Density, example: Tensor) -> Density:
+    """The function's tensor operations alone, which run ten times as fast without Python and Pyro.
+
+    `make_fx` comes first because it refuses a program that branches on a value, which `jit.trace`
+    would get wrong.
+    """
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    other = example.roll(1, 0)
+    expected = function(other)  # also fills caches, which must not be made of traced tensors
+    try:
+        with warnings.catch_warnings(), torch.jit.optimized_execution(False):
+            warnings.simplefilter("ignore")
+            graph = make_fx(lambda point: function(point))(example)
+            script = torch.jit.freeze(torch.jit.trace(graph, example, check_trace=False).eval())
+            same = all(map(partial(torch.allclose, rtol=1e-4, atol=1e-4), script(other), expected))
+    except RuntimeError:
+        return function
+    return script if same else function

@@ -1,0 +1,123 @@
+"""The no-U-turn sampler (Hoffman and Gelman, 2014) as a scheme: each update samples
+
+    past(θ) · p(D_t | θ)
+
+where the past is the prior and the rows that are kept, or else a Gaussian fitted to the last draws.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from bayes_cl.engines import nuts
+from bayes_cl.errors import DivergenceError, InputError, require_count, require_positive
+from bayes_cl.memory import require_memory
+from bayes_cl.models import Model, Target
+from bayes_cl.models.base import SMALL
+from bayes_cl.posteriors import Chains, Particles, Posterior
+from bayes_cl.schemes.base import Info, reproducible, require_forgetting
+from bayes_cl.schemes.nuts.mixing import Mixing, judge_mixing
+from bayes_cl.schemes.nuts.starts import cold_start, warm_start
+from bayes_cl.schemes.shared.past import fitted_past, remembered, unkept_past
+from bayes_cl.task import Task
+
+_STUCK_R_HAT = 1.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class NUTS:
+    """Sample the target, starting from the last update's step size, mass matrix and positions.
+
+    Attributes:
+        draws: kept from each chain, after a warm-up that lasts until the mass matrix has settled.
+        chains: how many. A torch model advances them as one batch.
+        acceptance: what the step size aims at. Nearer to 1 is slower, with fewer divergences.
+        keep_data: True refits on all the rows, or on those that `coresets.Weighted` leaves of them.
+            False stores none, and takes the past to be the Gaussian with the last draws' moments.
+        forgetting: γ in (0, 1]; each update starts from q^γ · p₀^(1−γ).
+    """
+
+    draws: int = 500
+    chains: int = 8
+    acceptance: float = 0.9
+    keep_data: bool = True
+    forgetting: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_count(draws=self.draws, chains=self.chains)
+        require_positive(acceptance=self.acceptance)
+        require_forgetting(self.forgetting)
+        if self.chains < 2 or self.draws < 10:
+            raise InputError("NUTS needs 2 or more chains of 10 or more draws, to have an R-hat")
+        if self.acceptance >= 1:
+            raise InputError(f"acceptance must lie between 0 and 1, not {self.acceptance!r}")
+
+    @reproducible
+    def update(
+        self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
+    ) -> tuple[Chains, Info]:
+        if self.keep_data:
+            base = unkept_past(model, prior, tasks, self.forgetting)
+            past = prior.data if isinstance(prior, Particles) else ()
+            data = remembered(past, tasks, self.forgetting)
+            target = Target(model, base, [task for task, _ in data], [power for _, power in data])
+        else:
+            base = None
+            data = ()
+            target = Target(model, fitted_past(model, prior, tasks, self.forgetting), tasks)
+        self._require_room(target.layout.size)
+        sampled, mixing, start = self._sample(target, prior)
+        flat = sampled.draws.flatten(0, 1)
+        posterior = Chains(
+            target.layout.unflatten(flat),
+            flat.new_zeros(len(flat)),
+            data=data,
+            base=base if base and base.loc else None,
+            diverging=sampled.divergences > 0,
+            root=model.growth.join(target.layout.unflatten(sampled.root.T.contiguous())),
+            step_size=sampled.step_size,
+        )
+        past_form = "the rows that are kept" if self.keep_data else "a Gaussian fitted to the past"
+        return posterior, Info(
+            f"{self.chains} chains of {self.draws} draws, given {past_form}",
+            details={
+                **mixing._asdict(),
+                "start": start,
+                "warm_up": sampled.warm_up,
+                "step_size": sampled.step_size,
+                "keep_data": self.keep_data,
+                "forgetting": self.forgetting,
+            },
+            warnings=mixing.warnings(),
+            note="keeps data" if self.keep_data else "Gaussian past",
+        )
+
+    def _sample(self, target: Target, prior: Posterior) -> tuple[nuts.Sampled, Mixing, str]:
+        """New rows can leave a warm chain in a mode that has died. Then all start afresh."""
+        if isinstance(prior, Particles):
+            launch = warm_start(target, prior, self.chains)
+            sampled, mixing = self._run(target, launch)
+            if mixing.r_hat < _STUCK_R_HAT:
+                return sampled, mixing, "warm"
+        sampled, mixing = self._run(target, cold_start(target, self.chains))
+        if (sampled.divergences > 0).all():
+            raise DivergenceError(
+                "NUTS: every transition diverged; check the scale of the data and the priors"
+            )
+        return sampled, mixing, "cold"
+
+    def _run(self, target: Target, launch: nuts.Launch) -> tuple[nuts.Sampled, Mixing]:
+        sampled = nuts.sample(target, launch, nuts.Effort(self.draws, acceptance=self.acceptance))
+        with torch.no_grad():
+            return sampled, judge_mixing(target, sampled)
+
+    def _require_room(self, size: int) -> None:
+        if size > SMALL:
+            raise InputError(
+                f"NUTS takes at most {SMALL:,} values, and this model has {size:,}; "
+                "infer fewer with select=, or use VCL or Laplace"
+            )
+        count = self.chains * self.draws
+        purpose = f"{count:,} draws of {size:,} values"
+        require_memory(purpose, 8 * count * size, "use fewer draws or chains", copies=12)

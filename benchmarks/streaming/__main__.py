@@ -1,0 +1,69 @@
+"""Streaming against a full refit: accuracy, speed and calibration.
+
+    python benchmarks/streaming DATA_DIR [--parts accuracy speed calibration report] [--out FOLDER]
+
+DATA_DIR holds posteriordb/, tables/electricity.csv and uci/concrete.csv. Each result is a file in
+the output folder and is not computed again, so a run that is stopped goes on where it was.
+"""
+
+import argparse
+import itertools
+import json
+import warnings
+from pathlib import Path
+
+import accuracy
+import calibration
+import jax
+import report
+import speed
+import streams
+
+import bayes_cl as bcl
+from bayes_cl.files import write_atomically
+
+PARTS = ("accuracy", "speed", "calibration", "report")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data_dir")
+    parser.add_argument("--out", type=Path, default=Path("results", "streaming"))
+    parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS)
+    parser.add_argument("--models", nargs="+", default=streams.TARGETS, choices=streams.TARGETS)
+    parser.add_argument("--arms", nargs="+", default=accuracy.ARMS, choices=accuracy.ARMS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    options = parser.parse_args()
+    folder = options.data_dir
+    warnings.simplefilter("ignore", bcl.InferenceWarning)  # the results hold them
+    jax.config.update("jax_compilation_cache_dir", str(options.out / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+    def kept(name, work, *arguments):
+        path = options.out / f"{name}.json"
+        if not path.exists():
+            write_atomically(path, json.dumps(work(*arguments)))
+            print(name, flush=True)
+        return json.loads(path.read_text())
+
+    for name in options.models if "accuracy" in options.parts else ():
+        truth = kept(f"references/{name}", accuracy.reference, name, folder)
+        if name in accuracy.MARKS:
+            kept(f"refits/{name}", accuracy.refits, name, folder)
+        for seed, arm, order in itertools.product(options.seeds, options.arms, report.ORDERS):
+            cell = (name, order, arm, seed)
+            kept("streams/{},{},{},{}".format(*cell), accuracy.stream, *cell, folder, truth)
+    if "speed" in options.parts:
+        for seed in options.seeds:
+            kept(f"updates/{seed}", speed.updates, folder, seed)
+        for mass in ("diagonal", "dense"):
+            kept(f"numpyro/{mass}", speed.refit, folder, mass == "dense")
+        for name in ("kidiq", "wells", "mixture"):
+            kept(f"engines/{name}", speed.engines, name, folder)
+    for seed in range(200) if "calibration" in options.parts else ():
+        kept(f"ranks/{seed}", calibration.ranks, seed)
+    if "report" in options.parts:
+        report.write(options.out)
+
+
+main()

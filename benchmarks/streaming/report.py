@@ -1,0 +1,112 @@
+"""The tables and the picture, from whichever results are in the folder."""
+
+import json
+
+import accuracy
+import calibration
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from bayes_cl.diagnostics.display.style import colour
+
+ORDERS = ("file", "sorted")
+MOST_MEAN = 0.1  # sds
+MOST_SD = 0.1
+LINES = {
+    "Laplace": ("Laplace", colour("laplace")),
+    "VCL": ("VCL, full covariance", colour("vcl")),
+    "Gaussian recipe": ("NUTS, carrying a Gaussian", colour("finetune")),
+    "weighted rows": ("NUTS, weighted rows", colour("nuts")),
+}
+
+
+def write(out):
+    def read(part):
+        return {path.stem: json.loads(path.read_text()) for path in sorted(out.glob(f"{part}/*"))}
+
+    cells = {tuple(name.split(",")): result for name, result in read("streams").items()}
+    print(*accuracy_table(cells), "", *warning_counts(cells), "", sep="\n")
+    print(*speed_lines(read("updates"), read("numpyro"), read("engines")), sep="\n")
+    if ranks := list(read("ranks").values()):
+        values = ", ".join(f"{value:.2f}" for value in calibration.uniformity(ranks))
+        print(f"calibration over {len(ranks)} streams: p = {values}")
+    picture(cells, read("refits"), read("references")).savefig(out / "streaming.png", dpi=130)
+
+
+def accuracy_table(cells):
+    """The worst of the seeds."""
+    yield f"| model | order | seeds | rows kept | {' | '.join(accuracy.ARMS)} |"
+    yield "|---" * (4 + len(accuracy.ARMS)) + "|"
+    for stream in sorted({key[:2] for key in cells}):
+        arms = [
+            [result for key, result in cells.items() if key[:3] == (*stream, arm)]
+            for arm in accuracy.ARMS
+        ]
+        seeds = "/".join(dict.fromkeys(str(len(results)) for results in arms))
+        kept = max((result.get("stored", 0) for result in arms[0]), default="")
+        yield f"| {' | '.join(stream)} | {seeds} | {kept} | {' | '.join(map(_worst, arms))} |"
+
+
+def warning_counts(cells):
+    """For the weighted rows: did a stream fail, and did any of its updates warn?"""
+    groups = {}
+    for (name, order, arm, seed), result in cells.items():
+        if arm == "weighted rows" and result["mean"] is not None:
+            messages = [message for update in result["warnings"] for message in update]
+            kind = "warned of the sampler" if messages else "silent"
+            if any("weighted rows" in message for message in messages):
+                kind = "warned of the rows"
+            failed = result["mean"] > MOST_MEAN or result["sd"] > MOST_SD
+            outcome = "failed" if failed else "passed"
+            groups.setdefault(f"{outcome}, {kind}", []).append(f"{name} {order} {seed}")
+    for label, members in sorted(groups.items()):
+        yield f"{label}: {len(members)}" + (
+            f" ({'; '.join(members)})" * (label != "passed, silent")
+        )
+
+
+def speed_lines(updates, refits, engines):
+    for seed, run in updates.items():
+        fifth, last = run["seconds"][4], run["seconds"][-1]
+        ratios = ", ".join(f"{mass} mass {seconds / last:.0f}×" for mass, seconds in refits.items())
+        yield (
+            f"electricity, seed {seed}: at most {run['stored']} rows; fifth update {fifth:.2f} s, "
+            f"last {last:.2f} s ({last / fifth:.2f}×); NumPyro's refit over the last: {ratios}"
+        )
+    for name, seconds in engines.items():
+        yield f"{name}: Pyro takes {seconds['pyro'] / seconds['numpyro']:.1f}× NumPyro's time"
+
+
+def picture(cells, refits, references):
+    figure = Figure(figsize=(8, 3.3), layout="constrained")
+    axes = figure.subplots(1, len(accuracy.MARKS), sharey=True)
+    for axis, (name, marks) in zip(axes, accuracy.MARKS.items(), strict=True):
+        truths = [*refits.get(name, {}).values(), references.get(name)]
+        for arm, (label, shade) in LINES.items():
+            runs = [run for key, run in cells.items() if key[:3] == (name, "file", arm)]
+            if errors := [list(map(_mean_error, run["along"].values(), truths)) for run in runs]:
+                axis.plot(marks, np.mean(errors, 0), "o-", color=shade, label=label, markersize=4)
+        axis.axhline(MOST_MEAN, color="black", linestyle=":", linewidth=1)
+        axis.set(title=name, xlabel="batches seen", yscale="log")
+        axis.yaxis.set_major_formatter("{x:g}")
+        axis.spines[["top", "right"]].set_visible(False)
+    axes[0].set_ylabel("worst error of a mean,\nin sds of a full refit")
+    figure.legend(
+        *axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
+    )
+    return figure
+
+
+def _mean_error(found, truth):
+    found, truth = pd.DataFrame(found), pd.DataFrame(truth)
+    return ((found["mean"] - truth["mean"]).abs() / truth.sd).max()
+
+
+def _worst(results):
+    if not results:
+        return "not run"
+    if any(result["mean"] is None for result in results):
+        return "stopped"
+    mean, sd = (max(result[key] for result in results) for key in ("mean", "sd"))
+    return f"{mean:.2f}, {sd:.0%}" if max(mean, sd) < 100 else "over 100"
