@@ -22,7 +22,7 @@ validation:
 nav:
   - index.md
   - tutorial.md
-  - Schemes: [schemes.md, vcl.md, laplace.md, adf.md, smc.md, owm.md, coresets.md]
+  - Schemes: [schemes.md, vcl.md, laplace.md, adf.md, smc.md, owm.md, coresets.md, streaming.md]
   - Your models and data: [models.md, numpyro.md, tables.md, sklearn.md]
   - Experiments: [compare.md, sweeps.md, reports.md]
   - Diagnostics: [audit.md, arviz.md, pruning.md, gotchas.md]

@@ -193,6 +193,12 @@ def test_a_network_is_refused():
         learn(model, bcl.Laplace(), TASKS, coreset=Weighted())
 
 
+def test_classes_that_arrive_are_refused():
+    model = bcl.from_module(bcl.GrowingLinear(3), bcl.likelihoods.Categorical())
+    with pytest.raises(bcl.InputError, match="GrowingLinear"):
+        learn(model, bcl.Laplace(), [(torch.randn(4, 3), [0, 1, 0, 1])], coreset=Weighted())
+
+
 @pytest.mark.parametrize("settings", [{"size": 40}, {"budget": 0}, {"budget": 10**5}])
 def test_bad_settings_are_refused(settings):
     with pytest.raises(bcl.InputError, match="budget"):

@@ -88,7 +88,7 @@ def test_divergences_warn():
         level = pyro.sample("level", dist.Normal(0.0, scale))
         pyro.sample("y", dist.Normal(level * x, 10.0), obs=y)
 
-    learner = bcl.Learner(bcl.from_pyro(funnel), bcl.NUTS(draws=20, acceptance=0.3))
+    learner = bcl.Learner(bcl.from_pyro(funnel), bcl.NUTS(draws=10, chains=4, acceptance=0.3))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         info = learner.update(torch.ones(2), torch.zeros(2))
@@ -117,6 +117,13 @@ def test_groups_arrive_in_a_numpyro_program():
     assert np.abs(draws.std(0) / sd - 1).max() < 0.07
     assert info.details["start"] == "warm"
     assert info.stored <= 9  # a sum and a count for each group, and the total weight
+
+
+def test_a_class_that_arrives_counts_against_the_old_rows_too():
+    model = bcl.from_module(bcl.GrowingLinear(1), bcl.likelihoods.Categorical())
+    tasks = [(torch.zeros(60, 1), [0, 1] * 30), (torch.zeros(20, 1), [2] * 20)]
+    probs = learn(model, bcl.NUTS(draws=50), tasks).predict(torch.zeros(1, 1)).probs[0]
+    assert probs.tolist() == pytest.approx([3 / 8, 3 / 8, 1 / 4], abs=0.02)
 
 
 @pytest.mark.parametrize("settings", [{"chains": 1}, {"draws": 3}, {"acceptance": 1.0}])

@@ -110,6 +110,11 @@ class Weighted(Coreset):
                 f"coresets.Weighted suits a model of at most {SMALL:,} values with no hidden "
                 f"layers, and not this one of {size:,}; use Random or KCenter, or select= a layer"
             )
+        if any(task.roles.classes for task in tasks):
+            raise InputError(
+                "coresets.Weighted cannot follow GrowingLinear, since a new class changes the "
+                "likelihood of the rows that have gone; give the layer all its outputs at once"
+            )
 
     def reduce(
         self, model: Model, posterior: Posterior, summary: Summary, task: Task

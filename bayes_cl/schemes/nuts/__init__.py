@@ -7,6 +7,7 @@ where the past is the prior and the rows that are kept, or else a Gaussian fitte
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 
@@ -59,7 +60,9 @@ class NUTS:
     ) -> tuple[Chains, Info]:
         if self.keep_data:
             base = unkept_past(model, prior, tasks, self.forgetting)
-            past = prior.data if isinstance(prior, Particles) else ()
+            kept = prior.data if isinstance(prior, Particles) else ()
+            # A class that arrives is a class that the old rows could have had.
+            past = tuple((reduce(model.widen, tasks, rows), power) for rows, power in kept)
             data = remembered(past, tasks, self.forgetting)
             target = Target(model, base, [task for task, _ in data], [power for _, power in data])
         else:

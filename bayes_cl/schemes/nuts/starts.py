@@ -4,6 +4,7 @@ import torch
 
 from bayes_cl.engines.nuts import Launch, plan_launch
 from bayes_cl.models import Target
+from bayes_cl.models.base import count_draws
 from bayes_cl.posteriors import Chains, Full, Particles
 
 _SEARCHES = 4  # for modes
@@ -28,7 +29,7 @@ def warm_start(target: Target, last: Particles, chains: int) -> Launch:
     points = centre + scales * torch.randn(chains, layout.size).to(centre)
     points[:, known] = layout.only(last.values).flatten(ends)
     root = torch.diag(scales)
-    if isinstance(last, Chains):
+    if isinstance(last, Chains) and count_draws(last.root) == len(known):  # no class has arrived
         root[known[:, None], known] = layout.only(last.values).flatten(last.root).T
         return Launch.at(points, root, last.step_size)
     fitted = last.gaussian(full=len(last) >= 4 * len(known))
