@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -199,6 +200,7 @@ class Reader:
                     f"the data hold an index that is out of range for the program{given}, "
                     f"past the end of its plate: {error}"
                 ) from error
+            cause = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
             others = [
                 f"the constant {name}"
                 for name, one in task.constants.items()
@@ -206,7 +208,7 @@ class Reader:
             ]
             raise InputError(
                 f"the program fails on {', '.join(shapes + sizes + others)} "
-                f"(it must {self.requirement}): {type(error).__name__}: {error}"
+                f"(it must {self.requirement}): {type(error).__name__}: {cause}"
             ) from error
 
     @staticmethod

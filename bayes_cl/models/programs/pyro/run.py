@@ -19,6 +19,7 @@ from pyro.poutine.subsample_messenger import SubsampleMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.func import vmap
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from bayes_cl.models.base import count_draws
@@ -141,13 +142,33 @@ def without_subsampling(rows: int) -> Iterator[None]:
         SubsampleMessenger._subsample = staticmethod(own)
 
 
+class _BatchedZeros(TorchFunctionMode):
+    """Gives new tensors `vmap`'s axis, so that OrderedLogistic and others can write into them."""
+
+    def __init__(self, example: Tensor) -> None:
+        super().__init__()
+        self.example = example
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        made = func(*args, **kwargs or {})
+        if func in (torch.zeros, torch.ones, torch.empty):
+            return made + self.example.new_zeros((), dtype=made.dtype, device=made.device)
+        return made
+
+
 def _stacked(read: Callable[[Sites], Any], parts: Sites, count: int) -> Any:
     """`read` along the first axis of `parts`, which may be empty."""
-    if count > 1:
+
+    def plain(part: Sites, example: Tensor) -> Any:
+        return read(part)
+
+    def writable(part: Sites, example: Tensor) -> Any:
+        with _BatchedZeros(example):
+            return read(part)
+
+    for function in (plain, writable) if count > 1 else ():
         try:
-            return vmap(lambda part, _: read(part), randomness="different")(
-                parts, torch.empty(count)
-            )
+            return vmap(function, randomness="different")(parts, torch.empty(count))
         except (RuntimeError, ValueError):
             pass  # the program branches on a value, or uses an operation with no batching rule
     results = [read({name: parts[name][index] for name in parts}) for index in range(count)]
