@@ -118,7 +118,12 @@ def describe(value: Any, depth: int = 6) -> Any:
         name for name in getattr(value, "__dict__", ()) if not name.startswith("_")
     ]
     if dataclasses.is_dataclass(value):
-        names = [field.name for field in dataclasses.fields(value)]
+        # A setting that a later release added must not change the identity of a stored audit.
+        names = [
+            field.name
+            for field in dataclasses.fields(value)
+            if not (field.metadata.get("added") and getattr(value, field.name) is field.default)
+        ]
     return describe({"class": type(value)} | {name: getattr(value, name) for name in names}, depth)
 
 
