@@ -114,9 +114,9 @@ class Target:
         point = self.layout.unflatten(at)
         matrix = self.prior_precision(at)
         for task, power in zip(self.tasks, self.powers, strict=True):
-            matrix = (
-                matrix + power * self.model.curvature(point, [task], "full")[0].precision.dense()
-            )
+            if power:
+                [(_, curvature)] = self.model.curvature(point, [task], "full")
+                matrix = matrix + power * curvature.dense()
         return matrix
 
     def is_gaussian(self) -> bool:
@@ -163,13 +163,18 @@ class Target:
                 if gain < max(tolerance, tolerance * abs(float(value))):
                     break
                 continue
-            trials = point + 0.5 ** torch.arange(30).to(point)[:, None] * step
-            values = self.log_prob(trials).nan_to_num(nan=-torch.inf, posinf=-torch.inf)
-            if values.max() <= value:
+            higher = self.line_search(point, step, value)
+            if higher is None:
                 break
-            point = trials[values.argmax()]
+            point = higher
         converged = gain < 1e-2 and jitter < 1e-2
         return point if converged else last, converged
+
+    def line_search(self, point: Tensor, step: Tensor, value: Tensor) -> Tensor | None:
+        """The best of point + step / 2ᵏ, or None if the log density is above `value` at none."""
+        trials = point + 0.5 ** torch.arange(30).to(point)[:, None] * step
+        values = self.log_prob(trials).nan_to_num(nan=-torch.inf, posinf=-torch.inf)
+        return trials[values.argmax()] if values.max() > value else None
 
     def _quasi_newton(self, start: Tensor) -> Tensor:
         from scipy.optimize import minimize

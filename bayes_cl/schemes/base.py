@@ -3,15 +3,37 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from torch import Tensor
+
 from bayes_cl.errors import InputError, require_positive
 from bayes_cl.models import Model
-from bayes_cl.posteriors import Posterior
+from bayes_cl.posteriors import Layout, Posterior
 from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
+
+
+@dataclass(frozen=True)
+class Check:
+    """How wrong an update estimates its posterior to be, at the worst entry, once unconstrained.
+
+    Attributes:
+        shift: the error of a mean that this update added, in true sds.
+        sd_ratio: an sd over the true one, as far as this update is the cause.
+        inherited: the error of a mean that comes from earlier updates, in true sds.
+        sites: the site that each of those three figures is about.
+        past: for the next check, how many rows each entry has met, and where it was on average.
+    """
+
+    shift: float
+    sd_ratio: float
+    inherited: float
+    sites: dict[str, str]
+    past: dict[str, list[list[float]]] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -24,10 +46,13 @@ class Info:
         evidence: an estimate of log p(this data | earlier data), if the scheme has one.
         evidence_kind: which estimate that is.
         details: plain numbers and words: settings, tempering, jitter, diagnostics.
-        warnings: reasons to distrust the posterior. Each is raised as an `InferenceWarning`.
+        warnings: reasons to distrust the posterior. Each kind is raised as an `InferenceWarning`
+            once for a learner.
         note: a few words that every table must show beside the scheme's name.
         stored: the rows of data held after the update. Set by the learner.
         seconds: the time taken. Set by the learner.
+        check: how wrong the posterior is estimated to be, or None if it was not checked. Set by
+            the learner.
     """
 
     approximation: str
@@ -39,6 +64,7 @@ class Info:
     note: str = ""
     stored: int = 0
     seconds: float = field(default=0.0, compare=False)
+    check: Check | None = None
 
 
 class Scheme(Protocol):
@@ -74,6 +100,12 @@ def require_unweighted(scheme: str, tasks: Sequence[Task]) -> None:
             f"{scheme} cannot weigh rows, as coresets.Weighted needs; "
             "use NUTS, SMC, Laplace, or VCL with its own guides on a small model"
         )
+
+
+def worst_site(layout: Layout, scores: Tensor) -> str:
+    """The site that holds the highest of `scores` (size,), for a warning to name."""
+    by_site = layout.unflatten(scores.nan_to_num(nan=math.inf))
+    return max(by_site, key=lambda name: float(by_site[name].max()))
 
 
 def require_forgetting(factor: float) -> None:

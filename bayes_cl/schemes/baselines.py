@@ -23,8 +23,9 @@ def _point_fit(
     start = target.layout.unflatten(target.initial()) | previous
     if model.is_small(tasks):
         point, warnings = settings.find_mode(target, start)
-        return previous | point, warnings
-    return previous | settings.descend(target, start, with_prior=False), ()
+    else:
+        point, warnings = settings.search(target, start, with_prior=False)
+    return previous | point, warnings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,7 +120,7 @@ class SI(Descent):
         layout = target.layout
         start = target.initial()
         path_integral = torch.zeros_like(start)
-        point = self.descend(
+        point, warnings = self.search(
             target, layout.unflatten(start), observe=lambda g, move: path_integral.sub_(g * move)
         )
         importance = path_integral.clamp_min(0) / (
@@ -135,7 +136,9 @@ class SI(Descent):
             "forgetting": self.forgetting,
         }
         posterior = Gaussian.from_diagonal(point, layout.unflatten(precision))
-        return posterior, Info("a point under a path-integral penalty", "mean", details=details)
+        return posterior, Info(
+            "a point under a path-integral penalty", "mean", details=details, warnings=warnings
+        )
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,9 @@ def test_the_matrix_normal_guide_finds_it_too(wrong_mode):
 @pytest.mark.parametrize("kl_weight", [1.0, 0.25])
 def test_mean_field_has_the_exact_mean_and_the_conditional_variances(start, kl_weight):
     mean, covariance, _ = conjugate(TASKS[:1], [1 / kl_weight])
-    learner = learn(linear_module(), bcl.VCL(start=start, kl_weight=kl_weight), TASKS[:1])
+    learner = learn(
+        linear_module(), bcl.VCL(start=start, kl_weight=kl_weight), TASKS[:1], check=False
+    )
     assert_near(learner.posterior, mean, covariance.inverse().diagonal().rsqrt(), 0.2, 0.08)
 
 

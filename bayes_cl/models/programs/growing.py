@@ -48,6 +48,9 @@ class Growing(Model):
     def hyperparameters(self, tasks: Sequence[Task]) -> dict[str, list[str]]:
         return self.whole.hyperparameters(tasks)
 
+    def plates(self, tasks: Sequence[Task]) -> dict[str, dict[int, str]]:
+        return self.whole.plates(tasks)
+
     def improper_sites(self, tasks: Sequence[Task]) -> list[str]:
         return [
             part for name in self.whole.improper_sites(tasks) for part in self.growth.parts(name)

@@ -3,17 +3,22 @@
     μ_t = argmax  log q_{t-1}(θ) + log p(D_t | θ)
     Λ_t = Λ_{t-1} + weight · H_t(μ_t)
 
-H is the Gauss–Newton matrix for a module, and the exact Hessian for a small program.
+H is the Gauss–Newton matrix for a module, and the exact Hessian for a small program. Group
+effects are integrated out first, so that μ holds the mode of the other sites' marginal.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from bayes_cl.errors import require_choice, require_positive
+from torch import Tensor
+
+from bayes_cl.errors import InputError, require_choice, require_positive
 from bayes_cl.models import Model, Target
 from bayes_cl.models.base import require_dense
-from bayes_cl.posteriors import Gaussian, Posterior
+from bayes_cl.posteriors import Gaussian, Posterior, Sites
 from bayes_cl.schemes.base import Info, reproducible, require_forgetting
+from bayes_cl.schemes.laplace.hierarchy import group_effects, linked
+from bayes_cl.schemes.laplace.marginal import Marginal
 from bayes_cl.schemes.laplace.noise_level import with_marginal_noise
 from bayes_cl.schemes.shared.descent import Descent
 from bayes_cl.schemes.shared.gaussians import (
@@ -37,12 +42,15 @@ class Laplace(Descent):
             no longer Bayes.
         prediction: "linearised" (the default for modules), "sampled" (for programs) or "mean".
         forgetting: γ in (0, 1]; each update starts from q^γ · p₀^(1−γ).
+        integrate: the sites to integrate out before the mode of the others is found. By default,
+            those in a plate and those whose prior has parents. `()` asks for the joint mode.
     """
 
     covariance: str | None = None
     curvature_weight: float = 1.0
     prediction: str | None = None
     forgetting: float = 1.0
+    integrate: Sequence[str] | None = field(default=None, metadata={"added": True})
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,13 +58,22 @@ class Laplace(Descent):
         require_choice("prediction", self.prediction, None, "linearised", "sampled", "mean")
         require_positive(curvature_weight=self.curvature_weight)
         require_forgetting(self.forgetting)
+        if not isinstance(self.integrate, list | tuple | None):
+            raise InputError(f"integrate must be a list of sites, not {self.integrate!r}")
+
+    def target(self, model: Model, prior: Posterior, tasks: Sequence[Task]) -> Target:
+        """The density that an update approximates."""
+        target = Target(model, discounted(model, prior, tasks, self.forgetting), tasks)
+        if self.forgetting != 1 or self.covariance == "diagonal":
+            return target
+        return linked(target, self._effects(target))
 
     @reproducible
     def update(
         self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
     ) -> tuple[Gaussian, Info]:
         network = model.network
-        target = Target(model, discounted(model, prior, tasks, self.forgetting), tasks)
+        target = self.target(model, prior, tasks)
         structure = self.covariance or default_structure(
             target, "kronecker" if network else "diagonal"
         )
@@ -69,13 +86,18 @@ class Laplace(Descent):
         noise = network.likelihood.gaussian_noise if network else None
         unknown_noise = noise.site if noise and noise.scale is None else None
         warnings: tuple[str, ...] = ()
-        if unknown_noise and model.is_small(
-            tasks
-        ):  # no joint mode is needed, and there may be none
+        effects = self._effects(target)
+        volume_curvature = None
+        if unknown_noise and model.is_small(tasks):
+            # No joint mode is needed, and there may be none.
             mode = target.layout.unflatten(target.initial())
+        elif effects:
+            mode, volume_curvature, warnings = self._marginal_mode(target, effects, structure)
         else:
             mode, warnings = self.find_mode(target)
-        posterior, jitter = sharpened(target, mode, structure, self.curvature_weight)
+        posterior, jitter = sharpened(
+            target, mode, structure, self.curvature_weight, volume_curvature
+        )
         if unknown_noise:
             posterior = with_marginal_noise(
                 target,
@@ -91,8 +113,10 @@ class Laplace(Descent):
         log_peak = float(target.log_prob(target.layout.flatten(posterior.loc)[None]))
         curvature = _curvature_name(target, structure)
         weighted = "" if self.curvature_weight == 1 else ", with weighted curvature"
+        integrated = [] if volume_curvature is None else effects
+        how = f", with {', '.join(integrated)} integrated out" if integrated else ""
         return posterior, Info(
-            f"Gaussian at the mode, with {structure} {curvature} curvature",
+            f"Gaussian at the mode{how}, with {structure} {curvature} curvature",
             prediction=self.prediction or ("linearised" if network else "sampled"),
             evidence=log_peak - posterior.log_normaliser,
             evidence_kind=f"Laplace{weighted}",
@@ -101,9 +125,45 @@ class Laplace(Descent):
                 "curvature_weight": self.curvature_weight,
                 "jitter": jitter,
                 "forgetting": self.forgetting,
+                "integrated": integrated,
             },
             warnings=warnings + hierarchy_warnings(model, tasks, structure),
         )
+
+    def _effects(self, target: Target) -> list[str]:
+        """The sites to integrate out. None, if no other site would be left."""
+        model = target.model
+        if self.integrate and model.network:
+            raise InputError("integrate is for a program's group effects; a module has none")
+        chosen = group_effects(model, target.tasks) if self.integrate is None else self.integrate
+        for name in chosen:
+            require_choice("site", name, *target.layout)
+        parts = [part for name in chosen for part in model.growth.parts(name)]
+        return list(dict.fromkeys(chosen)) if set(parts) != set(target.layout) else []
+
+    def _marginal_mode(
+        self, target: Target, effects: Sequence[str], structure: str
+    ) -> tuple[Sites, Tensor | None, tuple[str, ...]]:
+        """The mode, what the integral adds to the precision, and any warning."""
+        parts = [part for name in effects for part in target.model.growth.parts(name)]
+        sites = ", ".join(effects)
+        dense = structure == "full" or target.model.is_small(target.tasks)
+        found = Marginal(target, parts).mode() if dense else None
+        if found is None:
+            mode, warnings = self.find_mode(target)
+            cause = "they have no conditional mode" if dense else "the model is too large"
+            advice = "bcl.SMC()" if dense else 'bcl.Laplace(covariance="full")'
+            warning = (
+                f"Laplace could not integrate out {sites}, because {cause}; if they are group "
+                f"effects, their scale is wrong at the joint mode. Try {advice}"
+            )
+            return mode, None, (*warnings, warning)
+        point, volume_curvature, converged = found
+        warning = (
+            f"the search for a mode has not converged, with {sites} integrated out; "
+            "there may be none. Try bcl.SMC()"
+        )
+        return target.layout.unflatten(point), volume_curvature, () if converged else (warning,)
 
 
 def _curvature_name(target: Target, structure: str) -> str:

@@ -1,20 +1,21 @@
-"""Finding a mode by minibatch Adam, for models too large for Newton's method."""
+"""Finding a mode: by Newton's method for a small model, and else by rounds of minibatch Adam."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from bayes_cl.engines.adam import Adam, without_denormals
-from bayes_cl.errors import DivergenceError, require_count, require_positive
+from bayes_cl.errors import require_count, require_positive
 from bayes_cl.models import Target
-from bayes_cl.models.base import one_draw
+from bayes_cl.models.base import SMALL
 from bayes_cl.posteriors import Sites
-from bayes_cl.task import Task, count_rows, minibatches
+from bayes_cl.schemes.base import worst_site
+from bayes_cl.schemes.shared.loss import End, Loss, Observer
+from bayes_cl.task import Task, count_rows
 
 BATCH_SIZE = 256
+_MORE_ROUNDS = 3
 
 
 def count_steps(
@@ -51,60 +52,68 @@ class Descent:
     ) -> tuple[Sites, tuple[str, ...]]:
         """The target's mode and any warning: by Newton's method for a small model, else by Adam."""
         if not target.model.is_small(target.tasks):
-            return self.descend(target, start), ()
+            return self.search(target, start)
         mode, converged = target.mode(None if start is None else target.layout.flatten(start))
-        warning = (
-            "the search for a mode has not converged; "
-            "there may be none, if a scale can shrink to zero"
-        )
-        return target.layout.unflatten(mode), () if converged else (warning,)
+        return target.layout.unflatten(mode), () if converged else (_no_mode(target, mode),)
 
-    @without_denormals()
-    def descend(
+    def descend(self, target: Target, start: Sites | None = None, with_prior: bool = True) -> Sites:
+        """The point that `search` finds, for a fit that only starts from it."""
+        return self.search(target, start, with_prior)[0]
+
+    def search(
         self,
         target: Target,
         start: Sites | None = None,
         with_prior: bool = True,
-        observe: Callable[[Tensor, Tensor], object] | None = None,
-    ) -> Sites:
-        """Adam on −log target. `observe` gets each step's gradient of −log p(D | θ), and move."""
-        model = target.model
-        layout = target.layout
-        tasks = target.tasks
+        observe: Observer | None = None,
+    ) -> tuple[Sites, tuple[str, ...]]:
+        """Adam on −log target, and a warning if it stopped short.
+
+        Unless `epochs` is given, a small network gets more rounds until its loss is level.
+        """
         batch_size = self.batch_size or BATCH_SIZE
         regression = is_regression(target)
-        steps = count_steps(tasks, batch_size, self.epochs, 8, 1500 if regression else 200)
+        steps = count_steps(target.tasks, batch_size, self.epochs, 8, 1500 if regression else 200)
         lr = self.lr or (0.01 if regression else 0.003)
-        flat = (
-            (target.initial() if start is None else layout.flatten(start))
-            .detach()
-            .clone()
-            .requires_grad_()
+        rows = count_rows(target.tasks)
+        loss = Loss(target, batch_size, with_prior)
+        flat = target.initial() if start is None else target.layout.flatten(start)
+        end = loss.minimise(flat, steps, lr, observe)
+        taken = steps
+        extended = self.epochs is None and target.layout.size <= SMALL
+        for _ in range(_MORE_ROUNDS if extended else 0):
+            if end.is_level(rows) or _noise_is_falling(target, end):
+                break
+            more = max(steps, 400)
+            end = loss.minimise(end.point, more, self.lr or (0.01 if regression else 0.02), observe)
+            taken += more
+        point = target.layout.unflatten(end.point)
+        if not end.stopped_short(rows):
+            return point, ()
+        if self.epochs is None and _noise_is_falling(target, end):
+            return point, (
+                f"the search for a mode has not converged: {end.moving!r} is still falling, as it "
+                "does when a network can fit every row. Try bcl.VCL(), or a likelihood with a "
+                "known scale",
+            )
+        epochs = 5 * math.ceil(taken / math.ceil(rows / batch_size))
+        return point, (
+            f"the search for a mode has not converged: the loss still fell by {end.fall:,.0f} "
+            f"nats near the end, when {end.moving!r} moved the most. "
+            f"Try bcl.{type(self).__name__}(epochs={epochs})",
         )
-        blocks = list(target.prior.parts())
-        adam = Adam([flat], lr, steps)
-        for index, step in zip(range(steps), minibatches(tasks, batch_size), strict=False):
-            with torch.enable_grad():
-                point = layout.unflatten(flat)
-                terms = [
-                    weight * model.total_log_likelihood(one_draw(point), batch).sum()
-                    for batch, weight in step
-                ]
-                loss = -sum(terms[1:], terms[0])
-                if with_prior and target.declared:
-                    loss = loss - model.log_prior(one_draw(point), tasks, target.declared).sum()
-                (gradient,) = torch.autograd.grad(loss, flat)
-            if not torch.isfinite(loss):
-                raise DivergenceError(
-                    f"the fit diverged: the loss is not finite at step {index}; "
-                    "lower lr or rescale the data"
-                )
-            with torch.no_grad():
-                by_prior = {name: torch.zeros_like(point[name]) for name in target.declared}
-                for part, loc, precision in blocks if with_prior else ():
-                    by_prior |= part.unflatten(precision.matvec(part.flatten(point) - loc))
-                before = flat.clone() if observe else flat
-                adam.step([gradient + layout.flatten(by_prior) if with_prior else gradient])
-                if observe:
-                    observe(gradient, flat - before)
-        return layout.unflatten(flat.detach())
+
+
+def _noise_is_falling(target: Target, end: End) -> bool:
+    """Then the network is overfitting, and more steps make it worse."""
+    network = target.model.network
+    return network is not None and end.moving in network.likelihood.sites
+
+
+def _no_mode(target: Target, point: Tensor) -> str:
+    gradient = target.value_and_grad(point[None])[1][0]
+    site = worst_site(target.layout, gradient.abs())
+    return (
+        f"the search for a mode has not converged: the density is steepest in {site!r}, and there "
+        "may be no mode, if a scale can shrink to zero. Try bcl.SMC()"
+    )

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from bayes_cl.errors import InputError
 from bayes_cl.models import Model, Target
 from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Kronecker, Posterior, Sites
@@ -27,9 +29,9 @@ def discounted(
 
 
 def sharpened(
-    target: Target, point: Sites, structure: str, weight: float = 1.0
+    target: Target, point: Sites, structure: str, weight: float = 1.0, added: Tensor | None = None
 ) -> tuple[Gaussian, float]:
-    """N(point, (prior precision + weight · curvature)⁻¹), and the relative jitter it needed."""
+    """N(point, (prior precision + weight · curvature + added)⁻¹), and its relative jitter."""
     prior = target.prior
     layout = target.layout
     point = {name: point[name] for name in layout}
@@ -38,11 +40,13 @@ def sharpened(
     curvature = target.model.curvature(point, target.tasks, structure)
     weight = weight * power
     if structure == "full":
-        precision, jitter = Full(
-            target.prior_precision(flat) + weight * curvature[0].precision.dense()
-        ).repaired()
+        matrix = target.prior_precision(flat) + weight * curvature[0].precision.dense()
+        precision, jitter = Full(matrix if added is None else matrix + added).repaired()
         return Gaussian.from_flat(layout, flat, precision), jitter
-    diagonals = layout.unflatten(target.prior_diagonal(flat))
+    diagonal = target.prior_diagonal(flat)
+    diagonals = layout.unflatten(
+        diagonal if added is None else diagonal + added.diagonal().to(flat)
+    )
     blocks = []
     jitter = 0.0
     for sites, term in curvature:

@@ -8,6 +8,8 @@ from torch import Tensor
 from bayes_cl.models import Target
 from bayes_cl.posteriors import Diagonal, Full, Gaussian
 
+_LONGER = "Try more epochs, as in bcl.VCL(epochs=2000)"
+
 
 def estimate_elbo(target: Target, guide: Gaussian, draws: int = 64) -> float:
     theta = guide.sample(draws)
@@ -16,7 +18,7 @@ def estimate_elbo(target: Target, guide: Gaussian, draws: int = 64) -> float:
 
 
 def unsettled_sites(target: Target, guide: Gaussian, pairs: int = 256) -> list[str]:
-    """The sites at which the ELBO's gradient is clearly not zero.
+    """The sites at which the ELBO's gradient is clearly not zero, the worst first.
 
     With θ = μ + Rε and r = Rᵀ∇log target(θ) + ε, the optimum has E r = 0 and E εᵢrᵢ = 0. These are
     about the mean's error in sds and the variance's relative error. Each may exceed its limit by
@@ -34,29 +36,35 @@ def unsettled_sites(target: Target, guide: Gaussian, pairs: int = 256) -> list[s
     plus, minus = (gradients.double() @ root + noise).chunk(2)
 
     def beyond(terms: Tensor, limit: float) -> Tensor:
-        return ~(terms.mean(0).abs() <= limit + 4 * terms.std(0) / math.sqrt(pairs))
+        excess = terms.mean(0).abs() - limit - 4 * terms.std(0) / math.sqrt(pairs)
+        return excess.nan_to_num(nan=math.inf)
 
-    unsettled = beyond((plus + minus) / 2, 0.05) | beyond(half * (plus - minus) / 2, 0.1)
-    return [name for name, flags in layout.unflatten(unsettled).items() if flags.any()]
+    excess = beyond((plus + minus) / 2, 0.05).maximum(beyond(half * (plus - minus) / 2, 0.1))
+    worst = {name: float(values.max()) for name, values in layout.unflatten(excess).items()}
+    return sorted((name for name in worst if worst[name] > 0), key=lambda name: -worst[name])
 
 
 def not_converged(unsettled: list[str]) -> tuple[str, ...]:
     if not unsettled:
         return ()
     sites = ", ".join(unsettled)
-    return (f"VCL has not converged: the ELBO's gradient is not zero in {sites}; raise epochs",)
+    return (f"VCL has not converged: the ELBO's gradient is not zero in {sites}. {_LONGER}",)
 
 
 def still_rising(losses: Tensor, by: float = 0.5) -> tuple[str, ...]:
     """A warning if the ELBO was not level `by` that share of the steps. Annealing comes later."""
     if len(losses) < 40:
-        return (f"VCL took only {len(losses)} steps, too few to converge; raise epochs",)
+        return (f"VCL took only {len(losses)} steps, too few to converge. {_LONGER}",)
     before, after = losses[int((by - 0.25) * len(losses)) : int(by * len(losses))].tensor_split(2)
     gain = float(before.mean() - after.mean())
     error = math.sqrt(before.var() / len(before) + after.var() / len(after))
-    if gain > 0.25 * abs(float(after.mean())) + 4 * error + 1:
+    whole_gain = float(losses[: 1 + len(losses) // 50].mean() - after.mean())
+    steep = gain > 0.25 * abs(float(after.mean())) + 4 * error + 1
+    # At a steady pace the gain would be a tenth of the whole or more, even while annealing.
+    steady = gain > max(0.3 * (1 - by) * whole_gain, 4 * error + 1)
+    if steep or steady:
         return (
-            "VCL has not converged: the ELBO was still rising steeply "
-            f"after {by:.0%} of the steps; raise epochs",
+            "VCL has not converged: the ELBO was still rising "
+            f"after {by:.0%} of the steps. {_LONGER}",
         )
     return ()

@@ -1,0 +1,118 @@
+"""One round of minibatch Adam on −log target, and how far from level it ended."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bayes_cl.engines.adam import Adam, without_denormals
+from bayes_cl.errors import DivergenceError
+from bayes_cl.models import Target
+from bayes_cl.models.base import one_draw
+from bayes_cl.posteriors import Sites
+from bayes_cl.schemes.base import worst_site
+from bayes_cl.task import Step, minibatches
+
+Observer = Callable[[Tensor, Tensor], object]  # of each step's gradient of −log p(D | θ), and move
+
+_AVERAGED = 16  # points
+_COMPARED = 4  # minibatches
+
+
+class End(NamedTuple):
+    """Where a round ended.
+
+    Attributes:
+        point: (size,).
+        fall: how much lower the loss is there than at the mean of the third quarter's points.
+            Taking their mean removes the jitter that annealing would have removed anyway.
+        moving: the site that moved the most between the two.
+        whole_fall: how much lower the loss is than at the round's start.
+    """
+
+    point: Tensor
+    fall: float
+    moving: str
+    whole_fall: float
+
+    def is_level(self, rows: int) -> bool:
+        """Whether another round has next to nothing to gain."""
+        return self.fall < max(0.5, 0.002 * rows)
+
+    def stopped_short(self, rows: int) -> bool:
+        """Whether the loss was falling nearly as fast as ever, or by much for each row.
+
+        At a steady pace `fall` would be 19% of the whole. In a good fit it is 4% at most.
+        """
+        steady = self.fall > 0.07 * self.whole_fall
+        return self.fall > max(2.0, (0.005 if steady else 0.5) * rows)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """−log target, or minus its log-likelihood alone, on minibatches."""
+
+    target: Target
+    batch_size: int
+    with_prior: bool
+
+    @without_denormals()
+    def minimise(self, start: Tensor, steps: int, lr: float, observe: Observer | None) -> End:
+        layout = self.target.layout
+        flat = start.detach().clone().requires_grad_()
+        blocks = list(self.target.prior.parts()) if self.with_prior else []
+        adam = Adam([flat], lr, steps)
+        averaged = range(steps // 2, 3 * steps // 4 + 1, 1 + steps // (4 * _AVERAGED))
+        earlier = torch.zeros_like(start)
+        latest: deque[Step] = deque(maxlen=_COMPARED)
+        batches = minibatches(self.target.tasks, self.batch_size)
+        for index, step in zip(range(steps), batches, strict=False):
+            latest.append(step)
+            with torch.enable_grad():
+                point = layout.unflatten(flat)
+                loss = self._on(step, point)
+                (gradient,) = torch.autograd.grad(loss, flat)
+            if not torch.isfinite(loss):
+                raise DivergenceError(
+                    f"the fit diverged: the loss is not finite at step {index}; "
+                    "lower lr or rescale the data"
+                )
+            with torch.no_grad():
+                if index in averaged:
+                    earlier += flat / len(averaged)
+                by_prior = {name: torch.zeros_like(point[name]) for name in self.target.declared}
+                for part, loc, precision in blocks:
+                    by_prior |= part.unflatten(precision.matvec(part.flatten(point) - loc))
+                before = flat.clone() if observe else flat
+                adam.step([gradient + layout.flatten(by_prior) if self.with_prior else gradient])
+                if observe:
+                    observe(gradient, flat - before)
+        end = flat.detach()
+        moving = worst_site(layout, (end - earlier).abs())
+        return End(end, self._fall(earlier, end, latest), moving, self._fall(start, end, latest))
+
+    def _on(self, step: Step, point: Sites) -> Tensor:
+        """The loss without the carried Gaussian, whose gradient needs no autograd."""
+        target = self.target
+        theta = one_draw(point)
+        terms = [
+            weight * target.model.total_log_likelihood(theta, batch).sum() for batch, weight in step
+        ]
+        if self.with_prior and target.declared:
+            terms.append(target.model.log_prior(theta, target.tasks, target.declared).sum())
+        return -sum(terms[1:], terms[0])
+
+    @torch.no_grad()
+    def _fall(self, earlier: Tensor, end: Tensor, steps: Sequence[Step]) -> float:
+        """On the same minibatches at both points, less twice its standard error."""
+        before, after = map(self.target.layout.unflatten, (earlier, end))
+        falls = torch.stack([self._on(step, before) - self._on(step, after) for step in steps])
+        fall = float(falls.mean() - 2 * falls.std(correction=0) / len(steps) ** 0.5)
+        for part, loc, precision in self.target.prior.parts() if self.with_prior else ():
+            move = part.flatten(before) - part.flatten(after)
+            midpoint = part.flatten(after) + move / 2
+            fall += float(move @ precision.matvec(midpoint - loc))
+        return fall
