@@ -1,9 +1,11 @@
 """One step of the recursion, on a whole posterior."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
+from bayes_cl.continual.checking import checked
 from bayes_cl.errors import DivergenceError, InferenceWarning
 from bayes_cl.models import Model
 from bayes_cl.posteriors import Gaussian, Particles, Posterior
@@ -24,7 +26,8 @@ def advance(
 ) -> tuple[Posterior, Info]:
     """Blocks that the tasks do not touch, such as other heads, pass through.
 
-    `history` holds the updates that led to `prior`. What they warned of is not raised again.
+    With `check`, a Gaussian result is compared with the density that it should approximate.
+    `history` holds the updates that led to `prior`. A kind of warning is raised only once.
     """
     with seeded(derive_seed(seed, "growth")):
         prior = model.grow(prior, tasks)
@@ -38,14 +41,24 @@ def advance(
     values = [*posterior.mean.values()]
     if isinstance(posterior, Gaussian):
         values += [block.precision.diagonal().log() for block in posterior.blocks]
-        posterior = untouched | replace(posterior, new=frozenset())
     if not all(value.isfinite().all() for value in values):
         raise DivergenceError(
             "the fit diverged: the posterior is not finite; lower lr or rescale the data"
         )
     if not (isinstance(posterior, Particles) and len(posterior) == 1):  # a point heeds no prior
         info = replace(info, warnings=(*info.warnings, *model.warnings(prior, tasks)))
+    if isinstance(posterior, Gaussian):
+        if check and isinstance(prior, Gaussian):
+            with seeded(derive_seed(seed, "check")):
+                info = checked(model, scheme, prior, tasks, posterior, info, history)
+        posterior = untouched | replace(posterior, new=frozenset())
     for message in info.warnings:
-        if not any(message in earlier.warnings for earlier in history):
+        earlier = (_kind(old) for update in history for old in update.warnings)
+        if _kind(message) not in earlier:
             warnings.warn(message, InferenceWarning, stacklevel=5)
     return model.growth.join_belief(posterior), info
+
+
+def _kind(message: str) -> str:
+    """A warning's words before any colon, without their figures."""
+    return re.sub(r"\d[\d.,e+-]*", "", message.partition(":")[0])

@@ -172,6 +172,9 @@ class Results:
             "nll": ("NLL", 1, ".3f"),
             "ece": ("ECE", 1, ".3f"),
             "forgetting": ("forgetting %", 100, ".1f") if percent else ("forgetting", 1, ".3g"),
+            "shift": ("shift", 1, ".2f"),
+            "sd_ratio": ("sd ratio", 1, ".2f"),
+            "inherited": ("inherited", 1, ".2f"),
         }
         table = {"scheme": [self.label(scheme) for scheme in self.schemes]}
         for name, (title, unit, form) in styles.items():
@@ -226,6 +229,15 @@ class Results:
         return pd.DataFrame(
             rows, columns=["scheme", "seed", "after_task", "site", "low", "median", "high"]
         )
+
+    def checks(self) -> pd.DataFrame:
+        """scheme, seed, figure, value, site: the worst that each run's checks found."""
+        rows = [
+            (run.scheme, run.seed, figure, *worst)
+            for run in self.finished()
+            for figure, worst in run.worst_checks().items()
+        ]
+        return pd.DataFrame(rows, columns=["scheme", "seed", "figure", "value", "site"])
 
     def _note(self, scheme: str) -> str:
         notes = (

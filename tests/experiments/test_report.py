@@ -3,7 +3,9 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+import torch
 from planted import two_tasks
+from toy_runs import line_table
 
 import bayes_cl as bcl
 from bayes_cl.diagnostics.display import style
@@ -85,3 +87,14 @@ def test_a_pruning_report_keeps_a_layers_name_as_text(tmp_path):
     for html in ((tmp_path / "report.html").read_text("utf-8"), result._repr_html_()):
         page = Reader(html)
         assert f"2 of 6 in layer body.{ODD}" in page.text and "i" not in page.tags
+
+
+def test_the_checks_figures_are_in_the_table_and_the_report(tmp_path):
+    stream = bcl.data.table(line_table(tmp_path / "line.csv"), "y", task_column="site")
+    model = bcl.from_module(torch.nn.Linear(1, 1), bcl.likelihoods.Gaussian())
+    schemes = {"laplace": bcl.Laplace(), "finetune": bcl.FineTune()}
+    found = bcl.compare(stream, schemes, model=model, seeds=1, progress=False)
+    shifts = [step.info["check"]["shift"] for step in found.finished("laplace")[0].steps]
+    assert list(found.table()["shift"]) == [f"{max(shifts):.2f}", "–"]
+    write_comparison(found, tmp_path / "report.html")
+    assert f"{max(shifts):.2f} (noise_scale)" in Reader((tmp_path / "report.html").read_text()).text

@@ -24,6 +24,7 @@ from bayes_cl.posteriors import (
     Storable,
 )
 from bayes_cl.schemes import BUILT_IN, Info
+from bayes_cl.schemes.base import Check
 from bayes_cl.task import Roles, Task
 
 _CLASSES: dict[str, type] = {
@@ -33,6 +34,7 @@ _CLASSES: dict[str, type] = {
     "weighted": coresets.Weighted,
     "state": State,
     "info": Info,
+    "check": Check,
     "task": Task,
     "roles": Roles,
     "gaussian": Gaussian,

@@ -11,6 +11,7 @@ import pandas as pd
 from bayes_cl.diagnostics.display.page import Page
 from bayes_cl.diagnostics.plots import comparisons as plots
 from bayes_cl.experiments.results import Results, ranked_table
+from bayes_cl.experiments.storage.records import BADNESS
 
 _MOST_LINES = 12  # schemes in one plot of lines or matrices
 
@@ -29,6 +30,8 @@ def write_comparison(results: Results, path: str | os.PathLike[str]) -> None:
     if results.remarks:
         page.section("Warnings")
         page.warnings(results.remarks)
+    if len(checks := results.checks()):
+        _add_checks(page, checks)
     if results.finished():
         _add_plots(page, results)
     page.section("Setup", "What each scheme approximated, and the settings that it was given.")
@@ -48,6 +51,21 @@ def write_comparison(results: Results, path: str | os.PathLike[str]) -> None:
         }
     )
     page.write(path)
+
+
+def _add_checks(page: Page, checks: pd.DataFrame) -> None:
+    page.section("Checks", "Each update's own estimate of its errors, with the site that has them.")
+    rows: dict[str, dict[str, str]] = {}
+    for (scheme, figure), runs in checks.groupby(["scheme", "figure"], sort=False):
+        worst = runs.loc[runs["value"].map(BADNESS[figure]).idxmax()]
+        row = rows.setdefault(scheme, {"scheme": scheme})
+        row[figure.replace("_", " ")] = f"{worst['value']:.2f} ({worst['site']})"
+    page.table(
+        pd.DataFrame(rows.values()),
+        "The worst over all tasks and runs; the ranking has the mean of each run's worst. Shift is "
+        "the error of a mean that one update added, and inherited the error that earlier ones "
+        "left, both in true sds. The sd ratio is an sd over the true one.",
+    )
 
 
 def _add_plots(page: Page, results: Results) -> None:

@@ -108,8 +108,11 @@ def _step(learner: Learner, seen: Stream, evaluate: bool, draws: int | None) -> 
             bins.append(counts)
             method = prediction.method
     calibration = np.sum(bins, 0).tolist() if bins else []
+    facts = _plain(dataclasses.asdict(info))
+    if facts["check"]:
+        del facts["check"]["past"]  # two numbers for each weight, which only the learner needs
     return Step(
-        _plain(dataclasses.asdict(info)),
+        facts,
         seconds,
         messages,
         _sds(learner, data.head),

@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from bayes_cl.diagnostics import metrics
+
+# The figures of an update's check, and how to tell the worse of two values.
+BADNESS: dict[str, Callable[[float], float]] = {
+    "shift": abs,
+    "sd_ratio": lambda ratio: abs(math.log(ratio)),
+    "inherited": abs,
+}
 
 
 @dataclass(frozen=True)
@@ -71,16 +80,26 @@ class Run:
         return values
 
     def final(self) -> dict[str, float]:
-        """A finished run's figures: each metric's mean over the tasks, forgetting and cost."""
+        """A finished run's figures: each metric's mean over tasks, checks, forgetting, cost."""
         last = self.steps[-1]
         figures = {name: float(self.matrix(name)[-1].mean()) for name in last.scores[0]}
         merit = self.matrix("accuracy") if "accuracy" in figures else -self.matrix("rmse")
+        figures |= {name: value for name, (value, _) in self.worst_checks().items()}
         return figures | {
             "forgetting": metrics.forgetting(merit),
             "backward_transfer": metrics.backward_transfer(merit),
             "seconds": sum(step.seconds for step in self.steps),
             "stored": last.info["stored"],
         }
+
+    def worst_checks(self) -> dict[str, tuple[float, str]]:
+        """The worst of each figure of the updates' checks, if any, with its site."""
+        checks = [check for step in self.steps if (check := step.info.get("check"))]
+        worst = {}
+        for name, badness in BADNESS.items() if checks else ():
+            check = max(checks, key=lambda one: badness(one[name]))
+            worst[name] = check[name], check["sites"][name]
+        return worst
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
