@@ -28,7 +28,7 @@ def reproduce(
 
     if name is None:
         for known, preset in reproduction.PRESETS.items():
-            print(f"{known}\n  {preset.protocol}\n  Rows: {', '.join(preset.arms)}")
+            print(f"{known}\n  {preset.protocol}\n  Rows: {', '.join(preset.rows)}")
         return
     out = out or Path("results", "+".join([f"reproduce-{name}", *(only or [])]))
     found = reproduction.reproduce(
@@ -42,7 +42,7 @@ def reproduce(
         device=device,
         command=ctx.obj,
     )
-    print(f"\n{found.results.caption}\n")
+    print(f"\n{found.caption}\n")
     print_table(found.table())
     print("", *found.footnotes(), f"results.csv and report.html are in {out}", sep="\n")
-    require_success(found.results)
+    require_success(*(part.results for part in found.parts))

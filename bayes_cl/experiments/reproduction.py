@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -16,44 +18,75 @@ from bayes_cl.experiments.presets import PRESETS, Preset
 from bayes_cl.experiments.results import Results
 
 
+# Each figure's heading, scale and format.
+_STYLES = {
+    "accuracy": ("ours %", 100, ".2f"),
+    "forgetting": ("forgetting %", 100, ".2f"),
+    "nll": ("NLL", 1, ".3f"),
+    "ece": ("ECE", 1, ".3f"),
+}
+
+
 @dataclass(frozen=True)
 class Reproduction:
+    """The rows of one stream. Those of an experiment's other streams are `beside` it."""
+
     preset: Preset
     results: Results
+    beside: tuple[Reproduction, ...] = ()
 
     def __repr__(self) -> str:
-        return "\n".join(
-            [self.results.caption, self.table().to_string(index=False), *self.footnotes()]
-        )
+        return "\n".join([self.caption, self.table().to_string(index=False), *self.footnotes()])
+
+    @property
+    def parts(self) -> tuple[Reproduction, ...]:
+        return (self, *self.beside)
+
+    @property
+    def caption(self) -> str:
+        return "\n".join(part.results.caption for part in self.parts)
 
     def table(self) -> pd.DataFrame:
-        """Mean accuracy over the tasks after the last one, as text."""
-        rows = []
-        for name, ours in zip(
-            self.results.schemes, self.results.summary().to_dict("records"), strict=True
-        ):
-            claims = self.preset.published.get(name, ())
-            error = "" if math.isnan(ours["accuracy_se"]) else f" ± {100 * ours['accuracy_se']:.2f}"
-            rows.append(
-                {
-                    "scheme": self.results.label(name),
-                    "ours %": f"{100 * ours['accuracy']:.2f}{error}" if ours["runs"] else "failed",
-                    "published %": "; ".join(map(str, claims)) or "–",
-                    "seeds": str(ours["runs"]),
-                    "seconds a seed": f"{ours['seconds']:.0f}",
-                }
-            )
-        return pd.DataFrame(rows)
+        """Means over the tasks after the last one, as text."""
+        wanted = {"accuracy", *(name for part in self.parts for name in part.preset.figures)}
+        figures = [name for name in _STYLES if name in wanted]
+        return pd.DataFrame([row for part in self.parts for row in part._rows(figures)])
 
     def footnotes(self) -> list[str]:
         claims = [
-            claim for name in self.results.schemes for claim in self.preset.published.get(name, ())
+            claim
+            for part in self.parts
+            for name in part.results.schemes
+            for claim in part.preset.published.get(name, ())
         ]
         unchecked = ["* Taken second hand, and not checked against the paper."] * any(
             not c.checked for c in claims
         )
+        protocols = [part.preset.protocol for part in self.parts]
+        remarks = [remark for part in self.parts for remark in part.results.remarks]
         versions = ", ".join(f"{name} {version}" for name, version in self.results.versions.items())
-        return [self.preset.protocol, *unchecked, *self.results.remarks, versions]
+        return [*protocols, *unchecked, *remarks, versions]
+
+    def _rows(self, figures: Sequence[str]) -> list[dict[str, str]]:
+        summaries = self.results.summary().to_dict("index")
+        return [
+            {
+                "scheme": self.results.label(name),
+                **{_STYLES[figure][0]: _cell(ours, figure) for figure in figures},
+                "published %": "; ".join(map(str, self.preset.published.get(name, ()))) or "–",
+                "seeds": str(ours["runs"]),
+                "seconds a seed": f"{ours.get('seconds', math.nan):.0f}",
+            }
+            for name, ours in summaries.items()
+        ]
+
+
+def _cell(summary: Mapping[str, Any], figure: str) -> str:
+    if not summary["runs"]:
+        return "failed"
+    _, scale, style = _STYLES[figure]
+    numbers = (summary.get(name, math.nan) for name in (figure, f"{figure}_se"))
+    return " ± ".join(f"{scale * one:{style}}" for one in numbers if not math.isnan(one)) or "–"
 
 
 def reproduce(
@@ -70,16 +103,24 @@ def reproduce(
 ) -> Reproduction:
     """Run a preset, or `only` some of its rows.
 
-    With `out`, the same call goes on where it stopped.
+    With `out`, the same call goes on where it stopped. Rows that need another stream are kept in a
+    subfolder, named for its scenario.
     """
     require_choice("experiment", name, *PRESETS)
     preset = PRESETS[name]
     for row in only or ():
-        require_choice("row", row, *preset.arms)
-    arms = {row: preset.arms[row] for row in only or preset.arms}
+        require_choice("row", row, *preset.rows)
     require_count(workers=workers, threads=threads)
-    require_runs(len(arms), list_seeds(seeds), 1)
-    comparison = Comparison(
-        preset.stream(data_dir), arms, preset.model, seeds=seeds, evaluate="last", device=device
-    )
-    return Reproduction(preset, comparison.run(out, workers, threads, command=command))
+    require_runs(len(only or preset.rows), list_seeds(seeds), 1)
+    found = []
+    for part in (preset, *preset.beside):
+        if arms := {row: part.arms[row] for row in only or part.arms if row in part.arms}:
+            stream = part.stream(data_dir)
+            folder = out if out is None or part is preset else Path(out, stream.scenario)
+            comparison = Comparison(
+                stream, arms, part.model, seeds=seeds, evaluate=part.evaluate, device=device
+            )
+            found.append(
+                Reproduction(part, comparison.run(folder, workers, threads, command=command))
+            )
+    return replace(found[0], beside=tuple(found[1:]))

@@ -1,4 +1,6 @@
+import copy
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,17 +8,62 @@ import torch
 import bayes_cl as bcl
 from bayes_cl.cli import main
 from bayes_cl.experiments.comparison import Comparison
-from bayes_cl.experiments.presets import PRESETS, Claim, Preset
+from bayes_cl.experiments.presets import PRESETS, Claim, Preset, banking, encoder
+
+
+@pytest.fixture
+def tiny_banking(tmp_path_factory, monkeypatch):
+    """A random encoder, and 22 intents with a word each, in the folder that is read by default."""
+    transformers = pytest.importorskip("transformers")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{index}" for index in range(22))]
+    tokenizer = transformers.BertTokenizer({word: place for place, word in enumerate(words)})
+    sizes = {"hidden_size": 24, "num_hidden_layers": 2, "intermediate_size": 16}
+    bert = transformers.BertModel(transformers.BertConfig(vocab_size=27, **sizes)).eval()
+    monkeypatch.setattr(encoder, "load", lambda: (tokenizer, copy.deepcopy(bert)))
+    monkeypatch.chdir(tmp_path_factory.mktemp("banking77"))
+    rows = "".join(f"w{index},intent {index}\n" for index in range(22))
+    for part in ("train", "test"):
+        Path(f"{part}.csv").write_text("text,category\n" + 3 * rows)
+    yield
+    banking._encoded.cache_clear()
 
 
 @pytest.mark.parametrize("name", PRESETS)
-def test_each_preset_is_a_valid_comparison_and_its_claims_have_rows(name, monkeypatch):
+def test_each_preset_is_a_valid_comparison_and_its_claims_have_rows(name, monkeypatch, request):
+    if name == "banking77":
+        request.getfixturevalue("tiny_banking")
     images = torch.rand(40, 784), torch.arange(40) % 10
     monkeypatch.setattr("bayes_cl.data.images._load", lambda *place: (images, images))
-    preset = PRESETS[name]
-    assert set(preset.published) <= set(
-        Comparison(preset.stream(None), preset.arms, preset.model).arms
-    )
+    for part in (PRESETS[name], *PRESETS[name].beside):
+        assert set(part.published) <= set(Comparison(part.stream(None), part.arms, part.model).arms)
+
+
+def test_banking77_runs_whole_on_a_tiny_encoder(tiny_banking, tmp_path):
+    found = bcl.reproduce("banking77", only=["owm-plain", "lora-finetune"], seeds=1, out=tmp_path)
+    table = found.table().set_index("scheme")
+    assert [part.results.scenario for part in found.parts] == ["class", "task"]
+    assert float(table.loc["owm-plain", "ours %"]) > 50  # chance is 1 in 22
+    assert table["forgetting %"].map(lambda cell: cell == "–").tolist() == [True, False]
+    assert bcl.Results.load(tmp_path / "task").schemes == ["lora-finetune"]
+
+
+def test_the_encoders_cut_layer_gives_its_embeddings(tiny_banking):
+    encoded = encoder.encode(["w1 w2 w3", "w4", "w5 w1"])
+    pooled = encoder.AdaptedLayer().eval()(encoded.states.float())
+    # The states are kept in half precision.
+    torch.testing.assert_close(pooled / pooled.norm(dim=1)[:, None], encoded.embeddings, rtol=0, atol=2e-3)
+
+
+def test_banking77_says_where_it_looked(tmp_path):
+    with pytest.raises(bcl.InputError, match=r"train\.csv.*--data-dir"):
+        bcl.reproduce("banking77", data_dir=tmp_path)
+
+
+def test_a_context_lets_one_output_answer_all_the_questions(monkeypatch):
+    monkeypatch.setattr("bayes_cl.experiments.presets.context._UNITS", 600)
+    found = bcl.reproduce("owm-context", only=["context", "no-context"], seeds=1)
+    accuracy = found.results.summary()["accuracy"]
+    assert accuracy["context"] > 0.85 > 0.7 > accuracy["no-context"]
 
 
 def test_the_command_prints_ours_beside_the_published_and_resumes(tmp_path, monkeypatch, capsys):

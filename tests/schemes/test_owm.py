@@ -5,7 +5,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import bayes_cl as bcl
+from bayes_cl.data.images import digits
 from bayes_cl.models.networks.likelihoods import Bernoulli, Categorical, Gaussian
+from bayes_cl.schemes.owm.gain import left_out
 from bayes_cl.schemes.owm.projection import Projector
 
 
@@ -212,3 +214,26 @@ def test_a_frozen_torchvision_backbone():
     x, y = torch.randn(12, 3, 32, 32), torch.arange(12) // 6
     learner = learn(model, bcl.OWM(alpha=1e-6), [(x[:6], y[:6]), (x[6:], y[6:])])
     assert learner.predict(x).probs.argmax(1).equal(y)
+
+
+def test_left_out_outputs_equal_those_of_refits_without_each_row():
+    inputs, targets = torch.randn(7, 3).double(), torch.randn(7, 2).double()
+    counts = 3 * torch.rand(7).double()
+
+    def ridge(counts):
+        phi = torch.eye(3) + inputs.T @ (counts[:, None] * inputs)
+        return torch.linalg.solve(phi, inputs.T @ (counts[:, None] * targets)).T, phi
+
+    expected = [ridge(counts * (torch.arange(7) != row))[0] @ inputs[row] for row in range(7)]
+    assert_close(left_out(*ridge(counts), inputs, targets, counts), torch.stack(expected))
+
+
+@pytest.mark.parametrize("rows_a_task", [1200, 20])
+def test_the_gain_gives_nearly_the_best_log_loss_that_any_gain_could(rows_a_task):
+    (x, y), (test_x, test_y) = digits()
+    net = nn.Sequential(bcl.features.RandomFourier(64, 200, 3.0), nn.Linear(200, 10))
+    tasks = zip(x[:1200].split(rows_a_task), y[:1200].split(rows_a_task), strict=True)
+    learner = learn(bcl.from_module(net, Categorical()), bcl.OWM(alpha=0.01), tasks)
+    logits = learner.predict(test_x).probs.log()
+    losses = [nn.functional.cross_entropy(1.1**power * logits, test_y) for power in range(-9, 10)]
+    assert losses[9] < 1.1 * min(losses)

@@ -1,5 +1,7 @@
 """An experiment, and the published figures to set it against."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,8 +24,23 @@ class Claim:
 
 @dataclass(frozen=True)
 class Preset:
+    """Rows that share a stream.
+
+    Attributes:
+        evaluate: after the "last" task, or after "each", as forgetting needs.
+        figures: what the table shows beside accuracy: "forgetting", "nll" or "ece".
+        beside: more rows of the same experiment, which need another stream.
+    """
+
     protocol: str
     stream: Callable[[Folder], data.Stream]
     model: Any
     arms: Mapping[str, Any]
     published: Mapping[str, tuple[Claim, ...]] = field(default_factory=dict)
+    evaluate: str = "last"
+    figures: tuple[str, ...] = ()
+    beside: tuple[Preset, ...] = ()
+
+    @property
+    def rows(self) -> list[str]:
+        return [row for part in (self, *self.beside) for row in part.arms]

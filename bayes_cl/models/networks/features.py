@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from bayes_cl.errors import require_count, require_positive
 
-__all__ = ["RandomConvolutions", "RandomFourier"]
+__all__ = ["RandomContext", "RandomConvolutions", "RandomFourier"]
 
 
 class RandomFourier(nn.Module):
@@ -99,6 +99,44 @@ class RandomConvolutions(nn.Module):
         return (1 - (torch.arange(length)[:, None] - centres).abs() / spacing).clamp_min(
             0
         ) / spacing
+
+
+class RandomContext(nn.Module):
+    """h = ReLU(xW) ⊙ ReLU(cV), rescaled to the length of x (Zeng et al., 2019).
+
+    Each context c turns the features into another subspace, so one readout can give one x a
+    different answer in each.
+
+    Args:
+        in_features: the size of a flattened x.
+        context_features: the size of c.
+        out_features: the units.
+        seed: decides W and V. By default torch's global generator does.
+    """
+
+    input_weights: Tensor
+    context_weights: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        context_features: int,
+        out_features: int = 4000,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        require_count(
+            in_features=in_features, context_features=context_features, out_features=out_features
+        )
+        generator = _generator(seed)
+        self.out_features = out_features
+        for name, size in (("input_weights", in_features), ("context_weights", context_features)):
+            self.register_buffer(name, torch.randn(size, out_features, generator=generator))
+
+    def forward(self, x: Tensor, c: Tensor) -> Tensor:
+        x = x.flatten(1)
+        h = (x @ self.input_weights).relu() * (c @ self.context_weights).relu()
+        return F.normalize(h, dim=1) * x.norm(dim=1, keepdim=True)
 
 
 def _generator(seed: int | None) -> torch.Generator | None:

@@ -10,12 +10,13 @@ from bayes_cl.models import NetworkModel
 from bayes_cl.models.networks.curvature import Sensitivity
 from bayes_cl.models.networks.layers import Layer, join_matrix
 from bayes_cl.posteriors import Gaussian, Sites
+from bayes_cl.schemes.owm.gain import Offset, filtered, first_guess, left_out
 from bayes_cl.schemes.owm.least_squares import by_blocks, by_rows
 from bayes_cl.schemes.owm.settings import Settings, by_layer
 from bayes_cl.schemes.owm.state import LayerState, estimate_noise, pool_residuals
 from bayes_cl.task import Task
 
-_PROBIT_TO_LOGIT = 1.702  # sigmoid(1.702 z) is the closest to the normal distribution function
+_CALIBRATION_ROWS = 2000  # of a task; more would hardly change the gain
 _UNDECIDED_ROW = 0.25  # its squared residual is counted once, so that a perfect fit is not certain
 
 
@@ -56,9 +57,8 @@ def regress(
             squares += 0.0 if before.gain else _UNDECIDED_ROW
             values -= one_hot * rows  # one-hot residuals sum to zero in each row
             posterior, variance = pool_residuals(posterior, layer.weight, squares, values)
-            # A logit is the margin between two classes over its residual sd.
-            margin_variance = 2 * variance if one_hot else variance
-            state = state._replace(gain=_PROBIT_TO_LOGIT / math.sqrt(margin_variance))
+            guess = first_guess(variance, one_hot)
+            state = _calibrated(model, posterior, task, state, guess, rows)
         elif noise.scale is None:
             posterior, variance = estimate_noise(posterior, noise.site, squares, values)
         else:
@@ -88,7 +88,28 @@ def _prior_state(
         centre = join_matrix(layer, model.gaussian_prior([task]).loc).double()
         kept = settings.forgetting * (past.moment + ridge) @ (weights - centre).T
         weights = centre + torch.linalg.solve(phi, kept).T
-    return LayerState(weights, phi, alpha, past.gain)
+    return past._replace(weights=weights, phi=phi, alpha=alpha)
+
+
+def _calibrated(
+    model: NetworkModel,
+    posterior: Gaussian,
+    task: Task,
+    state: LayerState,
+    guess: float,
+    rows: float,
+) -> LayerState:
+    """`state`, which has absorbed the task, with the gain that suits its rows when left out."""
+    if state.gain and not state.offset:  # a checkpoint of format 1 goes on as it began
+        return state._replace(gain=guess)
+    layer = model.anatomy([task]).layers[-1]
+    sample = next(task.batches(_CALIBRATION_ROWS, shuffle=True))
+    blocks = list(_blocks(model, layer, posterior.loc, sample.replace(weights=None)))
+    inputs, targets = (torch.cat(parts) for parts in zip(*blocks, strict=True))
+    counts = torch.ones_like(inputs[:, 0]) if sample.weights is None else sample.weights.to(inputs)
+    logits = guess * left_out(state.weights, state.phi, inputs, targets, counts)
+    offset = filtered(state.offset or Offset(), rows, model.likelihood, logits, sample.y, counts)
+    return state._replace(gain=guess * math.exp(offset.mean), offset=offset)
 
 
 def known_variance(model: NetworkModel) -> float:
@@ -103,7 +124,7 @@ def _blocks(
     """The layer's inputs (N, D) and its targets (N, K), a batch at a time, times √weight."""
     likelihood = model.likelihood
     zero = point | {name: torch.zeros_like(point[name]) for name in layer.sites}
-    for batch in task.batches(max(1024, model.chunk_size(1))):
+    for batch in task.batches(model.chunk_size(1)):
         at_zero = Sensitivity(model, zero, batch)
         if likelihood.gaussian_noise:  # a frozen bias is an offset
             targets = likelihood.observed(batch.y).double() - at_zero.outputs

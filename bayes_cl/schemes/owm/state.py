@@ -1,7 +1,7 @@
 """What OWM carries for each layer, and how it is kept in a Gaussian.
 
-The Gaussian's `state` holds numbers under the keys "<site>/alpha", "<site>/gain", "<site>/squares"
-and "<site>/values". Checkpoints store these keys, so they never change.
+The Gaussian's `state` holds numbers under the keys "<site>/alpha", "<site>/gain", "<site>/squares",
+"<site>/values" and "<site>/offset …". Checkpoints store these keys, so they never change.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from bayes_cl.models.networks.layers import Layer, join_matrix, split_matrix
 from bayes_cl.posteriors import Block, Gaussian, Kronecker
+from bayes_cl.schemes.owm.gain import Offset
 
 
 class LayerState(NamedTuple):
@@ -25,15 +26,18 @@ class LayerState(NamedTuple):
     phi: Tensor  # (D, D): αI + Σ aaᵀ, in float64
     alpha: float | None  # None until the layer has met data
     gain: float | None = None  # turns a classifier's least-squares outputs into logits
+    offset: Offset | None = None  # how far the rows have moved the gain from its first guess
 
     @classmethod
     def read(cls, posterior: Gaussian, layer: Layer) -> LayerState:
         gain = posterior.state.get(f"{layer.weight}/gain")
+        offset = [posterior.state.get(f"{layer.weight}/offset {name}") for name in Offset._fields]
         return cls(
             weights=join_matrix(layer, posterior.loc).double() / (gain or 1.0),
             phi=posterior.layer_precision(layer.sites).inputs,
             alpha=posterior.state.get(f"{layer.weight}/alpha"),
             gain=gain,
+            offset=None if None in offset else Offset._make(offset),
         )
 
     @property
@@ -50,7 +54,9 @@ class LayerState(NamedTuple):
         outputs = torch.eye(len(matrix)).to(self.phi) / (gain**2 * variance)
         block = Block(layer.sites, Kronecker(outputs, self.phi, bias=layer.bias is not None))
         numbers = {"alpha": self.alpha, "gain": self.gain}
-        state = {f"{layer.weight}/{name}": value for name, value in numbers.items() if value}
+        if self.offset:
+            numbers |= {f"offset {name}": value for name, value in self.offset._asdict().items()}
+        state = {f"{layer.weight}/{name}": one for name, one in numbers.items() if one is not None}
         return posterior.split(loc)[1] | Gaussian(loc, (block,), state)
 
 

@@ -1,0 +1,76 @@
+"""Banking77 with a pretrained sentence encoder: 7 tasks of 11 new intents, and no stored rows."""
+
+from functools import lru_cache, partial
+
+import torch
+from torch import nn
+
+from bayes_cl import data
+from bayes_cl.data.banking import banking77
+from bayes_cl.data.images import Folder
+from bayes_cl.experiments.inputs.arms import Arm
+from bayes_cl.experiments.presets import encoder
+from bayes_cl.experiments.presets.preset import Preset
+from bayes_cl.models import Model
+from bayes_cl.models.networks.features import RandomFourier
+from bayes_cl.models.networks.heads import GrowingLinear, MultiHead
+from bayes_cl.models.networks.likelihoods import Categorical
+from bayes_cl.models.networks.module import from_module
+from bayes_cl.schemes import OWM, VCL, FineTune, Laplace
+
+_INTENTS = 11
+
+
+@lru_cache(1)
+def _encoded(folder: Folder) -> list[tuple[encoder.Encoded, torch.Tensor]]:
+    return [(encoder.encode(texts), labels) for texts, labels in banking77(folder)]
+
+
+def _embeddings(folder: Folder) -> data.Stream:
+    train, test = ((encoded.embeddings, labels) for encoded, labels in _encoded(folder))
+    return data.split(train, test, _INTENTS, "class", "banking77")
+
+
+def _states(folder: Folder) -> data.Stream:
+    train, test = ((encoded.states, labels) for encoded, labels in _encoded(folder))
+    return data.split(train, test, _INTENTS, "task", "banking77")
+
+
+def _fourier(inputs: int, features: int = 4000, length_scale: float = 1.4) -> nn.Module:
+    return nn.Sequential(RandomFourier(inputs, features, length_scale), GrowingLinear(features))
+
+
+def _plain(inputs: int) -> nn.Module:
+    return nn.Sequential(GrowingLinear(inputs))
+
+
+def _adapted(device: str, prior_scale: float = 0.1) -> Model:
+    body = encoder.AdaptedLayer()
+    network = MultiHead(body, partial(nn.Linear, body.width, _INTENTS)).to(device)
+    return from_module(network, Categorical(), prior_scale, prior_mean="weights")
+
+
+_LORA = Preset(
+    "With a head for each task: LoRA of rank 8 on the queries and values of the encoder's last layer.",
+    _states,
+    _adapted,
+    {
+        "lora-finetune": FineTune(epochs=3, batch_size=32, lr=0.01),
+        "lora-laplace": Laplace(covariance="kronecker", epochs=3, batch_size=32, lr=0.01),
+        "lora-vcl": Arm(VCL(epochs=3, batch_size=32), draws=4),
+    },
+    evaluate="each",
+    figures=("forgetting", "nll"),
+)
+
+PRESETS = {
+    "banking77": Preset(
+        "Banking77 in 7 tasks of 11 new intents, from all-MiniLM-L6-v2, with no stored rows. With "
+        "no task label: an exact readout of 4,000 Fourier features of the frozen embeddings.",
+        _embeddings,
+        _fourier,
+        {"owm": OWM(alpha=0.01), "owm-plain": Arm(OWM(alpha=0.1), model=_plain)},
+        figures=("nll", "ece"),
+        beside=(_LORA,),
+    )
+}
