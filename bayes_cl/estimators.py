@@ -92,8 +92,8 @@ class ContinualClassifier(ClassifierMixin, _Continual):
         scheme: any scheme. By default `Laplace()`.
         hidden: the widths of ReLU layers. With none, the model is softmax regression.
         prior_scale: the prior sd of each weight, or "fan_in".
-        model: your own model instead of that network. It sees each label as its place in
-            `classes_`, and takes new ones only if it ends in a `GrowingLinear`.
+        model: your own model instead of that network. It sees each label as its place in the
+            order of arrival, and takes new ones only if it ends in a `GrowingLinear`.
         coreset: rows to keep; one of `bayes_cl.coresets`.
         random_state: as in scikit-learn.
 

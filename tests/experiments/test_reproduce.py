@@ -51,7 +51,9 @@ def test_the_encoders_cut_layer_gives_its_embeddings(tiny_banking):
     encoded = encoder.encode(["w1 w2 w3", "w4", "w5 w1"])
     pooled = encoder.AdaptedLayer().eval()(encoded.states.float())
     # The states are kept in half precision.
-    torch.testing.assert_close(pooled / pooled.norm(dim=1)[:, None], encoded.embeddings, rtol=0, atol=2e-3)
+    torch.testing.assert_close(
+        pooled / pooled.norm(dim=1)[:, None], encoded.embeddings, rtol=0, atol=2e-3
+    )
 
 
 def test_banking77_says_where_it_looked(tmp_path):

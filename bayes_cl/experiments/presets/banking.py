@@ -36,28 +36,32 @@ def _states(folder: Folder) -> data.Stream:
     return data.split(train, test, _INTENTS, "task", "banking77")
 
 
-def _fourier(inputs: int, features: int = 4000, length_scale: float = 1.4) -> nn.Module:
-    return nn.Sequential(RandomFourier(inputs, features, length_scale), GrowingLinear(features))
+def _fourier(inputs: int) -> nn.Module:
+    features = RandomFourier(inputs, 4000, length_scale=1.4)
+    return nn.Sequential(features, GrowingLinear(features.out_features))
 
 
 def _plain(inputs: int) -> nn.Module:
     return nn.Sequential(GrowingLinear(inputs))
 
 
-def _adapted(device: str, prior_scale: float = 0.1) -> Model:
+def _adapted(device: str) -> Model:
     body = encoder.AdaptedLayer()
     network = MultiHead(body, partial(nn.Linear, body.width, _INTENTS)).to(device)
-    return from_module(network, Categorical(), prior_scale, prior_mean="weights")
+    return from_module(network, Categorical(), prior_scale=0.1, prior_mean="weights")
 
 
 _LORA = Preset(
-    "With a head for each task: LoRA of rank 8 on the queries and values of the encoder's last layer.",
+    "With a head for each task: LoRA of rank 8 on the queries and values of the encoder's last "
+    "layer, for two epochs a task.",
     _states,
     _adapted,
     {
-        "lora-finetune": FineTune(epochs=3, batch_size=32, lr=0.01),
-        "lora-laplace": Laplace(covariance="kronecker", epochs=3, batch_size=32, lr=0.01),
-        "lora-vcl": Arm(VCL(epochs=3, batch_size=32), draws=4),
+        "lora-finetune": FineTune(epochs=2, batch_size=32, lr=0.01),
+        "lora-laplace": Laplace(
+            covariance="kronecker", epochs=2, batch_size=32, lr=0.01, prediction="mean"
+        ),
+        "lora-vcl": Arm(VCL(epochs=2, batch_size=32, lr=0.1, initial_variance=1e-5), draws=4),
     },
     evaluate="each",
     figures=("forgetting", "nll"),
