@@ -17,7 +17,6 @@ from bayes_cl.experiments.comparison import Comparison, list_seeds, require_runs
 from bayes_cl.experiments.presets import PRESETS, Preset
 from bayes_cl.experiments.results import Results
 
-
 # Each figure's heading, scale and format.
 _STYLES = {
     "accuracy": ("ours %", 100, ".2f"),

@@ -50,6 +50,7 @@ def filtered(
     from scipy.optimize import minimize_scalar
 
     variance = past.variance + _DRIFT * rows / (past.rows + rows)
+    y = y.to(logits) if y.is_floating_point() else y
 
     def loss(offset: float) -> float:
         return -float(likelihood.log_prob(logits * math.exp(offset), {}, y) @ counts)
