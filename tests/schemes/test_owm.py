@@ -218,14 +218,14 @@ def test_a_frozen_torchvision_backbone():
 
 def test_left_out_outputs_equal_those_of_refits_without_each_row():
     inputs, targets = torch.randn(7, 3).double(), torch.randn(7, 2).double()
-    counts = 3 * torch.rand(7).double()
+    counts = torch.ones(7).double()
 
     def ridge(counts):
         phi = torch.eye(3) + inputs.T @ (counts[:, None] * inputs)
         return torch.linalg.solve(phi, inputs.T @ (counts[:, None] * targets)).T, phi
 
     expected = [ridge(counts * (torch.arange(7) != row))[0] @ inputs[row] for row in range(7)]
-    assert_close(left_out(*ridge(counts), inputs, targets, counts), torch.stack(expected))
+    assert_close(left_out(*ridge(counts), inputs, targets), torch.stack(expected))
 
 
 @pytest.mark.parametrize("rows_a_task", [1200, 20])

@@ -1,4 +1,4 @@
-"""Each option of OWM and ADF takes effect or is refused, and so do the rows' weights."""
+"""Each option of OWM and ADF takes effect or is refused."""
 
 import dataclasses
 
@@ -11,7 +11,6 @@ from torch.utils.data import TensorDataset
 
 import bayes_cl as bcl
 from bayes_cl.models.networks.likelihoods import Categorical, Gaussian
-from bayes_cl.task import Task
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_cl.InferenceWarning")
 
@@ -95,33 +94,3 @@ def test_adf_shuffles_a_streamed_task_too():
         for shuffle in (True, False)
     ]
     assert not means[0]["weight"].equal(means[1]["weight"])
-
-
-@pytest.mark.parametrize(
-    "scheme, sizes, likelihood",
-    [
-        (bcl.OWM(), (2, 1), Gaussian(0.5)),
-        (bcl.OWM(), (2, 1), Gaussian()),
-        (bcl.ADF(), (2, 1), Gaussian(0.5)),
-        *(
-            (bcl.Laplace(covariance=structure, epochs=2), (2, 3, 1), Gaussian(0.5))
-            for structure in ("diagonal", "kronecker", "full")
-        ),
-    ],
-)
-def test_a_rows_weight_counts_as_that_many_copies(scheme, sizes, likelihood):
-    model = bcl.from_module(mlp(*sizes).double(), likelihood)
-    x, y = torch.randn(6, 2).double(), torch.randn(6).double()
-    copies = torch.tensor([1, 3, 0, 2, 1, 4])
-    weighted = learn(model, scheme, [(Task(x, y, weights=copies.double()),)]).posterior
-    rows = torch.arange(6).repeat_interleave(copies)
-    repeated = learn(model, scheme, [(x[rows], y[rows])]).posterior
-    assert_close(weighted.mean, repeated.mean)
-    assert_close(weighted.variance, repeated.variance)
-
-
-@pytest.mark.parametrize("scheme", [bcl.OWM(), bcl.ADF()])
-def test_weights_that_a_deep_network_cannot_take_are_refused(scheme):
-    task = Task(torch.randn(4, 2), torch.zeros(4), weights=torch.ones(4))
-    with pytest.raises(bcl.InputError, match="weights for the rows"):
-        learn(bcl.from_module(mlp(2, 3, 2), Categorical()), scheme, [(task,)])

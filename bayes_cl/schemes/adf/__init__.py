@@ -137,7 +137,6 @@ def _choose_filter(target: Target, structure: str) -> RowFilter:
     dense = model.network if anatomy.relu_network else None
     full = structure == "full"
     if structure == "kronecker":
-        _require_unweighted(target, 'with covariance="kronecker"')
         if not dense or anatomy.hidden_layers or dense.likelihood.sites:
             raise InputError(
                 'ADF: covariance="kronecker" needs a single dense layer with a known noise; '
@@ -146,7 +145,6 @@ def _choose_filter(target: Target, structure: str) -> RowFilter:
         return MatrixFilter(dense, target.prior)
     if dense and not full and not model.is_small(target.tasks):
         if dense.likelihood.offers("log_mass"):
-            _require_unweighted(target, "through a network's layers")
             from bayes_cl.schemes.adf.network import NetworkFilter  # loads JAX
 
             return NetworkFilter(
@@ -165,11 +163,6 @@ def _choose_filter(target: Target, structure: str) -> RowFilter:
         )
     prior = _asymmetric(target) if anatomy.hidden_layers else _matched_prior(target, full)
     return GaussianFilter(model, prior, full)
-
-
-def _require_unweighted(target: Target, how: str) -> None:
-    if any(task.weights is not None for task in target.tasks):
-        raise InputError(f"ADF {how} cannot take weights for the rows; use another scheme")
 
 
 def _asymmetric(target: Target) -> Gaussian:

@@ -47,7 +47,7 @@ class GaussianFilter:
 
     def absorb(self, task: Task) -> Iterator[float | None]:
         """Each row's log predictive density, or None if the row had to be skipped."""
-        if self.model.network and self.model.anatomy([task]).linear and task.weights is None:
+        if self.model.network and self.model.anatomy([task]).linear:
             return self._linear_rows(self.model.network, task)
         return map(self._any_row, task.batches(1))
 
@@ -92,7 +92,7 @@ class GaussianFilter:
 
         def log_factor(z: Tensor) -> Tensor:
             theta = self.layout.unflatten((self.loc + z @ steps.T).to(self.like))
-            return self.model.total_log_likelihood(theta, row).double().cpu()
+            return self.model.log_likelihood(theta, row)[:, 0].double().cpu()
 
         return self._match(directions, tilted_moments(log_factor, directions.shape[1]))
 

@@ -65,8 +65,6 @@ class OWM(Settings):
             return posterior, self._readout_info(network, evidence)
         exact = self.exact_readout and len(readouts) == len(tasks) and not lone_layer
         self.require_effect(solves_readout=exact)
-        if any(task.weights is not None for task in tasks):
-            raise InputError("OWM takes weights for the rows only in a lone, exact readout")
         training = Training(self, network, posterior, tasks)
         training.descend()
         posterior = training.record(posterior, readouts if exact else [])

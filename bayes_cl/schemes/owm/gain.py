@@ -2,7 +2,7 @@
 
 Ridge regression gives each row's outputs as if it had been left out, at little cost:
 
-    f₋ₙ = tₙ − (tₙ − Waₙ) / (1 − wₙ aₙᵀΦ⁻¹aₙ)
+    f₋ₙ = tₙ − (tₙ − Waₙ) / (1 − aₙᵀΦ⁻¹aₙ)
 
 The gain is the one under which these explain the rows' labels best. Its logarithm is filtered from
 task to task, so that a task of a few rows moves it little.
@@ -34,18 +34,14 @@ def first_guess(residual_variance: float, one_hot: bool) -> float:
     return _PROBIT_TO_LOGIT / math.sqrt(2 * residual_variance if one_hot else residual_variance)
 
 
-def left_out(
-    weights: Tensor, phi: Tensor, inputs: Tensor, targets: Tensor, counts: Tensor
-) -> Tensor:
-    """(N, K): f₋ₙ, for rows that Φ holds `counts` times each."""
+def left_out(weights: Tensor, phi: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
+    """(N, K): f₋ₙ, for rows that W and Φ have absorbed."""
     whitened = torch.linalg.solve_triangular(torch.linalg.cholesky(phi), inputs.T, upper=False)
-    leverage = counts * whitened.square().sum(0)
+    leverage = whitened.square().sum(0)
     return targets - (targets - inputs @ weights.T) / (1 - leverage).clamp_min(1e-9)[:, None]
 
 
-def filtered(
-    past: Offset, rows: float, likelihood: Likelihood, logits: Tensor, y: Tensor, counts: Tensor
-) -> Offset:
+def filtered(past: Offset, rows: int, likelihood: Likelihood, logits: Tensor, y: Tensor) -> Offset:
     """One Laplace step. `logits` are under the first guess, for a sample of the new `rows`."""
     from scipy.optimize import minimize_scalar
 
@@ -53,7 +49,7 @@ def filtered(
     y = y.to(logits) if y.is_floating_point() else y
 
     def loss(offset: float) -> float:
-        return -float(likelihood.log_prob(logits * math.exp(offset), {}, y) @ counts)
+        return -float(likelihood.log_prob(logits * math.exp(offset), {}, y).sum())
 
     def penalised(offset: float) -> float:
         return loss(offset) + (offset - past.mean) ** 2 / (2 * variance)

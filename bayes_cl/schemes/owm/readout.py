@@ -50,15 +50,14 @@ def regress(
         blocks = _blocks(model, layer, posterior.loc, task)
         weights, phi, squares = absorb(before.weights, before.phi, blocks)
         state = before._replace(weights=weights, phi=phi)
-        rows = len(task) if task.weights is None else float(task.weights.sum())
-        values = len(weights) * rows
+        values = len(weights) * len(task)
         if noise is None:
             one_hot = model.likelihood.softmax
             squares += 0.0 if before.gain else _UNDECIDED_ROW
-            values -= one_hot * rows  # one-hot residuals sum to zero in each row
+            values -= one_hot * len(task)  # one-hot residuals sum to zero in each row
             posterior, variance = pool_residuals(posterior, layer.weight, squares, values)
             guess = first_guess(variance, one_hot)
-            state = _calibrated(model, posterior, task, state, guess, rows)
+            state = _calibrated(model, posterior, task, state, guess)
         elif noise.scale is None:
             posterior, variance = estimate_noise(posterior, noise.site, squares, values)
         else:
@@ -92,23 +91,18 @@ def _prior_state(
 
 
 def _calibrated(
-    model: NetworkModel,
-    posterior: Gaussian,
-    task: Task,
-    state: LayerState,
-    guess: float,
-    rows: float,
+    model: NetworkModel, posterior: Gaussian, task: Task, state: LayerState, guess: float
 ) -> LayerState:
     """`state`, which has absorbed the task, with the gain that suits its rows when left out."""
     if state.gain and not state.offset:  # a checkpoint of format 1 goes on as it began
         return state._replace(gain=guess)
     layer = model.anatomy([task]).layers[-1]
     sample = next(task.batches(_CALIBRATION_ROWS, shuffle=True))
-    blocks = list(_blocks(model, layer, posterior.loc, sample.replace(weights=None)))
-    inputs, targets = (torch.cat(parts) for parts in zip(*blocks, strict=True))
-    counts = torch.ones_like(inputs[:, 0]) if sample.weights is None else sample.weights.to(inputs)
-    logits = guess * left_out(state.weights, state.phi, inputs, targets, counts)
-    offset = filtered(state.offset or Offset(), rows, model.likelihood, logits, sample.y, counts)
+    inputs, targets = map(
+        torch.cat, zip(*_blocks(model, layer, posterior.loc, sample), strict=True)
+    )
+    logits = guess * left_out(state.weights, state.phi, inputs, targets)
+    offset = filtered(state.offset or Offset(), len(task), model.likelihood, logits, sample.y)
     return state._replace(gain=guess * math.exp(offset.mean), offset=offset)
 
 
@@ -121,7 +115,7 @@ def known_variance(model: NetworkModel) -> float:
 def _blocks(
     model: NetworkModel, layer: Layer, point: Sites, task: Task
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """The layer's inputs (N, D) and its targets (N, K), a batch at a time, times √weight."""
+    """The layer's inputs (N, D) and its targets (N, K), a batch at a time."""
     likelihood = model.likelihood
     zero = point | {name: torch.zeros_like(point[name]) for name in layer.sites}
     for batch in task.batches(model.chunk_size(1)):
@@ -130,8 +124,4 @@ def _blocks(
             targets = likelihood.observed(batch.y).double() - at_zero.outputs
         else:
             targets = likelihood.class_codes(at_zero.outputs, batch.y).double()
-        inputs = at_zero.inputs[layer][:, 0].double()
-        if batch.weights is not None:
-            roots = batch.weights.to(inputs).sqrt()[:, None]
-            inputs, targets = roots * inputs, roots * targets
-        yield inputs, targets
+        yield at_zero.inputs[layer][:, 0].double(), targets

@@ -132,3 +132,19 @@ def test_the_linearised_covariance_is_j_sigma_j(kind, structure):
 def test_the_symmetric_product():
     rows = torch.randn(10, 301, dtype=torch.float64)
     assert_close(gram(rows), rows.T @ rows)
+
+
+@pytest.mark.parametrize("structure", ["diagonal", "kronecker", "full"])
+def test_a_rows_weight_counts_as_that_many_copies(structure):
+    model = bcl.from_module(mlp(2, 3, 1).double(), bcl.likelihoods.Gaussian())
+    task = prepared(model, torch.randn(6, 2), torch.randn(6))
+    point = model.initial(bcl.posteriors.Gaussian(), [task])
+    copies = torch.tensor([1, 3, 0, 2, 1, 4])
+    weighted, repeated = (
+        [block.precision.dense() for block in model.curvature(point, [rows], structure)]
+        for rows in (
+            task.replace(weights=copies.double()),
+            task[torch.arange(6).repeat_interleave(copies)],
+        )
+    )
+    assert_close(weighted, repeated)

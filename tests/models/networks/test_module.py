@@ -1,4 +1,6 @@
+import contextlib
 import copy
+import cProfile
 
 import pyro
 import pytest
@@ -115,3 +117,16 @@ def test_work_follows_the_modules_dtype():
         learn(single, bcl.Laplace(), [(x.numpy(), y.numpy())]).sample(2)["weight"].dtype
         == torch.float32
     )
+
+
+def test_an_update_does_little_for_each_head_that_it_does_not_touch():
+    net = bcl.MultiHead(nn.Identity(), lambda: nn.Linear(3, 1))
+    learner = bcl.Learner(bcl.from_module(net, bcl.likelihoods.Gaussian(0.1)), bcl.OWM())
+    x = torch.randn(4, 3)
+    calls = {}
+    for head in range(60):
+        with cProfile.Profile() if head in (9, 59) else contextlib.nullcontext() as profile:
+            learner.update(x, x.sum(1), head)
+        if profile:
+            calls[head] = sum(entry.callcount for entry in profile.getstats())
+    assert calls[59] < 1.15 * calls[9]
