@@ -22,17 +22,18 @@ _INTENTS = 11
 
 
 @lru_cache(1)
-def _encoded(folder: Folder) -> list[tuple[encoder.Encoded, torch.Tensor]]:
+def _encoded(folder: str) -> list[tuple[encoder.Encoded, torch.Tensor]]:
+    """The training and the test rows. Both streams need them, and the encoder runs once."""
     return [(encoder.encode(texts), labels) for texts, labels in banking77(folder)]
 
 
 def _embeddings(folder: Folder) -> data.Stream:
-    train, test = ((encoded.embeddings, labels) for encoded, labels in _encoded(folder))
+    train, test = ((encoded.embeddings, labels) for encoded, labels in _encoded(str(folder or ".")))
     return data.split(train, test, _INTENTS, "class", "banking77")
 
 
 def _states(folder: Folder) -> data.Stream:
-    train, test = ((encoded.states, labels) for encoded, labels in _encoded(folder))
+    train, test = ((encoded.states, labels) for encoded, labels in _encoded(str(folder or ".")))
     return data.split(train, test, _INTENTS, "task", "banking77")
 
 
