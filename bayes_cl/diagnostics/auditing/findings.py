@@ -238,9 +238,9 @@ def _sources(row: Any, rows: pd.DataFrame) -> dict[str, Any]:
 
 
 def _is_inherited(row: Any, rows: pd.DataFrame) -> bool:
-    """Whether an exact step would have left most of this error, and more than this step added."""
+    """Whether most of this error is inherited, and more than is due to the step or the family."""
     share = {source: _signed(part) / _signed(row) for source, part in _sources(row, rows).items()}
-    return share.get("inherited", 0) > max(0.5, share.get("step", 0))
+    return share.get("inherited", 0) > max(0.5, share.get("step", 0), share.get("family", 0))
 
 
 def _is_mean_field(row: Any, limits: pd.DataFrame, traits: Traits) -> bool:

@@ -23,6 +23,7 @@ from bayes_cl.randomness import seeded
 from bayes_cl.schemes.nuts.mixing import LEAST_ESS, MOST_R_HAT
 
 _HOPELESS_R_HAT = 1.3
+_FEW_VALUES = 30
 _REPLICATES = 40
 _BLOCKS = 10
 
@@ -119,9 +120,7 @@ def reference(
             return Reference(
                 joined, evaluator.belief(joined), parameters, log_evidence=log_evidence
             )
-    searches = 0
-    if small and parameters:
-        searches = 8 if whole else 2
+    searches = _count_searches(target.layout.size, whole) if small and parameters else 0
     seed = int(torch.randint(2**31, ()))
 
     @cache
@@ -152,6 +151,13 @@ def reference(
         _bridge(target, flat) if whole and parameters and not checks.problem else (math.nan, 0.0)
     )
     return Reference(posterior, belief, parameters, checks, chains, *found)
+
+
+def _count_searches(size: int, whole: bool) -> int:
+    """Among many values a climb takes hundreds of steps, and a few random ones cover little."""
+    if size <= _FEW_VALUES:
+        return 8 if whole else 2
+    return 2 if whole else 1
 
 
 def _check(belief: Belief, chains: int, divergences: int, parameters: bool) -> Checks:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -29,10 +29,21 @@ class Compiler:
         """`function(*static, *arguments)`, on tensors. JAX works in `dtype` for this call alone."""
         key = (function, *static)
         if key not in self._jitted:
-            self._jitted[key] = jax.jit(partial(function, *static))
+            self._jitted[key] = jax.jit(partial(function, *static), compiler_options=_options())
         with jax.enable_x64(dtype == torch.float64):
             result = self._jitted[key](*jax.tree.map(partial(_to_array, dtype), arguments))
             return jax.tree.map(lambda array: torch.from_numpy(np.array(array)), result)
+
+
+@cache
+def _options() -> dict[str, Any]:
+    """A small model's time goes on compiling, which XLA's older code generator halves."""
+    options = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+    try:
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:  # this release of XLA has no such option
+        return {}
+    return options
 
 
 def _to_array(dtype: torch.dtype, value: Any) -> Any:
