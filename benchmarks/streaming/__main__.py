@@ -56,7 +56,7 @@ def main():
     if "speed" in options.parts:
         for seed in options.seeds:
             kept(f"updates/{seed}", speed.updates, folder, seed)
-        for mass in ("diagonal", "dense"):
+        for mass in ("dense", "diagonal"):
             kept(f"numpyro/{mass}", speed.refit, folder, mass == "dense")
         for name in ("kidiq", "wells", "mixture"):
             kept(f"engines/{name}", speed.engines, name, folder)
