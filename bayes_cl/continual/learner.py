@@ -19,6 +19,7 @@ from bayes_cl.continual import checkpoints
 from bayes_cl.continual.coresets import Coreset, Weighted
 from bayes_cl.continual.coresets.weighted import Summary
 from bayes_cl.continual.earlier_fit import as_gaussian, as_particles, read_draws
+from bayes_cl.continual.prior_scale import choose_scale, with_scale
 from bayes_cl.continual.refit import compress, refit, require_suitable, without_forgetting
 from bayes_cl.continual.state import State
 from bayes_cl.continual.step import advance
@@ -34,6 +35,7 @@ from bayes_cl.errors import (
 from bayes_cl.export import to_arviz
 from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
+from bayes_cl.models.networks.priors import Scale
 from bayes_cl.models.prediction import Prediction, predict_sites
 from bayes_cl.models.tasks import prepare_like, read_batches, widened
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
@@ -166,6 +168,8 @@ class Learner:
         seed = derive_seed(self.seed, index)
         with seeded(derive_seed(self.seed, index, "coreset")):
             task = self.read(x, y, head, data)
+            if not index and (scale := choose_scale(self.model, [task], seed)) is not None:
+                return self._begin_with_scale(scale, task, began)
             state = self._state.widened(lambda earlier: self.model.widen(earlier, task))
             if state.draws:
                 state = self._with_gaussian(state, [task])
@@ -304,7 +308,7 @@ class Learner:
     ) -> Learner:
         """Go on from a checkpoint. It holds no code, so give again your own scheme or coreset."""
         scheme, coreset, seed, check, state = checkpoints.load(path, model, scheme, coreset)
-        learner = cls(model, scheme, coreset, seed, check)
+        learner = cls(with_scale(model, state.prior_scale), scheme, coreset, seed, check)
         learner._state = state
         return learner
 
@@ -392,6 +396,18 @@ class Learner:
             carried, info = self._advance(self.scheme, carried, tasks, seed)
         return State(carried, memory, state.templates, state.history), info
 
+    def _begin_with_scale(self, scale: Scale, task: Task, began: float) -> Info:
+        """The first update, on a copy, so that the model changes only if it succeeds."""
+        tuned = self.snapshot()
+        tuned.model = with_scale(self.model, scale)
+        tuned._state = dataclasses.replace(self._state, prior_scale=scale)
+        info = tuned.update(task)
+        details = info.details | {"prior_scale": scale}
+        info = dataclasses.replace(info, details=details, seconds=time.perf_counter() - began)
+        self.model = tuned.model
+        self._state = dataclasses.replace(tuned._state, history=(info,))
+        return info
+
     def _conclude(self, state: State, info: Info, tasks: Sequence[Task], began: float) -> Info:
         """Make the state the learner's own, in one assignment."""
         carried = state.carried
@@ -406,6 +422,7 @@ class Learner:
             templates=(*others, *latest.values()),
             history=(*state.history, info),
             method=info.prediction,
+            prior_scale=self._state.prior_scale,
         )
         return info
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from bayes_cl.models.networks.priors import Scale
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.schemes import Info
 from bayes_cl.task import Task
@@ -24,6 +25,7 @@ class State:
     errors: tuple[Tensor, ...] = ()
     # An earlier fit in the model's own space, until the first rows show what that space is.
     draws: Sites = field(default_factory=dict)
+    prior_scale: Scale = None  # as the first task's evidence chose it
 
     def widened(self, widen: Callable[[Task], Task]) -> State:
         """With `widen` applied to all the rows that are held, so that they suit grown sites."""

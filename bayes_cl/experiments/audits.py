@@ -14,6 +14,7 @@ from typing import Any
 from bayes_cl.arguments import is_frame
 from bayes_cl.continual import Learner
 from bayes_cl.continual.checkpoints import fingerprint
+from bayes_cl.continual.prior_scale import choose_scale, with_scale
 from bayes_cl.data.stream import StreamTask
 from bayes_cl.diagnostics.auditing import Audit, Auditor
 from bayes_cl.diagnostics.auditing.journal import Journal
@@ -117,6 +118,8 @@ class AuditPlan:
         read = read_batches(model, [*(task for task, _ in pairs), *tests])
         self.tasks = read[: len(pairs)]
         self.probes = read[len(pairs) :] or self.tasks
+        # The schemes and the truth must share one prior.
+        self.model = with_scale(model, choose_scale(model, self.tasks[:1], seed))
         size = model.layout(widened(model, self.tasks)).size
         rows = count_rows(self.tasks)
         if size > SMALL or size * rows > _MOST_WORK:

@@ -23,6 +23,7 @@ from bayes_cl.models.moments import Moments as Moments
 from bayes_cl.models.networks.anatomy import Anatomy
 from bayes_cl.models.networks.layers import Hook
 from bayes_cl.models.networks.likelihoods import Likelihood
+from bayes_cl.models.networks.priors import Scale
 from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Layout, Posterior, Sites
 from bayes_cl.posteriors.growth import Growth
 from bayes_cl.task import Head, Rows, Task, as_task
@@ -234,6 +235,14 @@ class NetworkModel(Model):
     @property
     def network(self) -> NetworkModel:
         return self
+
+    @property
+    @abstractmethod
+    def prior_scale(self) -> Scale: ...
+
+    @abstractmethod
+    def with_prior_scale(self, scale: Scale) -> NetworkModel:
+        """This model, with the same module, under another `prior_scale`."""
 
     @abstractmethod
     def weights(self, head: Head) -> Sites:

@@ -19,6 +19,7 @@ from torch import Tensor
 from bayes_cl.continual.checkpoints import fingerprint
 from bayes_cl.continual.checkpoints.encoding import OwnCode, decode, encode
 from bayes_cl.continual.coresets import Coreset
+from bayes_cl.continual.prior_scale import with_scale
 from bayes_cl.continual.state import State
 from bayes_cl.errors import InputError
 from bayes_cl.files import write_atomically
@@ -62,7 +63,9 @@ def load(
     except KeyError as key:  # the checksum of format 1 does not cover the tensors' names
         raise InputError(f"{path} is damaged: it has no tensor {key}") from None
     saved = decode(header["model"], tensors)
-    if difference := fingerprint.difference(saved, model, state.templates):
+    if difference := fingerprint.difference(
+        saved, with_scale(model, state.prior_scale), state.templates
+    ):
         raise InputError(f"{path} was saved for another model: {difference}")
     settings: dict[str, Any] = {"scheme": scheme, "coreset": coreset}
     for name, given in settings.items():

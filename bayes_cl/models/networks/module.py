@@ -26,7 +26,13 @@ from bayes_cl.models.networks.curvature import gauss_newton
 from bayes_cl.models.networks.heads import MultiHead
 from bayes_cl.models.networks.layers import Hook, Intercept, Layer, Operation
 from bayes_cl.models.networks.likelihoods import Likelihood
-from bayes_cl.models.networks.priors import Prior, erasure_warning, looks_trained, predicts_well
+from bayes_cl.models.networks.priors import (
+    Prior,
+    Scale,
+    erasure_warning,
+    looks_trained,
+    predicts_well,
+)
 from bayes_cl.posteriors import Block, Gaussian, Layout, Particles, Posterior, Sites
 from bayes_cl.posteriors.growth import with_new_rows
 from bayes_cl.randomness import seeded
@@ -39,7 +45,7 @@ _PEEKED_ROWS = 256
 def from_module(
     module: nn.Module,
     likelihood: Likelihood,
-    prior_scale: float | str | None = None,
+    prior_scale: Scale = None,
     select: Selector = None,
     prior_mean: str = "zero",
 ) -> ModuleModel:
@@ -51,7 +57,9 @@ def from_module(
         module: maps inputs (N, …), one or several by name, to outputs (N, …) or to something with
             `logits`, each row by itself.
         likelihood: one of `bayes_cl.likelihoods`, or an own subclass of its `Likelihood`.
-        prior_scale: the prior sd, or "fan_in" for 1/√(inputs + 1) in each layer. By default 1.
+        prior_scale: the prior sd; "fan_in" for 1/√(inputs + 1) in each layer, or "relu" for twice
+            that; "evidence" or "evidence_by_layer" to choose it on the first task; or a dict that
+            gives sds by name, prefix or glob. By default 1.
             Around "weights" the default is a tenth of each layer's rms, and "fan_in" for the last.
         select: the Bayesian parameters; the others stay as they are. "last" is the layer that
             computes the outputs, or the heads. Also a name, a prefix or a glob as in
@@ -87,6 +95,7 @@ class ModuleModel(NetworkModel):
         self._convolves = False
         self._activations = 1
         self._adopt(self.module)
+        prior.require_sites([name for name, _ in self.module.named_parameters()])
         if not self.has_heads:
             self._view(None)  # a selector that matches nothing is refused now
 
@@ -104,8 +113,13 @@ class ModuleModel(NetworkModel):
             return pyro.sample("y", observation, obs=observed)
 
     @property
-    def prior_scale(self) -> float | str | None:
+    def prior_scale(self) -> Scale:
         return self.prior.describe()["prior_scale"]
+
+    def with_prior_scale(self, scale: Scale) -> ModuleModel:
+        model = copy.copy(self)
+        model.prior = replace(self.prior, scale=scale)
+        return model
 
     def weights(self, head: Head) -> Sites:
         return self._view(head).weights()

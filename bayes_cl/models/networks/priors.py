@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bayes_cl.errors import require_choice, require_positive
+from bayes_cl.errors import InputError, require_choice, require_positive, unknown
 from bayes_cl.models.networks.heads import GrowingLinear
 from bayes_cl.models.networks.likelihoods import Likelihood
 
 _RELATIVE_SD = 0.1  # of a pretrained layer, as a share of the rms of its weights
 _LEAST_WEIGHTS = 30  # fewer may fit by chance, and the data soon outweigh their prior
+_RELU_GAIN = 2.0
+RULES = ("fan_in", "relu", "evidence", "evidence_by_layer")
+
+Scale = float | str | Mapping[str, float | str] | None
 
 
 @dataclass(frozen=True)
@@ -24,12 +29,11 @@ class Prior:
     """`from_module` says what `prior_mean` and `prior_scale` mean."""
 
     mean: str = "zero"
-    scale: float | str | None = None
+    scale: Scale = None
 
     def __post_init__(self) -> None:
         require_choice("prior_mean", self.mean, "zero", "weights")
-        if self.scale != "fan_in":
-            require_positive(prior_scale=self.scale)
+        require_scale(self.scale)
 
     @property
     def keeps_weights(self) -> bool:
@@ -40,14 +44,20 @@ class Prior:
 
     def sd(self, module: nn.Module, site: str, last: Collection[str]) -> float:
         """One sd for a layer's weight and bias. `last` are the sites that compute the outputs."""
-        if isinstance(self.scale, int | float):
-            return self.scale
+        scale = self.scale
+        if isinstance(scale, Mapping):  # the longest pattern is the most particular
+            patterns = [pattern for pattern in scale if _matches(site, pattern)]
+            scale = scale[max(patterns, key=len)] if patterns else None
+        if isinstance(scale, int | float):
+            return scale
         owner = module.get_submodule(site.rpartition(".")[0])
         parameter = module.get_parameter(site)
         weight = getattr(owner, "weight", None)
         weight = parameter if parameter.dim() > 1 or weight is None else weight
         fan_in = 1 / math.sqrt(weight.shape[1:].numel() + 1) if weight.dim() > 1 else 1.0
-        if self.scale == "fan_in":
+        if scale == "relu" and weight.dim() > 1:
+            return _RELU_GAIN * fan_in
+        if scale is not None:  # the search by the evidence starts here too
             return fan_in
         if not self.keeps_weights or isinstance(owner, GrowingLinear):
             return 1.0
@@ -55,10 +65,42 @@ class Prior:
             return fan_in
         return _RELATIVE_SD * float(weight.square().mean().sqrt())
 
+    def require_sites(self, sites: Collection[str]) -> None:
+        """Refuse a pattern that matches nothing. Heads are made later, and are taken on trust."""
+        for pattern in self.scale if isinstance(self.scale, Mapping) else ():
+            if not pattern.startswith(("heads", "*")) and not any(
+                _matches(s, pattern) for s in sites
+            ):
+                raise InputError(
+                    f"prior_scale matches nothing: {unknown('parameter', pattern, sites)}"
+                )
+
     def describe(self) -> dict[str, Any]:
         if self.keeps_weights:
             return {"prior_scale": self.scale, "prior_mean": self.mean}
         return {"prior_scale": self.scale or 1.0}
+
+
+def require_scale(scale: Scale, rules: Collection[str] = RULES) -> None:
+    if isinstance(scale, Mapping):
+        for value in scale.values():
+            require_scale(value, rules=("fan_in", "relu"))
+    elif isinstance(scale, str):
+        require_choice("prior_scale", scale, *rules)
+    else:
+        require_positive(prior_scale=scale)
+
+
+def group_of(site: str) -> str:
+    """A pattern for the site's layer. The same layer of every head is one group."""
+    parts = site.split(".")
+    if parts[0] == "heads":
+        parts[1] = "*"
+    return ".".join([*parts[:-1], "*"])
+
+
+def _matches(site: str, pattern: str) -> bool:
+    return fnmatchcase(site, pattern) or site.startswith(f"{pattern}.")
 
 
 def erasure_warning(evidence: str) -> str:
