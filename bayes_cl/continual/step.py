@@ -11,6 +11,7 @@ from bayes_cl.models import Model
 from bayes_cl.posteriors import Gaussian, Particles, Posterior
 from bayes_cl.randomness import derive_seed, seeded
 from bayes_cl.schemes import Info, Scheme
+from bayes_cl.schemes.base import idle_warnings
 from bayes_cl.task import Task
 
 
@@ -45,6 +46,7 @@ def advance(
         raise DivergenceError(
             "the fit diverged: the posterior is not finite; lower lr or rescale the data"
         )
+    info = replace(info, warnings=(*info.warnings, *idle_warnings(scheme, model, tasks)))
     if not (isinstance(posterior, Particles) and len(posterior) == 1):  # a point heeds no prior
         info = replace(info, warnings=(*info.warnings, *model.warnings(prior, tasks)))
     if isinstance(posterior, Gaussian):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -92,6 +92,19 @@ def reproducible(update: Callable[..., tuple[Any, Info]]) -> Callable[..., tuple
             return update(self, model, prior, tasks, seed)
 
     return seeded_update
+
+
+def idle_warnings(scheme: Any, model: Model, tasks: Sequence[Task]) -> tuple[str, ...]:
+    """A warning for each option that was given, and that the scheme's `idle_options` lists.
+
+    It is no error, since one scheme may serve several models, as it does in a comparison.
+    """
+    idle = scheme.idle_options(model, tasks) if hasattr(scheme, "idle_options") else {}
+    return tuple(
+        f"{type(scheme).__name__}({option.name}=…) has no effect here: {idle[option.name]}"
+        for option in (fields(scheme) if idle else ())
+        if option.name in idle and getattr(scheme, option.name) != option.default
+    )
 
 
 def require_unweighted(scheme: str, tasks: Sequence[Task]) -> None:

@@ -10,7 +10,7 @@ from bayes_cl.errors import require_positive
 from bayes_cl.models import Model, Target
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.schemes.base import Info, Scheme, reproducible, require_forgetting
-from bayes_cl.schemes.shared.descent import Descent
+from bayes_cl.schemes.shared.descent import Descent, ModeSearch
 from bayes_cl.schemes.shared.gaussians import discounted, sharpened
 from bayes_cl.task import Task, merge_by_head
 
@@ -29,7 +29,7 @@ def _point_fit(
 
 
 @dataclass(frozen=True, kw_only=True)
-class FineTune(Descent):
+class FineTune(ModeSearch):
     """Train on each task from the last weights, with no protection: the lower reference."""
 
     @reproducible
@@ -45,7 +45,7 @@ class FineTune(Descent):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Joint(Descent):
+class Joint(ModeSearch):
     """Keep all the data, and train on all of it after each task: the upper reference."""
 
     @reproducible
@@ -65,7 +65,7 @@ class Joint(Descent):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EWC(Descent):
+class EWC(ModeSearch):
     """Elastic weight consolidation (Kirkpatrick et al., 2017), in its online form (Huszár, 2018).
 
         loss = −log p(D_t | θ) + ½ Σᵢ Λᵢ (θᵢ − θ*ᵢ)²,    Λ += strength · diag Fisher(D_t)

@@ -45,9 +45,10 @@ class Prior:
     def sd(self, module: nn.Module, site: str, last: Collection[str]) -> float:
         """One sd for a layer's weight and bias. `last` are the sites that compute the outputs."""
         scale = self.scale
-        if isinstance(scale, Mapping):  # the longest pattern is the most particular
+        if isinstance(scale, Mapping):  # the pattern that spells out the most wins
             patterns = [pattern for pattern in scale if _matches(site, pattern)]
-            scale = scale[max(patterns, key=len)] if patterns else None
+            best = max(patterns, key=lambda pattern: len(pattern.replace("*", "")), default="")
+            scale = scale.get(best)
         if isinstance(scale, int | float):
             return scale
         owner = module.get_submodule(site.rpartition(".")[0])

@@ -20,7 +20,7 @@ from bayes_cl.schemes.base import Info, reproducible, require_forgetting
 from bayes_cl.schemes.laplace.hierarchy import group_effects, linked
 from bayes_cl.schemes.laplace.marginal import Marginal
 from bayes_cl.schemes.laplace.noise_level import with_marginal_noise
-from bayes_cl.schemes.shared.descent import Descent
+from bayes_cl.schemes.shared.descent import ModeSearch
 from bayes_cl.schemes.shared.gaussians import (
     COVARIANCES,
     default_structure,
@@ -32,7 +32,7 @@ from bayes_cl.task import Task
 
 
 @dataclass(frozen=True, kw_only=True)
-class Laplace(Descent):
+class Laplace(ModeSearch):
     """The target's mode and curvature.
 
     Attributes:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from bayes_cl.errors import require_count, require_positive
-from bayes_cl.models import Target
+from bayes_cl.models import Model, Target
 from bayes_cl.models.base import SMALL
 from bayes_cl.posteriors import Sites
 from bayes_cl.schemes.base import worst_site
@@ -15,6 +15,7 @@ from bayes_cl.schemes.shared.loss import End, Loss, Observer
 from bayes_cl.task import Task, count_rows
 
 BATCH_SIZE = 256
+OPTIONS = ("epochs", "batch_size", "lr")
 _MORE_ROUNDS = 3
 
 
@@ -102,6 +103,15 @@ class Descent:
             f"nats near the end, when {end.moving!r} moved the most. "
             f"Try bcl.{type(self).__name__}(epochs={epochs})",
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModeSearch(Descent):
+    """A scheme that calls `find_mode`."""
+
+    def idle_options(self, model: Model, tasks: Sequence[Task]) -> dict[str, str]:
+        reason = "a model this small is solved by Newton's method"
+        return dict.fromkeys(OPTIONS, reason) if model.is_small(tasks) else {}
 
 
 def _noise_is_falling(target: Target, end: End) -> bool:

@@ -21,7 +21,7 @@ from bayes_cl.models.base import SMALL
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.posteriors.particles import systematic_resample
 from bayes_cl.schemes.base import Info, reproducible, require_forgetting
-from bayes_cl.schemes.shared.descent import Descent
+from bayes_cl.schemes.shared.descent import OPTIONS, Descent
 from bayes_cl.schemes.shared.past import Past, fitted_past, remembered, unkept_past
 from bayes_cl.schemes.shared.tempering import ess_fraction, largest_power
 from bayes_cl.schemes.smc.bridge import Bridge
@@ -106,6 +106,10 @@ class SMC(Descent):
         kept = base if self.keep_data and base.loc else None
         posterior = Particles(values, uniform, fixed, past, base=kept)
         return posterior, self._info(posterior, stages, select, size)
+
+    def idle_options(self, model: Model, tasks: Sequence[Task]) -> dict[str, str]:
+        fits_a_part = self._selection(model, Gaussian(), tasks)
+        return {} if fits_a_part else dict.fromkeys(OPTIONS, "every site is sampled, none fitted")
 
     def _absorb(
         self,

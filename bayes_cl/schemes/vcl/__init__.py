@@ -133,6 +133,17 @@ class VCL:
             warnings=fit.warnings + hierarchy_warnings(model, tasks, self.covariance),
         )
 
+    def idle_options(self, model: Model, tasks: Sequence[Task]) -> dict[str, str]:
+        if self.guide:
+            options = ("start", "initial_variance", "scale_lr")
+            return dict.fromkeys(options, "your guide starts itself, and has one rate")
+        idle = {}
+        if self.start == "mode" or self.covariance == "kronecker":
+            idle["initial_variance"] = "the variances start at the Laplace approximation's"
+        if model.is_small(tasks) and self.covariance != "kronecker" and not self.reference:
+            idle["precondition"] = "a model this small always steps in its own sds"
+        return idle
+
     def _fit(self, target: Target) -> Fit:
         if self.reference or self.guide:
             require_unweighted("VCL with reference= or guide=", target.tasks)
