@@ -90,7 +90,7 @@ Hidden = Annotated[
     Option(min=0, metavar="WIDTH...", help="The network's hidden layers; 0 for a linear model."),
 ]
 PriorScale = Annotated[
-    str | None, Option(metavar="SD|fan_in", help="The prior sd of the network's weights: 1.")
+    str | None, Option(metavar="SD|RULE", help="The weights' prior sd: 1. Or fan_in, or evidence.")
 ]
 Device = Annotated[str, Option(metavar="NAME", help="A torch device, such as cuda.")]
 
@@ -157,6 +157,7 @@ def model_source(
 ) -> Any:
     """What `compare` takes as its model, from --model, --hidden and --prior-scale."""
     from bayes_cl.experiments.inputs.networks import Network
+    from bayes_cl.models.networks.priors import RULES
 
     if model is not None:
         if hidden or prior_scale:
@@ -166,10 +167,10 @@ def model_source(
             )
         return model
     try:
-        scale = prior_scale if prior_scale == "fan_in" else float(prior_scale or 1)
+        scale = prior_scale if prior_scale in RULES else float(prior_scale or 1)
     except ValueError:
         raise InputError(
-            f"--prior-scale must be a positive number or fan_in, not {prior_scale!r}"
+            f"--prior-scale must be a positive number or {', '.join(RULES)}, not {prior_scale!r}"
         ) from None
     if hidden == [0]:
         return Network((), scale)

@@ -11,11 +11,12 @@ import torch
 from torch import nn
 
 from bayes_cl.data import Stream
-from bayes_cl.errors import InputError, require_count, require_positive
+from bayes_cl.errors import InputError, require_count
 from bayes_cl.memory import require_memory
 from bayes_cl.models.networks import likelihoods
 from bayes_cl.models.networks.heads import MultiHead
 from bayes_cl.models.networks.module import ModuleModel, from_module
+from bayes_cl.models.networks.priors import Scale, require_scale
 from bayes_cl.randomness import derive_seed, seeded
 
 
@@ -26,17 +27,16 @@ class Network:
     Attributes:
         hidden: the hidden layers' widths; none makes a linear model. By default 200 for split MNIST
             and Fashion-MNIST, 100 and 100 for permuted ones, and 50 for anything else.
-        prior_scale: the prior sd of each weight, or "fan_in".
+        prior_scale: as in `from_module`.
     """
 
     hidden: Sequence[int] | None = None
-    prior_scale: float | str = 1.0
+    prior_scale: Scale = 1.0
 
     def __post_init__(self) -> None:
         for width in self.hidden or ():
             require_count(hidden=width)
-        if self.prior_scale != "fan_in":
-            require_positive(prior_scale=self.prior_scale)
+        require_scale(self.prior_scale)
 
     def widths(self, stream: Stream) -> list[int]:
         if self.hidden is not None:
@@ -67,9 +67,7 @@ class Network:
         return as_model(module, stream, self.prior_scale, device)
 
 
-def as_model(
-    module: nn.Module, stream: Stream, prior_scale: float | str, device: str
-) -> ModuleModel:
+def as_model(module: nn.Module, stream: Stream, prior_scale: Scale, device: str) -> ModuleModel:
     """The module under the usual likelihood: categorical, or Gaussian with inferred noise."""
     likelihood = (
         likelihoods.Categorical() if stream.kind == "classification" else likelihoods.Gaussian()

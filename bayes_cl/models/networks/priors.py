@@ -18,8 +18,7 @@ from bayes_cl.models.networks.likelihoods import Likelihood
 
 _RELATIVE_SD = 0.1  # of a pretrained layer, as a share of the rms of its weights
 _LEAST_WEIGHTS = 30  # fewer may fit by chance, and the data soon outweigh their prior
-_RELU_GAIN = 2.0
-RULES = ("fan_in", "relu", "evidence", "evidence_by_layer")
+RULES = ("fan_in", "evidence", "evidence_by_layer")
 
 Scale = float | str | Mapping[str, float | str] | None
 
@@ -56,8 +55,6 @@ class Prior:
         weight = getattr(owner, "weight", None)
         weight = parameter if parameter.dim() > 1 or weight is None else weight
         fan_in = 1 / math.sqrt(weight.shape[1:].numel() + 1) if weight.dim() > 1 else 1.0
-        if scale == "relu" and weight.dim() > 1:
-            return _RELU_GAIN * fan_in
         if scale is not None:  # the search by the evidence starts here too
             return fan_in
         if not self.keeps_weights or isinstance(owner, GrowingLinear):
@@ -85,7 +82,7 @@ class Prior:
 def require_scale(scale: Scale, rules: Collection[str] = RULES) -> None:
     if isinstance(scale, Mapping):
         for value in scale.values():
-            require_scale(value, rules=("fan_in", "relu"))
+            require_scale(value, rules=("fan_in",))
     elif isinstance(scale, str):
         require_choice("prior_scale", scale, *rules)
     else:
