@@ -17,7 +17,7 @@ from bayes_cl.data.tables import read_columns
 from bayes_cl.errors import InputError, unknown
 from bayes_cl.models.base import Model, one_draw
 from bayes_cl.models.programs.program import Program
-from bayes_cl.models.programs.roles import columns_by_argument
+from bayes_cl.models.programs.reading.roles import columns_by_argument
 from bayes_cl.models.tasks import read_batches
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.randomness import seeded

@@ -18,10 +18,12 @@ from bayes_cl.models.programs.call import SITE_VALUE, Call, Signature
 from bayes_cl.models.programs.evaluation import Evaluation
 from bayes_cl.models.programs.growing import Growing
 from bayes_cl.models.programs.priors import entries, jittered_start, share_out
-from bayes_cl.models.programs.reader import Reader
+from bayes_cl.models.programs.reading.reader import Reader
+from bayes_cl.models.programs.reading.row_sites import RowSite
+from bayes_cl.models.programs.reading.survey import Structure
+from bayes_cl.models.programs.reading.trials import agree, trial_point
 from bayes_cl.models.programs.run import improper_prior
 from bayes_cl.models.programs.runner import Read, Runner
-from bayes_cl.models.programs.survey import RowSite, Structure, agree, trial_point
 from bayes_cl.posteriors import Block, Diagonal, Gaussian, Layout, Sites
 from bayes_cl.posteriors.growth import Growth
 from bayes_cl.randomness import seeded

@@ -16,7 +16,7 @@ from bayes_cl.models.programs.evaluation import Evaluation
 from bayes_cl.models.programs.numpyro.bridge import Compiler, padded_rows
 from bayes_cl.models.programs.numpyro.run import evaluate, unflatten
 from bayes_cl.models.programs.priors import entries, share_out
-from bayes_cl.models.programs.survey import Structure
+from bayes_cl.models.programs.reading.survey import Structure
 from bayes_cl.posteriors import Layout, Sites
 from bayes_cl.task import Task
 

@@ -15,8 +15,8 @@ from bayes_cl.models.programs.numpyro.density import JaxDensity
 from bayes_cl.models.programs.numpyro.runner import NumPyroRunner
 from bayes_cl.models.programs.priors import share_out
 from bayes_cl.models.programs.program import Program
+from bayes_cl.models.programs.reading.survey import Structure
 from bayes_cl.models.programs.runner import Read
-from bayes_cl.models.programs.survey import Structure
 from bayes_cl.posteriors import Block, Diagonal, Full, Layout, Sites
 from bayes_cl.task import Rows, Task
 

@@ -14,7 +14,7 @@ from bayes_cl.models.base import one_draw
 from bayes_cl.models.programs.evaluation import Evaluation
 from bayes_cl.models.programs.program import Program
 from bayes_cl.models.programs.pyro.run import PyroRunner, without_subsampling
-from bayes_cl.models.programs.survey import Structure
+from bayes_cl.models.programs.reading.survey import Structure
 from bayes_cl.posteriors import Sites
 from bayes_cl.task import Rows, Task
 

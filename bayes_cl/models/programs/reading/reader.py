@@ -12,10 +12,10 @@ from torch import Tensor
 
 from bayes_cl.arguments import Arguments, read_rows
 from bayes_cl.errors import InputError, unknown
-from bayes_cl.models.programs import checks, roles
 from bayes_cl.models.programs.call import ITEM, SITE_VALUE, Call, Signature
+from bayes_cl.models.programs.reading import checks, roles
+from bayes_cl.models.programs.reading.survey import Structure, survey
 from bayes_cl.models.programs.runner import Runner
-from bayes_cl.models.programs.survey import Structure, survey
 from bayes_cl.posteriors.growth import Growth
 from bayes_cl.task import Task
 

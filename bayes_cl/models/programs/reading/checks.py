@@ -10,10 +10,9 @@ from torch import Tensor
 from bayes_cl.errors import InputError
 from bayes_cl.models.programs.call import SITE_VALUE
 from bayes_cl.models.programs.evaluation import Report
-from bayes_cl.models.programs.survey import (
-    NOT_ROWS,
+from bayes_cl.models.programs.reading.survey import NOT_ROWS, Structure
+from bayes_cl.models.programs.reading.trials import (
     TRIAL,
-    Structure,
     agree,
     among_made_up,
     repeated,

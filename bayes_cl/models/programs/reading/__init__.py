@@ -1,0 +1,1 @@
+"""Fitting data to a program: the roles of its arguments, its structure, and what is refused."""

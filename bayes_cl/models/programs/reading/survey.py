@@ -1,0 +1,155 @@
+"""What a program is like, and the programs that cannot be carried from task to task."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from bayes_cl.errors import InputError
+from bayes_cl.models.programs.call import Call
+from bayes_cl.models.programs.evaluation import Report, Sketch
+from bayes_cl.models.programs.reading.row_sites import RowSite, observed_sites, row_sites
+from bayes_cl.models.programs.reading.trials import TRIAL, Trials
+from bayes_cl.models.programs.runner import Runner
+from bayes_cl.posteriors import Gaussian, Layout, Sites
+from bayes_cl.task import Rows, Task
+
+NOT_ROWS = "If an array is as long as the rows by chance, name it in constants=[…]"
+MOST_COMBINATIONS = 256  # of one row's discrete latents
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """What a program is like for one head, one set of constants and one shape of rows.
+
+    Attributes:
+        gaussian: the sites whose prior is an independent Gaussian in unconstrained space.
+        parents: for each site with a hierarchical prior, the sites on which that depends.
+        improper: the sites whose prior cannot be sampled.
+        shared: the deterministic sites that do not depend on the rows.
+        row_sites: by the names that the user gave them, in the program's order.
+        outcomes: the rows of data that are observed, as they are or transformed.
+    """
+
+    template: Task
+    runner: Runner
+    call: Call
+    sketch: Sketch
+    layout: Layout
+    gaussian: Gaussian
+    parents: dict[str, list[str]]
+    improper: list[str]
+    shared: list[str]
+    row_sites: dict[str, RowSite]
+    outcomes: tuple[str, ...]
+
+    def report(self, point: Sites, rows: Rows) -> Report:
+        return self.runner.report(self.call, {name: point[name] for name in self.layout}, rows)
+
+
+def survey(runner: Runner, call: Call, task: Task) -> Structure:
+    """Refuses a program that cannot be carried from task to task."""
+    trials = Trials(runner, call, task)
+    sketch = trials.sketch
+    _require_shared_latents(sketch, trials.doubled_sketch, call, task)
+    layout = Layout(sketch.latent)
+    discrete = _discrete(sketch, trials.doubled_sketch)
+    if not layout:
+        raise InputError("the program needs a continuous latent site")
+    trials.call = replace(call, shapes=tuple(layout.items()), discrete=discrete)
+
+    pooled = [name for name in sketch.observed if not trials.has_row_terms(name)]
+    penalties = {name: trials.moves_terms(name) for name in pooled if trials.reads_no_row(name)}
+    if len(penalties) == len(sketch.observed):
+        raise _nothing_observed(call, task)
+    owners = {name: sites[-1] if sites else None for name, sites in penalties.items()}
+    improper = [name for name in layout if name in sketch.improper or name in owners.values()]
+    parents = _parents(trials, penalties)
+    observed = observed_sites(trials)
+    sources = {source for site in observed.values() for source in site.sources}
+    return Structure(
+        template=task.template(),
+        runner=runner,
+        call=replace(
+            trials.call, penalties=tuple(owners.items()), pooled=len(pooled) > len(owners)
+        ),
+        sketch=sketch,
+        layout=layout,
+        gaussian=_gaussian(trials, {*parents, *improper}),
+        parents=parents,
+        improper=improper,
+        shared=[name for name in sketch.derived if trials.is_shared(name)],
+        row_sites=row_sites(trials, observed),
+        outcomes=tuple(name for name in task.rows if name in sources),
+    )
+
+
+def _parents(trials: Trials, penalties: dict[str, list[str]]) -> dict[str, list[str]]:
+    """A penalty belongs to the last site that it reads, and the others become its parents."""
+    parents = {}
+    for name in trials.point:
+        shared = [site for sites in penalties.values() if sites[-1:] == [name] for site in sites]
+        found = [site for site in dict.fromkeys(trials.moves_prior(name) + shared) if site != name]
+        if found:
+            parents[name] = found
+    return parents
+
+
+def _gaussian(trials: Trials, excluded: set[str]) -> Gaussian:
+    loc = {}
+    precision = {}
+    for name, value in trials.point.items():
+        if name in trials.base.normals and name not in excluded:
+            mean, sd = trials.base.normals[name]
+            loc[name] = mean.to(value).expand_as(value)
+            precision[name] = sd.to(value) ** -2
+    return Gaussian.from_diagonal(loc, precision)
+
+
+def _require_shared_latents(sketch: Sketch, doubled: Sketch, call: Call, task: Task) -> None:
+    if not sketch.observed:
+        raise _nothing_observed(call, task)
+    for name, shape in doubled.latent.items():
+        if sketch.latent.get(name) != shape:
+            raise InputError(
+                f"latent site {name!r} has a value for each row (per-datum), which cannot be "
+                f"carried on{_not_given(call, task)}. {NOT_ROWS}"
+            )
+    for name, shape in sketch.observed.items():
+        if math.prod(doubled.observed.get(name, shape)) > 2 * math.prod(shape) > 0:
+            raise InputError(
+                f"site {name!r} must give one term for each row, but {TRIAL} rows give shape "
+                f"{shape}; check that its value has the shape of its distribution"
+            )
+
+
+def _nothing_observed(call: Call, task: Task) -> InputError:
+    return InputError(
+        "no site observes the data: update needs targets, which a site takes as obs"
+        + _not_given(call, task)
+    )
+
+
+def _not_given(call: Call, task: Task) -> str:
+    given = call.signature.pair if call.pair else [*task.rows, *task.constants, *call.counts]
+    left_out = [name for name in call.signature.names if name not in given]
+    return f" (not given: {', '.join(left_out)})" if left_out else ""
+
+
+def _discrete(sketch: Sketch, doubled: Sketch) -> tuple[tuple[str, tuple[int, ...], int], ...]:
+    sites = []
+    for name in doubled.discrete:
+        shape, values = sketch.discrete.get(name, ((), 0))
+        if not values or (shape[:1], doubled.discrete[name][0][:1]) != ((TRIAL,), (2 * TRIAL,)):
+            raise InputError(
+                f"latent site {name!r} is discrete, and can be summed out only if it has finitely "
+                "many values and lies in the rows' plate"
+            )
+        sites.append((name, shape[1:], values))
+    combinations = math.prod(values ** math.prod(shape) for _, shape, values in sites)
+    if combinations > MOST_COMBINATIONS:
+        raise InputError(
+            f"a row's discrete latents {list(sketch.discrete)} have {combinations:,} combinations, "
+            f"and at most {MOST_COMBINATIONS} are summed; sum them out with MixtureSameFamily"
+        )
+    return tuple(sites)
