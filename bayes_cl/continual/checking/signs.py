@@ -3,11 +3,11 @@
 Write θ = μ + Rε, and let r = Rᵀ∇log target(θ) + ε, which is zero if the Gaussian is the target.
 Along each entry of θ, regress r on ε, so that r = b + (1 − P) ε + a remainder of variance N. Then
 
-    the target's mean ≈ b / P,    its variance ≈ 1/P + N/P²
+    the target's mean ≈ b / P,    its variance ≈ 1 / (P − N) ≈ (1 + N/P + N²/P²) / P
 
-in the Gaussian's sds. This is exact for a Gaussian target with the same correlations. N measures
-what no Gaussian can fit, and where it is large the figures are only signs. Unlike importance
-weights, they need no more draws as the dimension grows.
+in the Gaussian's sds, as in Louis's identity. This is exact for a Gaussian target with the same
+correlations. N measures what no Gaussian can fit, and where it is large the figures are only signs.
+Unlike importance weights, they need no more draws as the dimension grows.
 """
 
 from typing import NamedTuple
@@ -25,6 +25,7 @@ from bayes_cl.task import count_rows
 _PAIRS = 30
 _PAIRS_FOR_MANY_ROWS = 6
 _MANY_ROWS = 1000
+_MEDIAN_SQUARE = 0.455  # of a standard normal
 _FLAT = 0.01  # the least precision that a target is taken to have, in the Gaussian's units
 _HOPELESS = 1000.0  # stands for any larger error, and for one that is not finite
 
@@ -94,8 +95,10 @@ def _moments(plus: Tensor, minus: Tensor, noise: Tensor) -> tuple[Tensor, Tensor
     precision = -(odd * noise).sum(0) / noise.square().sum(0)
     remainders = skew + (odd + precision * noise).square()
     precision = precision.clamp_min(_FLAT)
-    variance = 1 / precision + _median(remainders) / precision**2
-    # In a funnel, curvature and remainder are both large, and cancel (Louis, 1982).
+    # Without a cap, a Gaussian that is far too wide for a steep target would be called too narrow.
+    share = (_median(remainders) / _MEDIAN_SQUARE / precision).clamp_max(2)
+    variance = (1 + share + share**2) / precision
+    # The series falls short where P and N are both large and cancel, as in a well-fitted funnel.
     return shift, variance.maximum(1 / (precision - remainders.mean(0)).clamp_min(1))
 
 
