@@ -25,6 +25,6 @@ nav:
   - Schemes: [schemes.md, vcl.md, laplace.md, adf.md, smc.md, owm.md, coresets.md, streaming.md]
   - Your models and data: [models.md, programs.md, networks.md, numpyro.md, tables.md, sklearn.md]
   - Experiments: [compare.md, sweeps.md, reports.md]
-  - Diagnostics: [audit.md, arviz.md, pruning.md, gotchas.md]
+  - Diagnostics: [checks.md, audit.md, arviz.md, pruning.md, gotchas.md]
   - Figures: [reproduce.md, benchmarks.md]
   - Reference: [api.md, limits.md, checkpoints.md, architecture.md]

@@ -1,5 +1,6 @@
 """On a small network the defaults reach the mode, and a search that is cut short says so."""
 
+import itertools
 import re
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from known import learn, mlp
 
 import bayes_cl as bcl
+from bayes_cl.task import Task, minibatches
 
 pytestmark = pytest.mark.filterwarnings("error::bayes_cl.errors.InferenceWarning")
 
@@ -61,3 +63,10 @@ def test_a_network_that_can_fit_every_row_is_not_told_to_train_for_longer():
     model = bcl.from_module(mlp(8, 40, 1), bcl.likelihoods.Gaussian())
     with pytest.warns(bcl.InferenceWarning, match="'noise_scale' is still falling.*bcl.VCL"):
         learn(model, bcl.Laplace(), [(torch.randn(40, 8), torch.randn(40))])
+
+
+def test_no_minibatch_is_a_remainder_of_one_row_that_stands_for_all():
+    task = Task(torch.randn(103, 2), torch.randn(103))
+    steps = list(itertools.islice(minibatches([task], 51), 3))
+    assert sorted(len(batch) for [(batch, _)] in steps) == [34, 34, 35]
+    assert [weight * len(batch) for [(batch, weight)] in steps] == pytest.approx([103] * 3)
