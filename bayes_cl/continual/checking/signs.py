@@ -95,8 +95,8 @@ def _moments(plus: Tensor, minus: Tensor, noise: Tensor) -> tuple[Tensor, Tensor
     precision = -(odd * noise).sum(0) / noise.square().sum(0)
     remainders = skew + (odd + precision * noise).square()
     precision = precision.clamp_min(_FLAT)
-    # Without a cap, a Gaussian that is far too wide for a steep target would be called too narrow.
-    share = (_median(remainders) / _MEDIAN_SQUARE / precision).clamp_max(2)
+    # Draws that overshoot along the steepest entry inflate the remainder of every other one.
+    share = (_median(remainders) / _MEDIAN_SQUARE / precision.max()).clamp_max(2)
     variance = (1 + share + share**2) / precision
     # The series falls short where P and N are both large and cancel, as in a well-fitted funnel.
     return shift, variance.maximum(1 / (precision - remainders.mean(0)).clamp_min(1))
