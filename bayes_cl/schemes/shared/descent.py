@@ -57,9 +57,15 @@ class Descent:
         mode, converged = target.mode(None if start is None else target.layout.flatten(start))
         return target.layout.unflatten(mode), () if converged else (_no_mode(target, mode),)
 
-    def descend(self, target: Target, start: Sites | None = None, with_prior: bool = True) -> Sites:
+    def descend(
+        self,
+        target: Target,
+        start: Sites | None = None,
+        with_prior: bool = True,
+        observe: Observer | None = None,
+    ) -> Sites:
         """The point that `search` finds, for a fit that only starts from it."""
-        return self.search(target, start, with_prior)[0]
+        return self.search(target, start, with_prior, observe)[0]
 
     def search(
         self,
