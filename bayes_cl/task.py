@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ class Roles:
         blank: the rows that were not given, and hold placeholders, as outcomes do in a prediction.
         counts: the model's arguments that take the number of rows.
         columns: for rows that came as a data frame, the names of its columns.
+        ranges: the least and the greatest value so far of each array of indices into a plate.
         padding: for rows that are padded sequences, the value that makes them longer.
         classes: where classes arrive, the labels so far. The outcome holds places in this list.
     """
@@ -35,6 +37,7 @@ class Roles:
     blank: tuple[str, ...] = ()
     counts: tuple[str, ...] = ()
     columns: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
     padding: dict[str, int] = field(default_factory=dict)
     classes: tuple[Label, ...] = ()
 
@@ -50,8 +53,9 @@ class Constants(dict[str, Any]):
     def _key(value: Any) -> Any:
         if isinstance(value, Tensor):
             return value.dtype, value.shape, value.numpy(force=True).tobytes()
-        plain = value is None or isinstance(value, int | float | str | tuple | list)
-        return repr(value) if plain else id(value)
+        if value is None or isinstance(value, int | float | str):
+            return repr(value)
+        return id(value) if callable(value) else cloudpickle.dumps(value)
 
 
 class Task:

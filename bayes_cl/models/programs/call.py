@@ -83,6 +83,7 @@ class Call:
         pooled: whether a site sums or selects rows, so that a row's term needs a run of its own.
         focus: the one site that is being predicted.
         drawn: observed sites whose values were not given, and are drawn.
+        given: the observed sites before those, which tell about a row's discrete latents.
     """
 
     signature: Signature
@@ -97,6 +98,7 @@ class Call:
     pooled: bool = False
     focus: str | None = None
     drawn: frozenset[str] = frozenset()
+    given: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, signature: Signature, task: Task) -> Call:

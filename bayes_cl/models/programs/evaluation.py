@@ -54,6 +54,7 @@ class Report(NamedTuple):
         normals: the loc and scale of each latent site whose prior is Gaussian once unconstrained.
         terms: (runs, …), of the observed and the discrete sites.
         valid: whether each observed value is in its support.
+        parameters: for each observed site, those of its distribution with a value for each row.
     """
 
     priors: Arrays
@@ -62,6 +63,8 @@ class Report(NamedTuple):
     valid: Arrays
     values: Arrays
     derived: Arrays
+    latents: Arrays
+    parameters: dict[str, Arrays]
 
 
 @dataclass
@@ -98,10 +101,14 @@ class Evaluation:
             return self.kind.each_row(
                 lambda row: replace(self, call=alone, rows=row).log_likelihood()[0], self.rows
             )
-        terms = [
-            self._by_row(run, [*self._explained(run), *run.discrete.values()]) for run in self.runs
-        ]
-        return terms[0] if len(terms) == 1 else self._log_sum(terms)
+        if len(self.runs) == 1:
+            run = self.runs[0]
+            return self._by_row(run, [*self._explained(run), *run.discrete.values()])
+        terms = [self._by_row(run, self._explained(run)) for run in self.runs]
+        if self.call.focus is None:
+            priors = [self._by_row(run, list(run.discrete.values())) for run in self.runs]
+            return self._log_sum(self.kind.xp.stack(terms) + self.kind.xp.stack(priors))
+        return self._log_sum(self.kind.xp.stack(terms) + self._log_weights())
 
     def total_log_likelihood(self) -> Array:
         """The sum of `log_likelihood`, which needs no run for each row even if terms are pooled."""
@@ -133,17 +140,27 @@ class Evaluation:
         return point
 
     def replicate(self) -> Arrays:
-        """The observed and the deterministic sites of a run that draws its discrete latents."""
-        run = self.kind(self.call, self.point, self.rows, self.seed)
-        return {name: site.value for name, site in run.observed.items()} | run.derived
+        """The observed and the deterministic sites, with each row's discrete latents drawn."""
+        each = [
+            {name: site.value for name, site in run.observed.items()} | run.derived
+            for run in self.runs
+        ]
+        if len(each) == 1:
+            return each[0]
+        picks = self.runs[0].sample(self.kind.dist.choice(self._log_weights().T))
+        drawn = each[0]
+        for index, values in enumerate(each[1:], 1):
+            for name in (name for name in drawn if drawn[name].shape[:1] == picks.shape):
+                picked = (picks == index)[(..., *[None] * (drawn[name].ndim - 1))]
+                drawn[name] = self.kind.xp.where(picked, values[name], drawn[name])
+        return drawn
 
     def moments(self) -> tuple[Array, ...]:
         """(N, …): the mean and variance of the site in focus, and any probabilities of classes."""
         each = [self._moments(run) for run in self.runs]
         if len(each) == 1:
             return each[0]
-        log_weights = [self._by_row(run, list(run.discrete.values())) for run in self.runs]
-        weights = self.kind.xp.exp(self.kind.xp.stack(log_weights) - self._log_sum(log_weights))
+        weights = self.kind.xp.exp(self._log_weights())
 
         def average(parts: Any) -> Array:
             stacked = self.kind.xp.stack(list(parts))
@@ -173,6 +190,8 @@ class Evaluation:
             },
             {name: site.value for name, site in run.observed.items() if not run.is_factor(site)},
             run.derived,
+            {name: site.value for name, site in run.latent.items()},
+            {name: run.row_parameters(site) for name, site in run.observed.items()},
         )
 
     def rerun(self, constrained: Arrays) -> None:
@@ -228,8 +247,10 @@ class Evaluation:
         priors = {name: run.log_prior(site) for name, site in run.latent.items()}
         for name, owner in self.call.penalties:
             if owner is not None:
-                penalty = run.log_prob(run.observed[name]).sum()
-                priors[owner] = priors[owner] + run.spread(penalty, priors[owner].shape)
+                terms = run.log_prob(run.observed[name])
+                shape = priors[owner].shape
+                terms = terms if terms.shape == shape[: terms.ndim] else terms.sum()
+                priors[owner] = priors[owner] + run.spread(terms, shape)
         return priors
 
     def _moments(self, run: Run) -> tuple[Array, ...]:
@@ -246,8 +267,17 @@ class Evaluation:
         terms = [term if term.ndim == 1 else term.reshape(run.count, -1).sum(1) for term in terms]
         return sum(terms[1:], terms[0])
 
-    def _log_sum(self, terms: list[Array]) -> Array:
-        return self.kind.dist.logsumexp(self.kind.xp.stack(terms), 0)
+    def _log_weights(self) -> Array:
+        """(runs, N): the probability of each run's discrete latents, given the `given` sites."""
+        each = []
+        for run in self.runs:
+            given = [run.observed[name] for name in self.call.given]
+            each.append(self._by_row(run, [*run.discrete.values(), *given]))
+        terms = self.kind.xp.stack(each)
+        return terms - self._log_sum(terms)
+
+    def _log_sum(self, terms: Array) -> Array:
+        return self.kind.dist.logsumexp(terms, 0)
 
 
 def _tuples(values: int, length: int) -> Iterator[tuple[int, ...]]:

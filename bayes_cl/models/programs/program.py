@@ -6,6 +6,7 @@ import copy
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -33,7 +34,8 @@ from bayes_cl.task import Rows, Task, as_rows, require_equal_lengths
 class Program(Model):
     """A function with any signature, whose observed sites and factors are the likelihood."""
 
-    requirement = "take any number of rows"  # what to remind the user of when the function fails
+    # What to remind the user of when the function fails.
+    requirement = "take any number of rows, and any number of groups as an argument"
 
     def __init__(
         self, fn: Callable[..., Any], rows: Collection[str], constants: Collection[str]
@@ -164,7 +166,7 @@ class Program(Model):
     def focus(self, name: str, task: Task) -> Program:
         focused = copy.copy(self)
         focused._focus = name
-        focused._require_inputs(task.peek(64))
+        focused._require_inputs(task.peek(1024))
         return focused
 
     def with_outcome(self, task: Task, values: Any) -> Task:
@@ -260,13 +262,17 @@ class Program(Model):
         sites = list(structure.row_sites.values())
         earlier = sites[: [site.name for site in sites].index(focus.name)]
         drawn = [site.name for site in earlier if set(site.sources) & set(task.roles.blank)]
-        return replace(structure.call, focus=focus.name, drawn=frozenset(drawn))
+        given = [one.name for one in earlier if one.support is not None and one.name not in drawn]
+        return replace(structure.call, focus=focus.name, drawn=frozenset(drawn), given=tuple(given))
 
     def _replicate(self, theta: Sites, task: Task, names: set[str]) -> Sites:
         structure = self.structure(task)
         blank = set(task.roles.blank)
         lacking = {site.name for site in structure.row_sites.values() if set(site.sources) & blank}
-        call = replace(structure.call, drawn=frozenset(names | lacking))
+        drawn = frozenset(names | lacking)
+        observed = (site.name for site in structure.row_sites.values() if site.support is not None)
+        given = tuple(takewhile(lambda name: name not in drawn, observed))
+        call = replace(structure.call, drawn=drawn, given=given)
         return self._each(Evaluation.replicate, theta, task, call)
 
     def _require_inputs(self, task: Task) -> None:
@@ -276,7 +282,10 @@ class Program(Model):
         def predicted(rows: Rows) -> Tensor:
             with seeded(0):
                 moments = self.moments(theta, task.replace(rows=rows))
-            return torch.stack([moments.mean, moments.noise])
+                parts = [moments.mean, moments.noise]
+                if not all(part.isfinite().all() for part in parts):  # a Cauchy has no moments
+                    parts.append(self.simulate(theta, task.replace(rows=rows)))
+            return torch.cat([part.flatten() for part in parts])
 
         expected = predicted(task.rows)
         for name in task.roles.blank:

@@ -149,7 +149,7 @@ class Run:
                 added = (..., *[None] * fn.reinterpreted_batch_ndims)
                 mask, scale = (one[added] if hasattr(one, "ndim") else one for one in (mask, scale))
             elif isinstance(fn, self.dist.Masked):
-                mask = fn._mask if mask is None else mask & fn._mask
+                mask = fn._mask if mask is None or fn._mask is False else mask & fn._mask
             elif not isinstance(fn, self.dist.Expanded):
                 break
             fn = fn.base_dist
@@ -221,6 +221,16 @@ class Run:
             draws = zeros + self.draw(site, (32,))
             return draws.mean(0), ((draws - draws.mean(0)) ** 2).sum(0) / 31
 
+    def row_parameters(self, site: Site) -> Arrays:
+        """Those of the site's parameters that have a value for each row."""
+        fn = getattr(site.fn, "base_dist", site.fn)
+        held = {name: vars(fn).get(name) for name in fn.arg_constraints}
+        return {
+            name: value
+            for name, value in held.items()
+            if getattr(value, "shape", ())[:1] == site.shape[:1] == (self.count,)
+        }
+
     def is_factor(self, site: Site) -> bool:
         return isinstance(site.fn, self.dist.Unit)
 
@@ -228,11 +238,13 @@ class Run:
         if isinstance(site.fn, self.dist.Delta) and site.mask is False:
             self.derive(name, value, site.plates)  # Pyro's deterministic and reparameterised sites
             return value
+        like = value if site.fn.support.is_discrete else self.zeros(())
         if SITE_VALUE + name in self.rows:
-            value = self.cast(self.rows[SITE_VALUE + name], value).reshape(value.shape)
+            value = self.cast(self.rows[SITE_VALUE + name], like).reshape(value.shape)
             site.mask = None
+            site.scale = 1
         elif name in self.call.drawn:
-            value = self.cast(self.draw(site), value)
+            value = self.cast(self.draw(site), like)
         site.value = value
         self.observed[name] = site
         self.order.append(name)

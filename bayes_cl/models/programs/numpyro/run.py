@@ -34,6 +34,7 @@ class NumPyroRun(Run, Messenger):
         Bernoulli=(dist.BernoulliProbs, dist.BernoulliLogits),
         Normal=dist.Normal,
         LogNormal=dist.LogNormal,
+        choice=dist.CategoricalLogits,
         Delta=dist.Delta,
         Unit=dist.Unit,
         ImproperUniform=dist.ImproperUniform,

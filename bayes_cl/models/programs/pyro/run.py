@@ -44,6 +44,7 @@ class PyroRun(Run, poutine.messenger.Messenger):
         Bernoulli=torch.distributions.Bernoulli,
         Normal=torch.distributions.Normal,
         LogNormal=torch.distributions.LogNormal,
+        choice=lambda logits: dist.Categorical(logits=logits),
         Delta=dist.Delta,
         Unit=dist.Unit,
         ImproperUniform=dist.ImproperUniform,

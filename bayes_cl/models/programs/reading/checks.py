@@ -20,7 +20,7 @@ from bayes_cl.models.programs.reading.trials import (
 )
 from bayes_cl.posteriors import Sites
 from bayes_cl.posteriors.growth import Growth
-from bayes_cl.task import Task, require_finite
+from bayes_cl.task import Rows, Task, require_finite
 
 _FAR = (30.0, -30.0, 1e6, -1e6)  # unconstrained values at which a latent bound is out of the way
 
@@ -36,6 +36,9 @@ def check_rows(structure: Structure, task: Task) -> None:
             _require_indices(values, name)
     point = _point(structure, task)
     whole = structure.report(point, stretched.rows)
+    for site in structure.row_sites.values():
+        if site.name in whole.terms and whole.terms[site.name].shape[1:2] != (size,):
+            raise InputError(f"site {site.name!r} observes only some of the rows; mask the others")
     _check_support(structure, stretched, origins, point, whole)
     if not task.roles.blank:
         _check_independence(structure, stretched, point, whole)
@@ -43,17 +46,22 @@ def check_rows(structure: Structure, task: Task) -> None:
         _check_independence(structure, stretched, far, structure.report(far, stretched.rows))
 
 
-def check_continuation(before: Structure, widened: Structure, after: Structure) -> None:
+def check_continuation(
+    before: Structure, widened: Structure, after: Structure, ranges: dict[str, tuple[int, int]]
+) -> None:
     """New constants may add entries to sites, but must leave the meaning of the old ones alone.
 
-    `widened` is `before` with the plates of `after`.
+    `widened` is `before` with the plates of `after`, and `ranges` are those of the earlier indices.
     """
     growth = Growth(before.layout, after.layout)
     point = trial_point(before.layout | widened.layout | after.layout, _like(after, after.template))
-    old = before.report(growth.split(point), repeated(before.template, TRIAL))
-    new = growth.split(after.report(point, repeated(after.template, TRIAL)).priors)
-    for name in (name for name in old.priors if name in new):
-        if not agree(old.priors[name], new[name]):
+    rows = _spanning(before, ranges, growth.split(point))
+    old = before.report(growth.split(point), rows)
+    new = after.report(point, repeated(after.template, TRIAL))
+    priors = growth.split(new.priors)
+    for name in (name for name in old.priors if name in priors):
+        values = new.latents[name][tuple(map(slice, old.latents[name].shape))]  # bounds may move
+        if not (agree(old.priors[name], priors[name]) and agree(old.latents[name], values)):
             raise InputError(
                 f"the prior of site {name!r} changes with the constants, so it would differ "
                 "between tasks; a site can grow only along a plate, where its old entries keep "
@@ -61,14 +69,32 @@ def check_continuation(before: Structure, widened: Structure, after: Structure) 
             )
     if widened is before:
         return
-    again = widened.report(point, repeated(widened.template, TRIAL))
-    for name in old.terms:
+    again = widened.report(point, rows)
+    for name in old.terms.keys() - dict(before.call.penalties):
         if not agree(old.terms[name], again.terms[name]):
             raise InputError(
                 f"at site {name!r} earlier rows would depend on the new entries of "
                 f"{', '.join(growth.added)}, as under a sum-to-zero constraint; "
                 "give the plate its full size from the first task on"
             )
+
+
+def _spanning(structure: Structure, ranges: dict[str, tuple[int, int]], point: Sites) -> Rows:
+    """Made-up rows whose indices run over their ranges, ends included, in many combinations."""
+    rows = repeated(structure.template, TRIAL)
+    lowest = {name: rows[name] + low for name, (low, _) in ranges.items()}
+    generator = torch.Generator().manual_seed(0)
+    spread = {}
+    for name, (low, high) in ranges.items():
+        values = torch.randint(low, high + 1, rows[name].shape, generator=generator)
+        values[0] = low
+        values[1] = high
+        spread[name] = values.to(rows[name].device)
+    try:
+        structure.report(point, rows | spread)
+    except IndexError:  # not every combination need exist
+        return rows | lowest
+    return rows | spread
 
 
 def _require_indices(values: Tensor, name: str) -> None:
@@ -158,6 +184,15 @@ def _check_independence(structure: Structure, task: Task, point: Sites, whole: R
                 raise _dependent(name)
         if not agree(made_up.terms[name][:, :-1], reports[-1].terms[name][:, 1:]):
             raise _dependent(name)
+        # In float32 a large outcome swamps the terms, but the parameters still show it.
+        for parameter in whole.parameters.get(name, {}).keys() & reports[1].parameters.get(
+            name, {}
+        ):
+            for part, report in zip(parts, reports, strict=True):
+                found = report.parameters[name].get(parameter)
+                expected = whole.parameters[name][parameter][part]
+                if found is not None and not agree(expected, found[: len(part)]):
+                    raise _dependent(name)
     apart = {*by_row, *dict(structure.call.penalties)}
 
     def pooled(report: Report) -> Tensor:

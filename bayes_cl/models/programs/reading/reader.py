@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import torch
@@ -46,13 +46,15 @@ class Reader:
             if name.partition(ITEM)[0] not in signature.names and not signature.open:
                 raise unknown("argument", name, signature.names)
         self._structures: dict[tuple, Structure] = {}
-        self._sizes: dict[tuple[Structure, Structure], dict[str, object]] = {}
+        self._sizes: dict[tuple, dict[str, object]] = {}
 
     def read(self, given: Arguments, like: Task | None, device: torch.device) -> Task:
         own = like
         if like is not None and like.is_pair:
             own = self._renamed(like, ["x", "y"], self.signature.pair)
-        values = roles.by_argument(self.signature, given, own)
+        values = roles.by_argument(
+            self.signature, given, own, named=like is not None and not like.is_pair
+        )
         roles.require_arguments(self.signature, values, own, given.outcomes == "required")
         if like is not None and own is not None:
             task = roles.like_earlier(values, given, own)
@@ -60,6 +62,8 @@ class Reader:
                 raise InputError(f"{min(task.constants)} was not given in earlier tasks")
             return self._renamed(task, self.signature.pair, ["x", "y"]) if like.is_pair else task
         if given.x is not None and given.y is not None and not (given.named or self.constants):
+            if self.signature.pair[:1] == ["y"]:
+                raise InputError("the program's first argument is y; give its data by name")
             return read_rows({"x": given.x, "y": given.y}, given.head, None)
         return self._infer_roles(values, given, device)
 
@@ -68,7 +72,7 @@ class Reader:
         task = self._cast(task, device)
         with self._explaining(task):
             checks.check_rows(self.structure(task), task)
-        return task
+        return roles.with_ranges(task)
 
     def structure(self, task: Task) -> Structure:
         first = task if type(task) is Task else task.peek(64)
@@ -86,12 +90,14 @@ class Reader:
         """Earlier rows, with the constants that size the task's grown sites."""
         if earlier.constants.key == task.constants.key:
             return earlier
-        pair = self.structure(earlier), self.structure(task)
-        if pair not in self._sizes:
-            self._sizes[pair] = self._changed_sizes(*pair)
-        return earlier.replace(constants=earlier.constants | self._sizes[pair])
+        key = self.structure(earlier), self.structure(task), tuple(earlier.roles.ranges.items())
+        if key not in self._sizes:
+            self._sizes[key] = self._changed_sizes(*key[:2], earlier.roles.ranges)
+        return earlier.replace(constants=earlier.constants | self._sizes[key])
 
-    def _changed_sizes(self, before: Structure, after: Structure) -> dict[str, object]:
+    def _changed_sizes(
+        self, before: Structure, after: Structure, ranges: dict[str, tuple[int, int]]
+    ) -> dict[str, object]:
         """Refuses constants under which what has been learnt would mean something else."""
         old = before.template
         sizes = {}
@@ -103,7 +109,7 @@ class Reader:
             }
         with self._explaining(old):
             widened = self.structure(old.replace(constants=old.constants | sizes))
-            checks.check_continuation(before, widened, after)
+            checks.check_continuation(before, widened, after, ranges)
         return sizes
 
     def _is_size(self, name: str, old: object, template: Task) -> bool:
@@ -164,25 +170,35 @@ class Reader:
     def _cast(self, task: Task, device: torch.device) -> Task:
         """Whole numbers become floats, unless the program can take them only as they are."""
         failure: Exception | None = None
-        for cast, as_given in roles.possible_casts(task, device):
-            dtype = roles.float_dtype(cast)
-            known = self._structures.get(self._key(cast))
-            if known is not None and dtype in (known.runner.dtype, None):
-                return cast
+        for kept, dtype, as_given in roles.possible_casts(task):
             try:
-                runner = self.runner(dtype or torch.float32)
-                if dtype != torch.float32:
-                    runner.sketch(Call.of(self.signature, cast), cast.rows)
-                elif runner.sketch(Call.of(self.signature, cast), cast.rows).wide:
-                    continue
-                return cast
+                if self._runs(roles.cast(task, kept, dtype, device)):
+                    break
             except InputError:
                 raise
             except Exception as error:
                 failure = error if as_given or failure is None else failure
-        assert failure is not None
-        with self._explaining(task):
-            raise failure
+        else:
+            with self._explaining(task):
+                raise failure or ValueError("no dtype suits it")
+        for name in kept if len(kept) > 1 else ():
+            fewer = tuple(other for other in kept if other != name)
+            with suppress(Exception):
+                if roles.is_exact(task, fewer, dtype) and self._runs(
+                    roles.cast(task, fewer, dtype, device)
+                ):
+                    kept = fewer
+        return roles.cast(task, kept, dtype, device)
+
+    def _runs(self, task: Task) -> bool:
+        """False if the program works in a wider dtype. Raises whatever the program does."""
+        dtype = roles.float_dtype(task)
+        if (known := self._structures.get(self._key(task))) is not None:
+            return dtype in (known.runner.dtype, None)
+        sketch = self.runner(dtype or torch.float32).sketch(
+            Call.of(self.signature, task), task.rows
+        )
+        return not (sketch.wide and dtype == torch.float32)
 
     @contextmanager
     def _explaining(self, task: Task) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -20,8 +21,10 @@ from bayes_cl.task import Task, as_tensor, require_equal_lengths, require_finite
 _MOST_CASTS = 200
 
 
-def by_argument(signature: Signature, given: Arguments, like: Task | None) -> dict[str, Any]:
-    """All that is given, under the names of the function's own arguments."""
+def by_argument(
+    signature: Signature, given: Arguments, like: Task | None, named: bool
+) -> dict[str, Any]:
+    """All that is given, under the function's own names. `named`: earlier tasks went by name."""
     values = dict(given.named)
     if _is_table(signature, given, like):
         values = columns_by_argument(signature, given.x, values)
@@ -29,7 +32,7 @@ def by_argument(signature: Signature, given: Arguments, like: Task | None) -> di
         for index, (name, value) in enumerate({"x": given.x, "y": given.y}.items()):
             if value is None:
                 continue
-            by_name = name in signature.names and (given.named or given.x is None)
+            by_name = name in signature.names and (named or given.named or given.x is None)
             if not by_name and (index >= len(signature.pair) or signature.pair[index] in values):
                 raise unknown("argument", name, signature.names)
             values[name if by_name else signature.pair[index]] = value
@@ -88,7 +91,9 @@ def like_earlier(values: dict[str, Any], given: Arguments, like: Task) -> Task:
     rows = {name: value for name, value in values.items() if name in like.rows}
     if given.outcomes == "unused":  # a column that is yet to be filled in says nothing
         unfilled = [
-            name for name in like.roles.outcomes if name in rows and _has_gaps(rows[name], name)
+            name
+            for name in like.roles.outcomes
+            if name in rows and _is_unfilled(rows[name], name, like)
         ]
         values = {name: values[name] for name in values if name not in unfilled}
         rows = {name: rows[name] for name in rows if name not in unfilled}
@@ -131,37 +136,61 @@ def possible_tasks(
 def possible_counts(task: Task) -> Iterator[Task]:
     """Each way to take whole numbers that equal the number of rows as counts, the fewest first."""
     equal = [name for name, one in task.constants.items() if type(one) is int and one == len(task)]
-    for counts in _subsets(equal, lambda size: size):
+    # A plate of one row broadcasts to any number, so it would pass for a constant.
+    for counts in _subsets(equal, lambda size: -size if len(task) == 1 else size):
         constants = {name: one for name, one in task.constants.items() if name not in counts}
         yield task.replace(constants=constants, roles=replace(task.roles, counts=counts))
 
 
-def possible_casts(task: Task, device: torch.device) -> Iterator[tuple[Task, bool]]:
-    """The task in each float dtype, with whole numbers as floats or, as indices and masks, kept.
+def possible_casts(task: Task) -> Iterator[tuple[tuple[str, ...], torch.dtype, bool]]:
+    """The whole-number rows to keep as they are, as indices and masks must be, and a float dtype.
 
-    With each comes whether it is as the user gave it.
+    With each comes whether it leaves the data as the user gave them.
     """
     whole = [name for name, values in task.rows.items() if not values.is_floating_point()]
     floats = [torch.float32, torch.float64]
     if float_dtype(task) == torch.float64:
         floats.reverse()
+    from_either_end = _subsets(whole, lambda size: (min(size, len(whole) - size), size))
+    for kept in islice(from_either_end, _MOST_CASTS):
+        for dtype in floats:
+            if is_exact(task, kept, dtype):
+                yield kept, dtype, len(kept) == len(whole) and dtype == floats[0]
 
-    def cast(value: Any, dtype: torch.dtype, keep: bool) -> Any:
+
+def is_exact(task: Task, kept: Collection[str], dtype: torch.dtype) -> bool:
+    """Whether `cast` rounds no whole number, as float32 would a time stamp."""
+    whole = (
+        rows
+        for name, rows in task.rows.items()
+        if name not in kept and not rows.is_floating_point()
+    )
+    return dtype == torch.float64 or all((rows.long().abs() <= 2**24).all() for rows in whole)
+
+
+def cast(task: Task, kept: Collection[str], dtype: torch.dtype, device: torch.device) -> Task:
+    def convert(value: Any, keep: bool) -> Any:
         if not isinstance(value, Tensor):
             return value
         if value.is_floating_point() or not keep:
             return value.to(device, dtype)
         return value.to(device, torch.bool if value.dtype == torch.bool else torch.long)
 
-    for kept in islice(
-        _subsets(whole, lambda size: (min(size, len(whole) - size), size)), _MOST_CASTS
-    ):
-        for dtype in floats:
-            rows = {name: cast(values, dtype, name in kept) for name, values in task.rows.items()}
-            constants = {name: cast(value, dtype, True) for name, value in task.constants.items()}
-            weights = cast(task.weights, dtype, False)
-            as_given = len(kept) == len(whole) and dtype == floats[0]
-            yield task.replace(rows=rows, constants=constants, weights=weights), as_given
+    return task.replace(
+        rows={name: convert(values, name in kept) for name, values in task.rows.items()},
+        constants={name: convert(value, True) for name, value in task.constants.items()},
+        weights=convert(task.weights, False),
+    )
+
+
+def with_ranges(task: Task) -> Task:
+    """The task, with the ranges of its indices joined to those of earlier tasks."""
+    ranges = dict(task.roles.ranges)
+    for name, values in task.rows.items():
+        if values.dtype == torch.long and task.constants and name not in task.roles.blank:
+            ends = [int(values.min()), int(values.max()), *ranges.get(name, ())]
+            ranges[name] = min(ends), max(ends)
+    return task.replace(roles=replace(task.roles, ranges=ranges))
 
 
 def float_dtype(task: Task) -> torch.dtype | None:
@@ -178,7 +207,7 @@ def as_constant(value: Any, name: str) -> Any:
         return value.detach().clone() if keeps_methods else value.item()
     words = isinstance(value, list) and any(isinstance(item, str) for item in value)
     if words or not (isinstance(value, list | range) or hasattr(value, "shape")) or callable(value):
-        return value
+        return value if callable(value) else copy.deepcopy(value)  # the caller may change it
     return as_tensor(value, name).clone()
 
 
@@ -201,8 +230,10 @@ def _is_table(signature: Signature, given: Arguments, like: Task | None) -> bool
     return bool(columns & set(signature.names))
 
 
-def _has_gaps(values: Any, name: str) -> bool:
-    return bool(as_tensor(values, name).isnan().any())
+def _is_unfilled(values: Any, name: str, like: Task) -> bool:
+    """Gaps in a lone outcome do not matter, but another outcome may depend on this one."""
+    gaps = as_tensor(values, name).isnan()
+    return bool(gaps.any() if len(like.roles.outcomes) == 1 else gaps.all())
 
 
 def _subsets(names: list[str], rank: Any) -> Iterator[tuple[str, ...]]:

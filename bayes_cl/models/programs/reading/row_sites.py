@@ -42,6 +42,7 @@ def observed_sites(trials: Trials) -> dict[str, RowSite]:
                 if not identical(after[name], before[name]):
                     beyond_labels = altered is not labels and supports[name].is_discrete
                     exact = beyond_labels or _is_copy(after[name], before[name], altered)
+                    exact = exact and _is_copy(before[name], after[name], values)
                     copies[name][source] = copies[name].get(source, True) and exact
     return {
         name: RowSite(name, supports[name], tuple(own), next(filter(own.get, own), None))

@@ -60,6 +60,13 @@ def survey(runner: Runner, call: Call, task: Task) -> Structure:
 
     pooled = [name for name in sketch.observed if not trials.has_row_terms(name)]
     penalties = {name: trials.moves_terms(name) for name in pooled if trials.reads_no_row(name)}
+    for name in penalties.keys() - sketch.outcomes.keys():  # a factor may be flat near the point
+        penalties[name] = penalties[name] or list(layout)
+    if call.head is not None and (tied := [name for name in penalties if penalties[name]]):
+        raise InputError(
+            f"site {tied[0]!r} reads no row, and in a program with heads it is unclear how often "
+            "it counts; make it part of a sampled site's prior"
+        )
     if len(penalties) == len(sketch.observed):
         raise _nothing_observed(call, task)
     owners = {name: sites[-1] if sites else None for name, sites in penalties.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 
 import torch
@@ -48,11 +49,11 @@ class Trials:
 
     @cached_property
     def moved(self) -> dict[str, list[Report]]:
-        """With each site moved both ways, unevenly, so that no clamp or sum can hide the move."""
+        """With each site moved both ways, near and far, so that a clamp or a sum hides nothing."""
         reports = {}
         for name, value in self.point.items():
             step = 0.5 + 3 * value.abs()
-            points = (self.point | {name: value + sign * step} for sign in (1, -1))
+            points = (self.point | {name: value + sign * step} for sign in (1, -1, 10, -10))
             reports[name] = [self.runner.report(self.call, point, self.rows) for point in points]
         return reports
 
@@ -72,20 +73,41 @@ class Trials:
 
     def reads_no_row(self, name: str) -> bool:
         """A sum over rows doubles with them, unless it is zero; sequential plates gain sites."""
-        terms = self.base.terms
-        if terms.keys() != self.doubled.terms.keys() or not terms[name].any():
+        if self.base.terms.keys() != self.doubled.terms.keys():
             return False
-        return agree(terms[name], self.doubled.terms[name])
+        doubled = repeated(self.task, 2 * TRIAL)
+        for shift in (0, 3, -3, 10, -10, 100, -100, 1e4, -1e4):  # it may be flat near the point
+            point = {site: value + shift for site, value in self.point.items()}
+            terms = self.runner.report(self.call, point, self.rows).terms[name]
+            if terms.any() and terms.isfinite().all():
+                return agree(terms, self.runner.report(self.call, point, doubled).terms[name])
+        return False
 
     def is_shared(self, name: str) -> bool:
         """Whether a deterministic site is the same on any rows."""
-        others = (self.doubled.derived, self.alone.derived)
-        return all(name in one and agree(self.base.derived[name], one[name]) for one in others)
+        others = [self.doubled, self.alone, *self._with_other_indices]
+        return all(
+            name in one.derived and agree(self.base.derived[name], one.derived[name])
+            for one in others
+        )
 
     def follows_its_row(self, name: str) -> bool:
         """Whether a deterministic site has a value for each row, which reads that row alone."""
-        by_row = _is_by_row(self.sketch.derived[name], self.doubled_sketch.derived.get(name))
-        return by_row and agree(self.base.derived[name][0], self.alone.derived[name][0])
+        if not _is_by_row(self.sketch.derived[name], self.doubled_sketch.derived.get(name)):
+            return False
+        values = self.base.derived[name]
+        again = self.doubled.derived[name][TRIAL:]
+        return agree(values[0], self.alone.derived[name][0]) and agree(values, again)
+
+    @cached_property
+    def _with_other_indices(self) -> list[Report]:
+        """The real rows, like the made-up ones, may all be in group 0."""
+        reports = []
+        for name, values in self.rows.items():
+            if values.dtype == torch.long:
+                with suppress(IndexError, RuntimeError):
+                    reports.append(self.on(self.rows | {name: (values == 0).long()}))
+        return reports
 
     def _moved_by(self, read: Callable[[Report], list[Tensor]]) -> list[str]:
         return [
@@ -104,7 +126,7 @@ def trial_point(layout: Layout, like: Tensor, scale: float = 0.1) -> Sites:
 
 def repeated(task: Task, count: int) -> Rows:
     """`count` rows: the task's first ones, again and again."""
-    return task[torch.arange(count) % min(len(task), TRIAL)].rows
+    return task[torch.arange(count) % TRIAL % len(task)].rows
 
 
 def among_made_up(task: Task, row: int, count: int) -> Rows:
