@@ -1,7 +1,8 @@
 """Can one output answer ten questions about a digit, if it is told only which one is asked?
 
 This is the context-dependent processing of Zeng et al. (2019). `bayes-cl reproduce owm-context`
-gives all three rows 4,000 units; to be quick, the other two have 1,000 here.
+uses all the images, and 4,000 units in each row. To be quick, this takes 500 images, and gives the
+two rows without context 1,000 units.
 """
 
 import torch
@@ -12,6 +13,8 @@ from bayes_cl.data.images import digits
 from bayes_cl.data.questions import QUESTIONS
 
 (x, digit), (test_x, test_digit) = digits()
+x = x[:500]
+digit = digit[:500]
 
 
 def accuracy(network, contexts, heads=False):
