@@ -74,7 +74,7 @@ Coreset = Annotated[
     str | None,
     Option(
         metavar="SPEC",
-        help="Such as random:40, or k-center:budget=200,refine=head. For every scheme.",
+        help="Such as random:40, k-center:budget=200,refine=head or weighted. For every scheme.",
     ),
 ]
 Model = Annotated[

@@ -429,9 +429,10 @@ class Learner:
     def _advance(
         self, scheme: Scheme, prior: Posterior, tasks: Sequence[Task], seed: int
     ) -> tuple[Posterior, Info]:
-        return advance(
-            self.model, scheme, prior, tasks, seed, check=self.check, history=self.history
-        )
+        history = self.history
+        if isinstance(self.coreset, Weighted):  # a refit inherits nothing from the earlier fits
+            history = tuple(dataclasses.replace(info, check=None) for info in history)
+        return advance(self.model, scheme, prior, tasks, seed, check=self.check, history=history)
 
     def _pair(self) -> ModulePair | ProgramPair:
         if self._state.draws:

@@ -72,6 +72,7 @@ def test_a_regression_sorted_by_its_target_is_exact_in_a_few_rows():
     assert (rows.weights > 0).all()
     assert torch.isin(rows.y, y).all()
     assert not learner.carried.layout
+    assert learner.history[-1].check.inherited == 0
     assert [info.evidence is None for info in learner.history[:2]] == [False, True]
 
 
