@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyro
 import pytest
 import safetensors.torch
 import torch
@@ -212,3 +213,19 @@ def test_what_cannot_come_back_is_refused_before_anything_is_written(saved):
     with pytest.raises(bcl.InputError, match=r"cannot hold Counted\.extra"):
         learner.save(saved)
     assert saved.read_bytes() == before
+
+
+def clinics(N, clinic, n_clinics, noise, y=None):
+    with pyro.plate("clinics", n_clinics):
+        level = pyro.sample("level", pyro.distributions.Normal(0.0, 1.0))
+    with pyro.plate("patients", N):
+        pyro.sample("obs", pyro.distributions.Normal(level[clinic], noise), obs=y)
+
+
+def test_format_2_still_opens_and_goes_on():
+    """The fixture is Laplace with Random(2), after N=3, clinic=[0, 1, 1] and y=[2, 3, 3] of two."""
+    path = TESTS / "fixtures" / "checkpoint-v2-named.safetensors"
+    learner = bcl.Learner.load(path, bcl.from_pyro(clinics))
+    assert learner.stored == 2
+    learner.update(clinic=[2, 0], n_clinics=3, noise=1.0, y=[6.0, 1.0])
+    assert learner.posterior.mean["level"].tolist() == pytest.approx([1, 2, 3])
