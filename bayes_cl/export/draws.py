@@ -72,11 +72,12 @@ def simulate(
         for draw in range(count_draws(theta)):
             step = {name: theta[name][draw] - mode[name] for name in mode}
             value, change = torch.func.jvp(
-                lambda point: network.forward(point, batch.x, batch.head), (mode,), (step,)
+                lambda point: network.forward(point, batch.inputs, batch.head), (mode,), (step,)
             )[:2]
             outputs.append(value + change)
         return (
-            network.likelihood.distribution(torch.stack(outputs), theta)
+            network.likelihood.over(batch.y)
+            .distribution(torch.stack(outputs), theta)
             .sample()
             .reshape(-1, *batch.y.shape)
         )

@@ -82,7 +82,7 @@ def _probe(model: NetworkModel, template: Task) -> dict[Layer, Hidden | None]:
     with seeded(0), torch.enable_grad():
         hooks = {layer.weight: partial(cut, layer) for layer in layers}
         last = sources(
-            model.forward(model.weights(template.head), template.x, template.head, hooks)
+            model.forward(model.weights(template.head), template.inputs, template.head, hooks)
         )
         feeds = {reader: sources(inputs[reader]) for reader in layers}
         result: dict[Layer, Hidden | None] = {}

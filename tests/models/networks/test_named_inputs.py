@@ -42,6 +42,16 @@ def test_every_way_to_give_several_inputs_gives_one_posterior():
         learner.predict(ids, masks=mask)
 
 
+def test_a_module_with_several_inputs_is_exported():
+    ids, y = tokens()
+    task = ({"ids": ids, "mask": ids > 0}, y)
+    model = bcl.from_module(Masked().double(), Categorical(), select="last")
+    learner = learn(model, bcl.Laplace(), [task])
+    exported = learner.to_arviz(*task, draws=20)
+    assert exported.posterior_predictive["y"].shape[-1] == len(y)
+    assert (exported.observed_data["y"].values == y.numpy()).all()
+
+
 def test_outputs_without_logits_are_refused_by_name():
     net = nn.Sequential(nn.Linear(3, 2), Lambda(lambda z: {"hidden": z}))
     with pytest.raises(bcl.InputError, match="returns a dict with hidden"):
