@@ -98,6 +98,7 @@ class Learner:
         self.check = bool(check)
         self._state = State()
         self._refinements: dict[tuple[int, Head], tuple[Posterior, str]] = {}
+        self._refinement_warnings: tuple[str, ...] = ()  # raised already, though in no update
 
     def __repr__(self) -> str:
         scheme = type(self.scheme).__name__
@@ -432,7 +433,16 @@ class Learner:
         history = self.history
         if isinstance(self.coreset, Weighted):  # a refit inherits nothing from the earlier fits
             history = tuple(dataclasses.replace(info, check=None) for info in history)
-        return advance(self.model, scheme, prior, tasks, seed, check=self.check, history=history)
+        return advance(
+            self.model,
+            scheme,
+            prior,
+            tasks,
+            seed,
+            check=self.check,
+            history=history,
+            raised=self._refinement_warnings,
+        )
 
     def _pair(self) -> ModulePair | ProgramPair:
         if self._state.draws:
@@ -465,6 +475,7 @@ class Learner:
             seed = derive_seed(self.seed, "refine", *key)
             posterior, info = self._advance(scheme, state.carried, tasks, seed)
             self._refinements[key] = posterior, info.prediction
+            self._refinement_warnings += info.warnings
         return self._refinements[key]
 
 

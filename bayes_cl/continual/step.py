@@ -24,11 +24,13 @@ def advance(
     *,
     check: bool = False,
     history: Sequence[Info] = (),
+    raised: Sequence[str] = (),
 ) -> tuple[Posterior, Info]:
     """Blocks that the tasks do not touch, such as other heads, pass through.
 
     With `check`, a Gaussian result is compared with the density that it should approximate.
-    `history` holds the updates that led to `prior`. A kind of warning is raised only once.
+    `history` holds the updates that led to `prior`. A kind of warning that is in it, or in
+    `raised`, is not raised again.
     """
     with seeded(derive_seed(seed, "growth")):
         prior = model.grow(prior, tasks)
@@ -54,9 +56,9 @@ def advance(
             with seeded(derive_seed(seed, "check")):
                 info = checked(model, scheme, prior, tasks, posterior, info, history)
         posterior = untouched | replace(posterior, new=frozenset())
+    earlier = [*raised, *(old for update in history for old in update.warnings)]
     for message in info.warnings:
-        earlier = (_kind(old) for update in history for old in update.warnings)
-        if _kind(message) not in earlier:
+        if _kind(message) not in map(_kind, earlier):
             warnings.warn(message, InferenceWarning, stacklevel=5)
     return model.growth.join_belief(posterior), info
 
