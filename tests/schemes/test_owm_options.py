@@ -1,4 +1,4 @@
-"""Each option of OWM and ADF takes effect or is refused."""
+"""Each option of OWM and ADF takes effect, or is named in a warning or an error."""
 
 import dataclasses
 
@@ -40,8 +40,9 @@ def fitted(scheme, sizes):
     torch.manual_seed(0)
     x = torch.randn(2, 12, 2, dtype=torch.float64)
     model = bcl.from_module(mlp(*sizes).double(), Categorical())
-    posterior = learn(model, scheme, [(part, part[:, 0] > 0) for part in x]).posterior
-    return posterior.layout.flatten(posterior.mean)
+    learner = learn(model, scheme, [(part, part[:, 0] > 0) for part in x])
+    posterior = learner.posterior
+    return posterior.layout.flatten(posterior.mean), " ".join(learner.history[0].warnings)
 
 
 @pytest.mark.parametrize(
@@ -54,21 +55,21 @@ def fitted(scheme, sizes):
         (bcl.ADF(), (2, 2)),
     ],
 )
-def test_changing_any_option_changes_the_result_or_raises(base, sizes):
+def test_changing_any_option_changes_the_result_or_is_named(base, sizes):
     values = OTHER_VALUES[type(base)]
     assert values.keys() == {field.name for field in dataclasses.fields(base)}
-    usual = fitted(base, sizes)
+    usual, _ = fitted(base, sizes)
     for name, value in values.items():
         # A lone layer that takes steps has no exact readout, as that value asks.
         granted = name == "exact_readout" and len(sizes) == 2 and base.epochs
         if getattr(base, name) == value or granted:
             continue
         try:
-            other = fitted(dataclasses.replace(base, **{name: value}), sizes)
+            other, said = fitted(dataclasses.replace(base, **{name: value}), sizes)
         except bcl.InputError as error:
             assert name in str(error)
         else:
-            assert not other.equal(usual), name
+            assert other.equal(usual) == (f"({name}=…) has no effect" in said), name
 
 
 def test_the_batch_mean_update_on_one_layer_is_the_papers():

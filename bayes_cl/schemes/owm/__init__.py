@@ -58,16 +58,13 @@ class OWM(Settings):
         _require_protectable(network, tasks)
         posterior = discounted(network, prior, tasks, 1.0)
         posterior = forget_residuals(posterior, network.layout(tasks), self.forgetting)
-        readouts = solvable_readouts(network, tasks)
-        lone_layer = len(readouts) >= len(network.anatomy(tasks).layers)
-        if lone_layer and not self.asks_for_descent:
+        descends, exact = self._stages(network, tasks)
+        if not descends:
             posterior, evidence = regress(self, network, posterior, tasks)
             return posterior, self._readout_info(network, evidence)
-        exact = self.exact_readout and len(readouts) == len(tasks) and not lone_layer
-        self.require_effect(solves_readout=exact)
         training = Training(self, network, posterior, tasks)
         training.descend()
-        posterior = training.record(posterior, readouts if exact else [])
+        posterior = training.record(posterior, solvable_readouts(network, tasks) if exact else [])
         if exact:
             posterior = regress(self, network, posterior, tasks)[0]
         return posterior, Info(
@@ -80,6 +77,17 @@ class OWM(Settings):
                 "exact_readout": exact,
             },
         )
+
+    def idle_options(self, model: Model, tasks: Sequence[Task]) -> dict[str, str]:
+        _, exact = self._stages(model.require_network("OWM"), tasks)
+        return self.idle | ({} if exact else {"recursion": "no layer is solved by least squares"})
+
+    def _stages(self, network: NetworkModel, tasks: Sequence[Task]) -> tuple[bool, bool]:
+        """Whether an update takes projected steps, and whether it solves the last layer."""
+        readouts = solvable_readouts(network, tasks)
+        if len(readouts) >= len(network.anatomy(tasks).layers):
+            return self.asks_for_descent, not self.asks_for_descent
+        return True, self.exact_readout and len(readouts) == len(tasks)
 
     def _readout_info(self, model: NetworkModel, evidence: float) -> Info:
         details = {"forgetting": self.forgetting}

@@ -52,19 +52,14 @@ class Settings(Descent):
         return [one.name for one in fields(Settings) if getattr(self, one.name) != one.default]
 
     @property
-    def asks_for_descent(self) -> bool:
-        return any(name not in _OF_LEAST_SQUARES for name in self.given)
+    def idle(self) -> dict[str, str]:
+        """The settings that the others leave without effect, and why."""
+        idle = {} if self.when == "step" else {"alpha_decay": 'it needs when="step"'}
+        return idle if self.alpha is None else idle | {"relative_alpha": "alpha is given"}
 
-    def require_effect(self, solves_readout: bool) -> None:
-        """Refuse a setting that this update would ignore."""
-        needs = {
-            "recursion": (solves_readout, "a last layer that is solved by least squares"),
-            "alpha_decay": (self.when == "step", 'when="step"'),
-            "relative_alpha": (self.alpha is None, "alpha to be left out"),
-        }
-        for name, (met, need) in needs.items():
-            if name in self.given and not met:
-                raise InputError(f"OWM: {name} would have no effect here; it needs {need}")
+    @property
+    def asks_for_descent(self) -> bool:
+        return any(name not in (*_OF_LEAST_SQUARES, *self.idle) for name in self.given)
 
 
 def by_layer(
