@@ -45,7 +45,7 @@ class Prior:
         """One sd for a layer's weight and bias. `last` are the sites that compute the outputs."""
         scale = self.scale
         if isinstance(scale, Mapping):  # the pattern that spells out the most wins
-            patterns = [pattern for pattern in scale if _matches(site, pattern)]
+            patterns = [pattern for pattern in scale if falls_under(site, pattern)]
             best = max(patterns, key=lambda pattern: len(pattern.replace("*", "")), default="")
             scale = scale.get(best)
         if isinstance(scale, int | float):
@@ -67,7 +67,7 @@ class Prior:
         """Refuse a pattern that matches nothing. Heads are made later, and are taken on trust."""
         for pattern in self.scale if isinstance(self.scale, Mapping) else ():
             if not pattern.startswith(("heads", "*")) and not any(
-                _matches(s, pattern) for s in sites
+                falls_under(s, pattern) for s in sites
             ):
                 raise InputError(
                     f"prior_scale matches nothing: {unknown('parameter', pattern, sites)}"
@@ -97,7 +97,8 @@ def group_of(site: str) -> str:
     return ".".join([*parts[:-1], "*"])
 
 
-def _matches(site: str, pattern: str) -> bool:
+def falls_under(site: str, pattern: str) -> bool:
+    """Whether a site's name fits a glob, or lies in the submodule that `pattern` names."""
     return fnmatchcase(site, pattern) or site.startswith(f"{pattern}.")
 
 

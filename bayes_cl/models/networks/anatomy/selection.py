@@ -1,10 +1,10 @@
 """Which of a module's parameters are Bayesian."""
 
 from collections.abc import Collection
-from fnmatch import fnmatchcase
 
 from bayes_cl.errors import InputError, unknown
 from bayes_cl.models.base import Selector
+from bayes_cl.models.networks.priors import falls_under
 
 
 def selected(
@@ -38,7 +38,7 @@ def layer_of(parameter: str, names: list[str]) -> list[str]:
 
 
 def _matches(pattern: str, names: list[str], last: Collection[str]) -> Collection[str]:
-    found = [name for name in names if fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")]
+    found = [name for name in names if falls_under(name, pattern)]
     if not (matched := last if pattern == "last" else found):
         raise InputError(f"select matches nothing: {unknown('parameter', pattern, names)}")
     return matched
