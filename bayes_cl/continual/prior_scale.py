@@ -17,13 +17,14 @@ from bayes_cl.randomness import derive_seed
 from bayes_cl.schemes import Laplace
 from bayes_cl.task import Task
 
+_BY_EVIDENCE = ("evidence", "evidence_by_layer")
 _LEAST, _MOST = 1e-4, 1e6  # a layer of no use would have its sd fall for ever
 
 
 def choose_scale(model: Model, tasks: Sequence[Task], seed: int) -> Scale:
     """One sd, or one for each layer; or None if the model does not ask for the evidence's."""
     network = model.network
-    if network is None or network.prior_scale not in ("evidence", "evidence_by_layer"):
+    if network is None or network.prior_scale not in _BY_EVIDENCE:
         return None
     declared = network.gaussian_prior(tasks)
     groups: dict[str, list[str]] = {}
@@ -55,10 +56,6 @@ def choose_scale(model: Model, tasks: Sequence[Task], seed: int) -> Scale:
 def with_scale(model: Model, scale: Scale) -> Model:
     """The model under a scale that `choose_scale` gave."""
     network = model.network
-    if (
-        scale is None
-        or network is None
-        or network.prior_scale not in ("evidence", "evidence_by_layer")
-    ):
+    if scale is None or network is None or network.prior_scale not in _BY_EVIDENCE:
         return model
     return network.with_prior_scale(scale)
