@@ -17,7 +17,7 @@ Data = Annotated[
     str,
     Argument(
         help=(
-            "split- or permuted- followed by digits, mnist or fashion; or a table "
+            "split- or permuted- followed by digits, mnist, fashion or notmnist; or a table "
             "(CSV, TSV, Parquet, npz)."
         )
     ),

@@ -1,4 +1,4 @@
-"""Digits, MNIST and Fashion-MNIST, as flat rows of pixels between 0 and 1."""
+"""Digits, MNIST, Fashion-MNIST and notMNIST, as flat rows of pixels between 0 and 1."""
 
 import gzip
 import math
@@ -46,6 +46,16 @@ def mnist(data_dir: Folder = None) -> tuple[Pair, Pair]:
 def fashion(data_dir: Folder = None) -> tuple[Pair, Pair]:
     """Fashion-MNIST, found as `mnist` is."""
     return _load("FashionMNIST", data_dir)
+
+
+def notmnist(data_dir: Folder = None) -> tuple[Pair, Pair]:
+    """Bulatov's letters A to J, as IDX files like MNIST's. There is no download."""
+    if data_dir is None:
+        raise InputError(
+            "notMNIST cannot be downloaded. Put its four IDX files in a folder and give that as "
+            "--data-dir (data_dir= in Python)"
+        )
+    return _load("notMNIST", data_dir)
 
 
 def _load(name: str, data_dir: Folder) -> tuple[Pair, Pair]:

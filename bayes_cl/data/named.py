@@ -46,7 +46,7 @@ def permuted_fashion(
 NAMES = tuple(
     f"{kind}-{source}"
     for kind in ("split", "permuted")
-    for source in ("digits", "mnist", "fashion")
+    for source in ("digits", "mnist", "fashion", "notmnist")
 )
 
 

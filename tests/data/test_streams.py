@@ -94,3 +94,10 @@ def test_a_download_is_used_and_a_failed_one_says_what_to_do(tmp_path, monkeypat
     with pytest.raises(ValueError, match="--data-dir"):
         bcl.data.split_mnist()
     assert len(bcl.data.split_fashion()) == 3
+
+
+def test_notmnist_is_read_from_a_folder_and_never_downloaded(tmp_path):
+    with pytest.raises(bcl.InputError, match="notMNIST cannot be downloaded"):
+        bcl.data.load("split-notmnist")
+    write_idx(tmp_path / "notMNIST", True)
+    assert len(bcl.data.load("split-notmnist", tmp_path)) == 3

@@ -25,8 +25,8 @@ class Network:
     """A ReLU network sized to a stream, with a head for each task if the scenario reveals it.
 
     Attributes:
-        hidden: the hidden layers' widths; none makes a linear model. By default 200 for split MNIST
-            and Fashion-MNIST, 100 and 100 for permuted ones, and 50 for anything else.
+        hidden: the hidden layers' widths; none makes a linear model. By default 200 for split MNIST,
+            Fashion-MNIST and notMNIST, 100 and 100 for permuted ones, and 50 for anything else.
         prior_scale: as in `from_module`.
     """
 
@@ -41,7 +41,7 @@ class Network:
     def widths(self, stream: Stream) -> list[int]:
         if self.hidden is not None:
             return list(self.hidden)
-        if stream.name.endswith(("-mnist", "-fashion")):
+        if stream.name.endswith(("-mnist", "-fashion", "-notmnist")):
             return [100, 100] if stream.name.startswith("permuted") else [200]
         return [50]
 
