@@ -25,8 +25,8 @@ class Network:
     """A ReLU network sized to a stream, with a head for each task if the scenario reveals it.
 
     Attributes:
-        hidden: the hidden layers' widths; none makes a linear model. By default 200 for split MNIST,
-            Fashion-MNIST and notMNIST, 100 and 100 for permuted ones, and 50 for anything else.
+        hidden: the hidden layers' widths; none makes a linear model. By default 200 for split
+            MNIST, Fashion-MNIST and notMNIST, 100 and 100 for permuted ones, and else 50.
         prior_scale: as in `from_module`.
     """
 
