@@ -54,6 +54,7 @@ def main():
             cell = (name, order, arm, seed)
             kept("streams/{},{},{},{}".format(*cell), accuracy.stream, *cell, folder, truth)
     if "speed" in options.parts:
+        jax.config.update("jax_enable_compilation_cache", False)  # a user would wait for it
         for seed in options.seeds:
             kept(f"updates/{seed}", speed.updates, folder, seed)
         for mass in ("dense", "diagonal"):

@@ -75,7 +75,8 @@ def speed_lines(updates, refits, engines):
             f"last {last:.2f} s ({last / fifth:.2f}×); NumPyro's refit over the last: {ratios}"
         )
     for name, seconds in engines.items():
-        yield f"{name}: Pyro takes {seconds['pyro'] / seconds['numpyro']:.1f}× NumPyro's time"
+        first, again = np.divide(seconds["pyro"], seconds["numpyro"])
+        yield f"{name}: Pyro takes {first:.1f}× NumPyro's time, and {again:.1f}× once compiled"
 
 
 def picture(cells, refits, references):

@@ -45,7 +45,10 @@ def refit(folder, dense_mass):
 
 
 def engines(name, folder):
-    """The CPU seconds of a stream of four batches in each engine, once JAX has compiled."""
+    """The CPU seconds of a stream of four batches in each engine: with a new model, and again.
+
+    Only the first stream has to compile, which takes JAX seconds and torch next to nothing.
+    """
     data, _ = streams.load(name, folder)
 
     def learn(model):
@@ -53,8 +56,5 @@ def engines(name, folder):
         for batch in streams.batches(name, data, count=4):
             learner.update(batch)
 
-    learn(streams.model(name))
-    return {
-        "numpyro": timed(learn, streams.model(name)),
-        "pyro": timed(learn, streams.pyro_model(name)),
-    }
+    models = {"numpyro": bcl.from_numpyro(streams.program(name)), "pyro": streams.pyro_model(name)}
+    return {engine: [timed(learn, model) for _ in range(2)] for engine, model in models.items()}

@@ -49,8 +49,9 @@ def spread(draws: Array) -> Array:
 
 
 def correlation(draws: Array) -> Array:
-    scores = np.nan_to_num((draws - draws.mean(0)) / spread(draws))
-    matrix = scores.T @ scores / len(draws)
+    centred = draws - draws.mean(0)
+    sd = spread(draws)
+    matrix = np.nan_to_num(centred.T @ centred / len(draws) / np.outer(sd, sd))
     np.fill_diagonal(matrix, 1)
     return matrix
 
@@ -69,7 +70,9 @@ def distance(one: Array, other: Array, units: Array) -> Array:
     ) / units.std(0)
 
     def quantiles(draws: Array) -> Array:
-        return np.sort(axes @ draws.T)[:, (_LEVELS * len(draws)).astype(int)]
+        projected = axes @ draws.T
+        projected.sort()
+        return projected[:, (_LEVELS * len(draws)).astype(int)]
 
     return np.abs(quantiles(one) - quantiles(other)).mean(1).max()
 

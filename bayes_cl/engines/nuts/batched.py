@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
 from bayes_cl.engines.nuts.kernel import Kernel, Launch, Pace, Path
 from bayes_cl.engines.nuts.trees import Array, Asking, Chain
@@ -82,9 +83,25 @@ def recorded(function: Density, example: Tensor) -> Density:
     try:
         with warnings.catch_warnings(), torch.jit.optimized_execution(False):
             warnings.simplefilter("ignore")
-            graph = make_fx(lambda point: function(point))(example)
+            graph = _without_idle_views(make_fx(lambda point: function(point))(example))
             script = torch.jit.freeze(torch.jit.trace(graph, example, check_trace=False).eval())
             same = all(map(partial(torch.allclose, rtol=1e-4, atol=1e-4), script(other), expected))
     except RuntimeError:
         return function
-    return script if same else function
+    return torch.inference_mode()(script) if same else function
+
+
+def _without_idle_views(module: GraphModule) -> GraphModule:
+    """Autograd makes many views that change no shape. Each costs as much as a small product."""
+    views = (
+        torch.ops.aten.view.default,
+        torch.ops.aten.expand.default,
+        torch.ops.aten.alias.default,
+    )
+    for node in [node for node in module.graph.nodes if node.target in views]:
+        source = node.all_input_nodes[0]
+        if "val" in source.meta and source.meta["val"].shape == node.meta["val"].shape:
+            node.replace_all_uses_with(source)
+            module.graph.erase_node(node)
+    module.recompile()
+    return module
