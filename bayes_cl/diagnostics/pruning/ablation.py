@@ -111,7 +111,7 @@ def _scores(
     Every cut sees the same draws, so that differences are exact.
     """
     posterior = gaussian_of(learner, task.head).split(model.layout([task]))[0]
-    example = learner.predict(task.x[:1], task.head, draws=2)
+    example = learner.predict(task[:1], draws=2)
     first = model.anatomy([task]).layers[0].weight
     count = draws if example.method == "sampled" else 1
     sums, densities = example.mean.new_tensor([0.0, -math.inf])
@@ -127,7 +127,7 @@ def _scores(
             parts.append(
                 torch.stack(
                     [
-                        model.forward(without_units(point, c), batch.x, task.head, hooks)
+                        model.forward(without_units(point, c), batch.inputs, task.head, hooks)
                         for c in cuts
                     ]
                 )

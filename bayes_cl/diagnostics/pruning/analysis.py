@@ -17,7 +17,7 @@ from bayes_cl.errors import InputError, require_count, require_positive
 from bayes_cl.export.snapshots import as_snapshots
 from bayes_cl.export.wiring import Hidden, hidden_layers
 from bayes_cl.models.base import NetworkModel
-from bayes_cl.task import Task, as_task
+from bayes_cl.task import Task
 
 
 class Pruning(UnitUsage):
@@ -46,7 +46,7 @@ def pruning(
         history: a `learner.snapshot()` from after each task; or one learner, which cannot tell who
             recruited a unit.
         tasks: held-out rows for each task learnt, for the ablations: a stream, whose test rows are
-            used, or a list of `(x, y)` or `(x, y, head)`.
+            used, or a list of `(x, y)` or `(x, y, head)`. Several inputs are a dict.
         threshold: a unit is active if the mean KL of its incoming weights from their prior is above
             this many nats,
         snr: and some outgoing weight's mean is this many sds from zero. With 0, the KL alone
@@ -91,6 +91,6 @@ def _held_out(learner: Learner, tasks: Sequence[Any]) -> list[Task]:
             given = (given.test_x, given.test_y, given.head)
         if not isinstance(given, tuple | list) or len(given) not in (2, 3):
             raise InputError("tasks must be a stream, or a list of (x, y) or (x, y, head)")
-        task = as_task(*given)
-        result.append(learner.prepare(Task(task.x, task.y, learner.template(task.head).head)))
+        x, y, head = (*given, None)[:3]
+        result.append(learner.read(x, y, learner.template(head).head, {}))
     return result

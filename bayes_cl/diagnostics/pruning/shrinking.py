@@ -13,6 +13,7 @@ from bayes_cl.diagnostics.pruning.ablation import Cut, without_units
 from bayes_cl.errors import InputError
 from bayes_cl.export.wiring import Hidden
 from bayes_cl.models.base import NetworkModel
+from bayes_cl.models.networks.calling import Caller
 from bayes_cl.posteriors import Sites
 from bayes_cl.task import Task
 
@@ -25,10 +26,8 @@ def shrink(model: NetworkModel, mean: Sites, cut: Cut, templates: Sequence[Task]
     point = without_units(mean, cut)
     for name, parameter in module.named_parameters():
         parameter.copy_(point.get(name, parameter))
-    has_heads = bool(model.anatomy(templates).heads)
-    calls = [(template.x, template.head) if has_heads else (template.x,) for template in templates]
-    runs = [_run_order(module, arguments) for arguments in calls]
-    expected = [module(*arguments) for arguments in calls]
+    runs = [_run_order(module, template) for template in templates]
+    expected = [_outputs(module, template) for template in templates]
     try:
         for hidden, units in cut.items():
             # torch has no empty convolution, so a layer that is all pruned keeps one unit, which
@@ -37,8 +36,8 @@ def shrink(model: NetworkModel, mean: Sites, cut: Cut, templates: Sequence[Task]
                 np.arange(hidden.size), units[1:] if len(units) == hidden.size else units
             )
             _narrow(module, hidden, torch.as_tensor(kept), runs)
-        for arguments, outputs in zip(calls, expected, strict=True):
-            if (module(*arguments) - outputs).abs().max() > 1e-3 * outputs.abs().max():
+        for template, outputs in zip(templates, expected, strict=True):
+            if (_outputs(module, template) - outputs).abs().max() > 1e-3 * outputs.abs().max():
                 raise ValueError("its outputs change")
     except (RuntimeError, ValueError, IndexError) as error:
         raise InputError(
@@ -95,13 +94,17 @@ def _take(owner: nn.Module, name: str, axis: int, kept: torch.Tensor) -> None:
             setattr(owner, width, len(kept))
 
 
-def _run_order(module: nn.Module, arguments: tuple) -> list[nn.Module]:
+def _outputs(module: nn.Module, task: Task) -> torch.Tensor:
+    return Caller(module, task.head)(task.inputs)
+
+
+def _run_order(module: nn.Module, task: Task) -> list[nn.Module]:
     order: list[nn.Module] = []
     handles = [
         part.register_forward_pre_hook(lambda part, _: order.append(part))
         for part in module.modules()
     ]
-    module(*arguments)
+    _outputs(module, task)
     for handle in handles:
         handle.remove()
     return order

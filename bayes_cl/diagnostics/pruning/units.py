@@ -168,7 +168,7 @@ def _effects(model: NetworkModel, hidden: Hidden, mean: Sites, task: Task) -> Te
         gate = mean[hidden.layer.weight].new_ones(len(batch), hidden.size, requires_grad=True)
         hooks = {reader.weight: partial(gated, gate, reader) for reader in hidden.readers}
         with torch.enable_grad():
-            totals = model.forward(mean, batch.x, batch.head, hooks).sum(0)
+            totals = model.forward(mean, batch.inputs, batch.head, hooks).sum(0)
             slopes = torch.stack(
                 [torch.autograd.grad(total, gate, retain_graph=True)[0] for total in totals]
             ).double()

@@ -144,3 +144,25 @@ def test_an_encoder_gets_its_inputs_by_name_inside_a_sequential(heads):
     learner = bcl.Learner(bcl.from_module(net, Categorical(), select="last"), bcl.OWM())
     learner.update(inputs, ["no" if label else "yes" for label in y], head="a" if heads else None)
     assert learner.predict(inputs, head="a" if heads else None).classes == ["no", "yes"]
+
+
+class Gated(nn.Module):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, values, gate):
+        return self.net(values * gate)
+
+
+def test_pruning_takes_several_inputs_as_it_takes_their_product():
+    net = nn.Sequential(nn.Linear(3, 6), nn.ReLU(), nn.Linear(6, 2))
+    values, gate = torch.randn(2, 80, 3)
+    y = (values[:, 0] * gate[:, 0] > 0).long()
+    found = []
+    for module, x in (net, values * gate), (Gated(net), {"gate": gate, "values": values}):
+        learner = learn(bcl.from_module(module, Categorical()), bcl.Laplace(), [(x, y)])
+        found.append(bcl.pruning(learner, [(x, y)]))
+    assert_close(*(one.removal.to_numpy() for one in found), atol=1e-4, rtol=0)
+    assert_close(*(one.units["contribution"].to_numpy() for one in found), atol=1e-4, rtol=0)
+    assert_close(found[0].module()(values * gate), found[1].module()(values, gate))
