@@ -52,6 +52,17 @@ def test_a_search_that_stops_short_names_a_site_and_more_epochs(kind, problem):
     assert accuracy(short, *test) < 0.9 < accuracy(learn(model, kind(), [train]), *test)
 
 
+@pytest.mark.parametrize("scheme", [bcl.OWM(epochs=2), bcl.OWM(lr=1e-3), bcl.VCL(epochs=30)])
+def test_the_epochs_that_a_warning_advises_silence_it(scheme, problem):
+    model, train, _ = problem
+    kind = type(scheme)
+    advice = rf"converge.*bcl\.{kind.__name__}\(epochs=(\d+)\)"
+    with pytest.warns(bcl.InferenceWarning, match=advice) as caught:
+        learn(model, scheme, [train])
+    epochs = int(re.search(advice, str(caught[0].message))[1])
+    assert not learn(model, kind(epochs=epochs), [train]).history[0].warnings
+
+
 def test_a_search_that_crawls_says_so_though_it_gains_little(problem):
     model, train, _ = problem
     for scheme in bcl.Laplace(epochs=100, lr=2e-4), bcl.VCL(lr=1e-3):

@@ -28,7 +28,7 @@ class OWM(Settings):
     """Exact recursive least squares for a linear readout, and projected SGD for a deeper network.
 
     A lone layer takes projected steps too if any setting but `alpha`, `recursion` and `forgetting`
-    is given.
+    is given, unless that setting could have no effect; then it stays exact, and a warning says so.
 
     Attributes:
         alpha: α, or one α for each layer. By default a readout takes it from the model, as
@@ -63,7 +63,7 @@ class OWM(Settings):
             posterior, evidence = regress(self, network, posterior, tasks)
             return posterior, self._readout_info(network, evidence)
         training = Training(self, network, posterior, tasks)
-        training.descend()
+        warnings = training.descend()
         posterior = training.record(posterior, solvable_readouts(network, tasks) if exact else [])
         if exact:
             posterior = regress(self, network, posterior, tasks)[0]
@@ -76,6 +76,7 @@ class OWM(Settings):
                 "when": self.when,
                 "exact_readout": exact,
             },
+            warnings=warnings,
         )
 
     def idle_options(self, model: Model, tasks: Sequence[Task]) -> dict[str, str]:

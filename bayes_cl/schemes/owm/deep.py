@@ -7,7 +7,7 @@ from torch import Tensor
 
 from bayes_cl.engines.adam import decay, without_denormals
 from bayes_cl.errors import DivergenceError
-from bayes_cl.models import NetworkModel
+from bayes_cl.models import NetworkModel, Target
 from bayes_cl.models.networks.curvature import Sensitivity
 from bayes_cl.models.networks.layers import Layer, join_matrix, split_matrix
 from bayes_cl.posteriors import Gaussian
@@ -15,7 +15,8 @@ from bayes_cl.schemes.owm.projection import Projector
 from bayes_cl.schemes.owm.readout import known_variance
 from bayes_cl.schemes.owm.settings import Settings, by_layer
 from bayes_cl.schemes.owm.state import LayerState, estimate_noise
-from bayes_cl.schemes.shared.descent import count_steps
+from bayes_cl.schemes.shared.descent import count_steps, more_epochs
+from bayes_cl.schemes.shared.loss import Loss, Trail
 from bayes_cl.task import Step, Task, count_rows, minibatches
 
 
@@ -28,6 +29,7 @@ class Training:
         self.settings = settings
         self.model = model
         self.tasks = tasks
+        self.target = Target(model, prior, tasks)
         self.rows = count_rows(tasks)
         self.batch_size = settings.batch_size or 128
         self.point = model.initial(prior, tasks)
@@ -51,7 +53,8 @@ class Training:
                 self.stiffness[layer] = scale * float(precision[layer.weight].mean())
 
     @without_denormals()
-    def descend(self) -> None:
+    def descend(self) -> tuple[str, ...]:
+        """Take the steps. Returns a warning if they stopped short."""
         settings = self.settings
         classifies = self.model.likelihood.offers("class_codes")
         least = 300 if classifies else 1500
@@ -61,9 +64,14 @@ class Training:
         share = (
             math.ceil(self.rows / self.batch_size) / steps if settings.inputs == "examples" else 1
         )
+        flatten = self.target.layout.flatten
+        trail = Trail(
+            Loss(self.target, self.batch_size, with_prior=False), flatten(self.point), steps
+        )
         for index, step in zip(
             range(steps), minibatches(self.tasks, self.batch_size), strict=False
         ):
+            trail.visit(index, step, self.point)
             directions = self._directions(step, index / steps, share)
             norm = math.hypot(*(float(direction.norm()) for direction in directions.values()))
             if not math.isfinite(norm):
@@ -76,6 +84,11 @@ class Training:
                 self.projectors[layer].step(clipped, lr, settings.momentum)
             for layer, stiffness in self.stiffness.items():
                 self.projectors[layer].pull_back(lr * stiffness)
+        end = trail.end(flatten(self.point))
+        if not end.stopped_short(self.rows):
+            return ()
+        advice = more_epochs("OWM", self.tasks, self.batch_size, steps)
+        return (f"OWM's projected steps have not converged: {end}. {advice}",)
 
     def record(self, posterior: Gaussian, readouts: Sequence[Layer]) -> Gaussian:
         """`posterior` with the trained weights and the new Φ of each layer but `readouts`."""

@@ -17,6 +17,7 @@ from bayes_cl.task import Task, count_rows
 BATCH_SIZE = 256
 OPTIONS = ("epochs", "batch_size", "lr")
 _MORE_ROUNDS = 3
+_ADVISED_STEPS = 1000
 
 
 def count_steps(
@@ -25,6 +26,12 @@ def count_steps(
     """`epochs` passes if given. Otherwise `default_epochs`, but no fewer than `least` steps."""
     batches = math.ceil(count_rows(tasks) / batch_size)
     return epochs * batches if epochs else max(least, default_epochs * batches)
+
+
+def more_epochs(scheme: str, tasks: Sequence[Task], batch_size: int, steps: int) -> str:
+    """Advice for a fit that stopped short after so many steps."""
+    epochs = math.ceil(max(5 * steps, _ADVISED_STEPS) / math.ceil(count_rows(tasks) / batch_size))
+    return f"Try bcl.{scheme}(epochs={epochs})"
 
 
 def is_regression(target: Target) -> bool:
@@ -103,12 +110,8 @@ class Descent:
                 "does when a network can fit every row. Try bcl.VCL(), or a likelihood with a "
                 "known scale",
             )
-        epochs = 5 * math.ceil(taken / math.ceil(rows / batch_size))
-        return point, (
-            f"the search for a mode has not converged: the loss still fell by {end.fall:,.0f} "
-            f"nats near the end, when {end.moving!r} moved the most. "
-            f"Try bcl.{type(self).__name__}(epochs={epochs})",
-        )
+        advice = more_epochs(type(self).__name__, target.tasks, batch_size, taken)
+        return point, (f"the search for a mode has not converged: {end}. {advice}",)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""One round of minibatch Adam on −log target, and how far from level it ended."""
+"""One round of minibatch Adam on −log target, and how far from level a descent ended."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -50,6 +50,12 @@ class End(NamedTuple):
         steady = self.fall > 0.07 * self.whole_fall
         return self.fall > max(2.0, (0.005 if steady else 0.5) * rows)
 
+    def __str__(self) -> str:
+        return (
+            f"the loss still fell by {self.fall:,.0f} nats near the end, when {self.moving!r} "
+            "moved the most"
+        )
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -65,12 +71,9 @@ class Loss:
         flat = start.detach().clone().requires_grad_()
         blocks = list(self.target.prior.parts()) if self.with_prior else []
         adam = Adam([flat], lr, steps)
-        averaged = range(steps // 2, 3 * steps // 4 + 1, 1 + steps // (4 * _AVERAGED))
-        earlier = torch.zeros_like(start)
-        latest: deque[Step] = deque(maxlen=_COMPARED)
+        trail = Trail(self, start, steps)
         batches = minibatches(self.target.tasks, self.batch_size)
         for index, step in zip(range(steps), batches, strict=False):
-            latest.append(step)
             with torch.enable_grad():
                 point = layout.unflatten(flat)
                 loss = self._on(step, point)
@@ -81,8 +84,7 @@ class Loss:
                     "lower lr or rescale the data"
                 )
             with torch.no_grad():
-                if index in averaged:
-                    earlier += flat / len(averaged)
+                trail.visit(index, step, point)
                 by_prior = {name: torch.zeros_like(point[name]) for name in self.target.declared}
                 for part, loc, precision in blocks:
                     by_prior |= part.unflatten(precision.matvec(part.flatten(point) - loc))
@@ -90,9 +92,7 @@ class Loss:
                 adam.step([gradient + layout.flatten(by_prior) if self.with_prior else gradient])
                 if observe:
                     observe(gradient, flat - before)
-        end = flat.detach()
-        moving = worst_site(layout, (end - earlier).abs())
-        return End(end, self._fall(earlier, end, latest), moving, self._fall(start, end, latest))
+        return trail.end(flat.detach())
 
     def _on(self, step: Step, point: Sites) -> Tensor:
         """The loss without the carried Gaussian, whose gradient needs no autograd."""
@@ -106,7 +106,7 @@ class Loss:
         return -sum(terms[1:], terms[0])
 
     @torch.no_grad()
-    def _fall(self, earlier: Tensor, end: Tensor, steps: Sequence[Step]) -> float:
+    def fall(self, earlier: Tensor, end: Tensor, steps: Sequence[Step]) -> float:
         """On the same minibatches at both points, less twice its standard error."""
         before, after = map(self.target.layout.unflatten, (earlier, end))
         falls = torch.stack([self._on(step, before) - self._on(step, after) for step in steps])
@@ -116,3 +116,26 @@ class Loss:
             midpoint = part.flatten(after) + move / 2
             fall += float(move @ precision.matvec(midpoint - loc))
         return fall
+
+
+class Trail:
+    """What a descent of `steps` steps must remember to judge its end."""
+
+    def __init__(self, loss: Loss, start: Tensor, steps: int) -> None:
+        self.loss = loss
+        self.layout = loss.target.layout
+        self.start = start
+        self.averaged = range(steps // 2, 3 * steps // 4 + 1, 1 + steps // (4 * _AVERAGED))
+        self.earlier = torch.zeros_like(start)
+        self.latest: deque[Step] = deque(maxlen=_COMPARED)
+
+    @torch.no_grad()
+    def visit(self, index: int, step: Step, point: Sites) -> None:
+        self.latest.append(step)
+        if index in self.averaged:
+            self.earlier += self.layout.flatten(point) / len(self.averaged)
+
+    def end(self, point: Tensor) -> End:
+        fall = self.loss.fall(self.earlier, point, self.latest)
+        moving = worst_site(self.layout, (point - self.earlier).abs())
+        return End(point, fall, moving, self.loss.fall(self.start, point, self.latest))

@@ -26,7 +26,7 @@ from bayes_cl.models import Model, Target
 from bayes_cl.models.base import require_dense
 from bayes_cl.posteriors import Gaussian, Posterior
 from bayes_cl.schemes.base import Info, reproducible, require_forgetting, require_unweighted
-from bayes_cl.schemes.shared.descent import count_steps, is_regression
+from bayes_cl.schemes.shared.descent import count_steps, is_regression, more_epochs
 from bayes_cl.schemes.shared.gaussians import COVARIANCES, discounted, hierarchy_warnings, sharpened
 from bayes_cl.schemes.vcl.convergence import (
     estimate_elbo,
@@ -115,6 +115,8 @@ class VCL:
         if self.start == "fresh" and _keeps_weights(model):
             raise InputError('start="fresh" would throw away what prior_mean="weights" keeps')
         fit = self._fit(target)
+        advice = more_epochs("VCL", tasks, fit.plan.batch_size, len(fit.losses))
+        unfinished = tuple(f"{fault}. {advice}" for fault in fit.warnings)
         tail = fit.losses[-max(1, len(fit.losses) // 20) :]
         how = "with the moments of your guide" if self.guide else "that maximises the ELBO"
         return fit.posterior, Info(
@@ -130,7 +132,7 @@ class VCL:
                 **{name: getattr(fit.plan, name) for name in _REPORTED},
                 "elbo_trace": [-float(part.mean()) for part in fit.losses.chunk(20)],
             },
-            warnings=fit.warnings + hierarchy_warnings(model, tasks, self.covariance),
+            warnings=unfinished + hierarchy_warnings(model, tasks, self.covariance),
         )
 
     def idle_options(self, model: Model, tasks: Sequence[Task]) -> dict[str, str]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from bayes_cl.models import Target
 from bayes_cl.posteriors import Diagonal, Full, Gaussian
 
-_LONGER = "Try more epochs, as in bcl.VCL(epochs=2000)"
+_LEAST_STEPS = 100  # with fewer, annealing levels the ELBO however far from its peak it is
 
 
 def estimate_elbo(target: Target, guide: Gaussian, draws: int = 64) -> float:
@@ -48,13 +48,13 @@ def not_converged(unsettled: list[str]) -> tuple[str, ...]:
     if not unsettled:
         return ()
     sites = ", ".join(unsettled)
-    return (f"VCL has not converged: the ELBO's gradient is not zero in {sites}. {_LONGER}",)
+    return (f"VCL has not converged: the ELBO's gradient is not zero in {sites}",)
 
 
 def still_rising(losses: Tensor, by: float = 0.5) -> tuple[str, ...]:
     """A warning if the ELBO was not level `by` that share of the steps. Annealing comes later."""
-    if len(losses) < 40:
-        return (f"VCL took only {len(losses)} steps, too few to converge. {_LONGER}",)
+    if len(losses) < _LEAST_STEPS:
+        return (f"VCL took only {len(losses)} steps, too few to converge",)
     before, after = losses[int((by - 0.25) * len(losses)) : int(by * len(losses))].tensor_split(2)
     gain = float(before.mean() - after.mean())
     error = math.sqrt(before.var() / len(before) + after.var() / len(after))
@@ -63,8 +63,5 @@ def still_rising(losses: Tensor, by: float = 0.5) -> tuple[str, ...]:
     # At a steady pace the gain would be a tenth of the whole or more, even while annealing.
     steady = gain > max(0.3 * (1 - by) * whole_gain, 4 * error + 1)
     if steep or steady:
-        return (
-            "VCL has not converged: the ELBO was still rising "
-            f"after {by:.0%} of the steps. {_LONGER}",
-        )
+        return (f"VCL has not converged: the ELBO was still rising after {by:.0%} of the steps",)
     return ()
