@@ -35,6 +35,7 @@ from bayes_cl.errors import (
 from bayes_cl.export import to_arviz
 from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
+from bayes_cl.models.mixtures import MIXTURES
 from bayes_cl.models.networks.priors import Scale
 from bayes_cl.models.prediction import Prediction, predict_sites
 from bayes_cl.models.tasks import prepare_like, read_batches, widened
@@ -198,10 +199,10 @@ class Learner:
             head: which head to use, if the model has them.
             draws: how many draws of a Gaussian posterior to average. By default 1,000, or fewer
                 for large models.
-            method: "sampled", "linearised" or "mean". By default the scheme's choice.
+            method: "sampled", "linearised", "plug-in" or "mean". By default the scheme's choice.
         """
         require_count(draws=draws)
-        require_choice("method", method, None, "sampled", "linearised", "mean")
+        require_choice("method", method, None, *MIXTURES)
         task = self.read(x, None, head, data, "unused")
         self.model.widen(self.template(task.head), task)  # refuses a site that shrinks
         posterior, default = self._refined(task.head)

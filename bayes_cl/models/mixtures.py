@@ -1,4 +1,4 @@
-"""The two ways to average a likelihood over a posterior: by its draws, or by linearising."""
+"""The ways to average a likelihood over a posterior: by its draws, or by linearising."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class Linearised:
     ) -> None:
         if model.network is None or not isinstance(posterior, Gaussian):
             raise InputError(
-                'linearised predictions need a module and a Gaussian posterior; use "sampled"'
+                f'{method} predictions need a module and a Gaussian posterior; use "sampled"'
             )
         self.model = network = model.network
         self.posterior = posterior
@@ -121,6 +121,43 @@ class Linearised:
         theta = {name: values[indices] for name, values in self.theta.items()}
         draws = self.likelihood.over(batch.y).distribution(outputs, theta).sample()
         return draws.reshape(len(indices), *batch.y.shape)
+
+
+class PlugIn:
+    """A classifier's probabilities at the mode, with the model variance of its linearisation.
+
+    Where classes are nearly separable the likelihood is one-sided, and a Gaussian at the mode puts
+    mass on the side that the data rule out. Averaging over it is then underconfident. Under a
+    Dirichlet over the probabilities, those at the logits' mode are exactly the mean (MacKay, 1998).
+    """
+
+    def __init__(
+        self, model: Model, posterior: Posterior, task: Task, method: str, draws: int
+    ) -> None:
+        self.linearised = Linearised(model, posterior, task, method, draws)
+        self.mode = Sampled(model, posterior, task, "mean", draws)
+        if self.mode.moments(task.peek(1)).probs is None:
+            raise InputError('plug-in predictions are for classifiers; use "linearised"')
+        self.log_weights = self.mode.log_weights
+        self.rows = self.linearised.rows
+
+    def moments(self, batch: Task) -> Moments:
+        spread = self.linearised.moments(batch).mean.var(0, correction=0)
+        return self.mode.moments(batch)._replace(spread=spread)
+
+    def log_likelihood(self, batch: Task) -> Tensor:
+        return self.mode.log_likelihood(batch)
+
+    def simulate(self, batch: Task, indices: Tensor) -> Tensor:
+        return self.mode.simulate(batch, indices)
+
+
+MIXTURES: dict[str, type[Sampled | Linearised | PlugIn]] = {
+    "sampled": Sampled,
+    "linearised": Linearised,
+    "plug-in": PlugIn,
+    "mean": Sampled,
+}
 
 
 def _rows_for(model: Model, task: Task, draws: int) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor
 from bayes_cl.errors import InputError, require_count, unknown
 from bayes_cl.memory import require_memory
 from bayes_cl.models.base import Model, Moments
-from bayes_cl.models.mixtures import Linearised, Sampled
+from bayes_cl.models.mixtures import MIXTURES
 from bayes_cl.posteriors import Posterior
 from bayes_cl.posteriors.particles import systematic_resample
 from bayes_cl.randomness import derive_seed, seeded
@@ -34,7 +34,7 @@ class Prediction:
         model_variance: the part of the variance that comes from not knowing the parameters.
         noise_variance: the part that would remain if they were known.
         probs: (N, classes) for classifiers, else None.
-        method: "sampled", "linearised" or "mean".
+        method: "sampled", "linearised", "plug-in" or "mean".
         classes: the label of each column of `probs`, or None. `sample` gives places in this list.
     """
 
@@ -142,8 +142,7 @@ def predict(
     """Of the site in focus, drawing from torch's global generator."""
     if draws is None:
         draws = _quick_draws(model.layout([task]).size, method)
-    kind = Linearised if method == "linearised" else Sampled
-    mixture = kind(model, posterior, task, method, draws)
+    mixture = MIXTURES[method](model, posterior, task, method, draws)
     weights = mixture.log_weights.exp()
     chunks = [_mix(mixture.moments(batch), weights) for batch in task.batches(mixture.rows)]
     mean, model_variance, noise, *probs = (torch.cat(parts) for parts in zip(*chunks, strict=True))
@@ -178,7 +177,7 @@ def _quick_draws(size: int, method: str) -> int:
     """As many draws as stay quick for a model of this size."""
     if size <= 1000:
         return 1000
-    return 200 if size <= 20_000 or method == "linearised" else 40
+    return 200 if size <= 20_000 or method != "sampled" else 40
 
 
 def _mix(moments: Moments, weights: Tensor) -> list[Tensor]:

@@ -42,7 +42,7 @@ class Info:
 
     Attributes:
         approximation: what was approximated, and how.
-        prediction: how to predict from the posterior: "sampled", "linearised" or "mean".
+        prediction: how to predict from the posterior; a `method` of `Learner.predict`.
         evidence: an estimate of log p(this data | earlier data), if the scheme has one.
         evidence_kind: which estimate that is.
         details: plain numbers and words: settings, tempering, jitter, diagnostics.

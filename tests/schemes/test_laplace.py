@@ -47,6 +47,33 @@ def test_a_network_predicts_through_its_linearisation_because_sampling_fails():
     assert default.log_prob(x.sin()).mean() > sampled.log_prob(x.sin()).mean() + 1
 
 
+def test_the_plug_in_probability_is_the_exact_one_where_the_linearised_is_underconfident():
+    """With a flat prior on the logit, the posterior is Beta(19, 1), whose mean is 19/20."""
+    model = bcl.from_module(nn.Linear(1, 1, bias=False), bcl.likelihoods.Bernoulli(), 1e3)
+    x, y = torch.ones(20, 1), torch.arange(20) > 0
+    learner = learn(model, bcl.Laplace(prediction="plug-in"), [(x, y)])
+    plug_in, linearised = learner.predict(x[:1]), learner.predict(x[:1], method="linearised")
+    assert float(plug_in.mean) == pytest.approx(19 / 20, abs=1e-4)
+    assert float(plug_in.log_prob(y[:1]).exp()) == pytest.approx(1 / 20, abs=1e-4)
+    assert float(linearised.mean) < 0.94
+    assert float(plug_in.model_variance) == pytest.approx(float(linearised.model_variance), 1e-4)
+
+
+def test_a_classifier_with_hidden_layers_predicts_by_plug_in_and_a_regression_cannot():
+    x = torch.randn(60, 3)
+    classifier = bcl.from_module(mlp(3, 8, 2), bcl.likelihoods.Categorical())
+    learner = learn(classifier, bcl.Laplace(), [(x, (x[:, 0] > 0).long())])
+    prediction = learner.predict(x)
+    assert prediction.method == "plug-in"
+    assert prediction.probs.allclose(learner.predict(x, method="mean").probs)
+    assert (prediction.model_variance > 0).all()
+    regression = bcl.from_module(nn.Linear(3, 1), bcl.likelihoods.Gaussian(1.0))
+    with pytest.raises(bcl.InputError, match="for classifiers"):
+        learn(regression, bcl.Laplace(prediction="plug-in"), [(x, x[:, 0])])
+    with pytest.raises(bcl.InputError, match="for classifiers"):
+        learn(regression, bcl.Laplace(), [(x, x[:, 0])]).predict(x, method="plug-in")
+
+
 def test_the_state_does_not_grow_with_the_tasks(tmp_path):
     learner = bcl.Learner(
         bcl.from_module(mlp(3, 8, 2), bcl.likelihoods.Categorical()), bcl.Laplace(epochs=1)

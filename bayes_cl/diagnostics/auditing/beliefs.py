@@ -97,7 +97,7 @@ class Evaluator:
         )
         parts = []
         for probe in self.probes:
-            if method != "linearised":
+            if method in ("sampled", "mean"):
                 used = theta if method == "sampled" else one_draw(posterior.mean)
                 moments = self.model.moments(used, probe)
                 log_density = self.model.log_likelihood(used, probe)

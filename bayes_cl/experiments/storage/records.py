@@ -32,7 +32,7 @@ class Step:
         sds: the 5%, 50% and 95% quantiles of the carried posterior's marginal sds, for each site
             that the task uses and for "all" of them. Empty for a point estimate.
         scores: {metric: value} for each task so far. Empty if nothing was evaluated now.
-        prediction: how those predictions were made: "sampled", "linearised" or "mean".
+        prediction: how those predictions were made; a `method` of `Learner.predict`.
         bins: calibration over all tasks so far: (rows, expected hits, observed hits) for each bin.
     """
 

@@ -15,12 +15,13 @@ from torch import Tensor
 from bayes_cl.errors import InputError, require_choice, require_positive
 from bayes_cl.models import Model, Target
 from bayes_cl.models.base import require_dense
+from bayes_cl.models.mixtures import MIXTURES
 from bayes_cl.posteriors import Gaussian, Posterior, Sites
 from bayes_cl.schemes.base import Info, reproducible, require_forgetting
 from bayes_cl.schemes.laplace.hierarchy import group_effects, linked
 from bayes_cl.schemes.laplace.marginal import Marginal
 from bayes_cl.schemes.laplace.noise_level import with_marginal_noise
-from bayes_cl.schemes.shared.descent import ModeSearch
+from bayes_cl.schemes.shared.descent import ModeSearch, is_regression
 from bayes_cl.schemes.shared.gaussians import (
     COVARIANCES,
     default_structure,
@@ -40,7 +41,8 @@ class Laplace(ModeSearch):
             linear modules, Kronecker for other modules, and diagonal for large programs.
         curvature_weight: multiplies each task's curvature. Above 1 it resists forgetting, and is
             no longer Bayes.
-        prediction: "linearised" (the default for modules), "sampled" (for programs) or "mean".
+        prediction: "plug-in" (the default for classifiers with hidden layers), "linearised" (for
+            other modules), "sampled" (for programs) or "mean".
         forgetting: γ in (0, 1]; each update starts from q^γ · p₀^(1−γ).
         integrate: the sites to integrate out before the mode of the others is found. By default,
             those in a plate and those whose prior has parents. `()` asks for the joint mode.
@@ -55,7 +57,7 @@ class Laplace(ModeSearch):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_choice("covariance", self.covariance, None, *COVARIANCES)
-        require_choice("prediction", self.prediction, None, "linearised", "sampled", "mean")
+        require_choice("prediction", self.prediction, None, *MIXTURES)
         require_positive(curvature_weight=self.curvature_weight)
         require_forgetting(self.forgetting)
         if not isinstance(self.integrate, list | tuple | None):
@@ -79,8 +81,10 @@ class Laplace(ModeSearch):
         )
         if structure == "kronecker":
             model.require_network('Laplace(covariance="kronecker")')
-        if self.prediction == "linearised":
-            model.require_network('Laplace(prediction="linearised")')
+        if self.prediction in ("linearised", "plug-in"):
+            model.require_network(f'Laplace(prediction="{self.prediction}")')
+        if self.prediction == "plug-in" and is_regression(target):
+            raise InputError('Laplace(prediction="plug-in") is for classifiers')
         if structure == "full":
             require_dense(target.layout.size)
         noise = network.likelihood.gaussian_noise if network else None
@@ -117,7 +121,7 @@ class Laplace(ModeSearch):
         how = f", with {', '.join(integrated)} integrated out" if integrated else ""
         return posterior, Info(
             f"Gaussian at the mode{how}, with {structure} {curvature} curvature",
-            prediction=self.prediction or ("linearised" if network else "sampled"),
+            prediction=self.prediction or _usual_prediction(target),
             evidence=log_peak - posterior.log_normaliser,
             evidence_kind=f"Laplace{weighted}",
             details={
@@ -164,6 +168,13 @@ class Laplace(ModeSearch):
             "there may be none. Try bcl.SMC()"
         )
         return target.layout.unflatten(point), volume_curvature, () if converged else (warning,)
+
+
+def _usual_prediction(target: Target) -> str:
+    if not target.model.network:
+        return "sampled"
+    separates = target.model.anatomy(target.tasks).hidden_layers and not is_regression(target)
+    return "plug-in" if separates else "linearised"
 
 
 def _curvature_name(target: Target, structure: str) -> str:
