@@ -90,7 +90,8 @@ Hidden = Annotated[
     Option(min=0, metavar="WIDTH...", help="The network's hidden layers; 0 for a linear model."),
 ]
 PriorScale = Annotated[
-    str | None, Option(metavar="SD|RULE", help="The weights' prior sd: 1. Or fan_in, or evidence.")
+    str | None,
+    Option(metavar="SD|RULE", help="The weights' prior sd; or inverse_fan_in, fan_in or evidence."),
 ]
 Device = Annotated[str, Option(metavar="NAME", help="A torch device, such as cuda.")]
 
@@ -167,7 +168,7 @@ def model_source(
             )
         return model
     try:
-        scale = prior_scale if prior_scale in RULES else float(prior_scale or 1)
+        scale = prior_scale if prior_scale is None or prior_scale in RULES else float(prior_scale)
     except ValueError:
         raise InputError(
             f"--prior-scale must be a positive number or {', '.join(RULES)}, not {prior_scale!r}"

@@ -78,6 +78,8 @@ def pruning(
     # A bad spec is refused before any data load.
     parse_scheme(spec, {"epochs": epochs} if epochs else None)
     policy = parse_coreset(attached or coreset or "none")
+    if model is None:  # the papers saw the effect under N(0, 1)
+        prior_scale = prior_scale or "1"
     source = options.model_source(model, hidden, prior_scale)
     stream = options.load_stream(
         data,

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 import os
 import warnings
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from bayes_cl.errors import LIMITS, InferenceWarning, InputError, require_choice
 from bayes_cl.experiments import report
 from bayes_cl.experiments.inputs.arms import ArmLike, name_arms
 from bayes_cl.experiments.inputs.named_data import named_stream
-from bayes_cl.experiments.inputs.networks import require_device
+from bayes_cl.experiments.inputs.networks import Network, require_device
 from bayes_cl.experiments.inputs.own_models import as_program, build_model
 from bayes_cl.experiments.inputs.sources import open_stream
 from bayes_cl.experiments.results import Results
@@ -64,8 +66,8 @@ def compare(
             list of dicts or data frames of named data, of which a quarter of each is held out.
         schemes: schemes, specs such as "laplace:covariance=kronecker", or `Arm`s; or a dict that
             names them.
-        model: a `Network` (the default), a model, a module, a Pyro or NumPyro program, a factory,
-            or "file.py:name".
+        model: a `Network` (by default one with the prior "inverse_fan_in"), a model, a module, a
+            Pyro or NumPyro program, a factory, or "file.py:name".
         coreset: a coreset or its spec, for each arm that has none of its own.
         seeds: how many, from 0; or which. A seed decides the first weights, and all that the
             learner draws.
@@ -137,8 +139,16 @@ class Comparison:
 
     def usual_folder(self) -> Path:
         """A folder that only this experiment with these libraries has, whatever the seeds."""
-        digest = configuration.digest([self.config | {"seeds": None}, configuration.versions()])
-        return Path("results", f"{Path(self.stream.name).stem}-{digest[:6]}")
+        earlier = self._under_unit_prior()._own_folder()
+        return earlier if earlier.exists() else self._own_folder()
+
+    def as_begun(self, folder: Folder) -> Comparison:
+        """With no prior scale given, a comparison that began under an sd of 1 goes on under it."""
+        stored = folder.header()["config"]["arms"] if folder.holds_experiment() else {}
+        shared = stored.keys() & self._usual_networks()
+        if any(stored[name]["model"].get("prior_scale") == 1 for name in shared):
+            return self._under_unit_prior()
+        return self
 
     def run(
         self,
@@ -155,6 +165,8 @@ class Comparison:
         if out is None:
             return Results(self.config, self._finish(None, *place), versions, command)
         folder = Folder(Path(out).expanduser().resolve())
+        if (begun := self.as_begun(folder)) is not self:
+            return begun.run(out, *place, command)
         with folder.claimed(self.config, versions, command):
             self._finish(folder, *place)
             results = Results.load(folder.path)
@@ -162,6 +174,32 @@ class Comparison:
             write_csv(results.summary().reset_index(), folder.path / "summary.csv")
             report.write_comparison(results, folder.path / "report.html")
         return results
+
+    def _own_folder(self) -> Path:
+        digest = configuration.digest([self.config | {"seeds": None}, configuration.versions()])
+        return Path("results", f"{Path(self.stream.name).stem}-{digest[:6]}")
+
+    def _usual_networks(self) -> dict[str, Network]:
+        """By arm, the built-in networks for which no prior scale was given."""
+        usual = Network(prior_scale=None)
+        models = {
+            name: usual if arm.model is None else arm.model for name, arm in self.arms.items()
+        }
+        return {
+            name: model
+            for name, model in models.items()
+            if isinstance(model, Network) and model.prior_scale is None
+        }
+
+    def _under_unit_prior(self) -> Comparison:
+        """This comparison as it was when a network with no prior scale had an sd of 1."""
+        earlier = copy.copy(self)
+        earlier.arms = dict(self.arms)
+        earlier.config = copy.deepcopy(self.config)
+        for name, network in self._usual_networks().items():
+            earlier.arms[name] = replace(self.arms[name], model=replace(network, prior_scale=1.0))
+            earlier.config["arms"][name]["model"]["prior_scale"] = 1.0
+        return earlier
 
     def _finish(
         self,

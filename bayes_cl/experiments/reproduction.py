@@ -71,6 +71,7 @@ class Reproduction:
         return [
             {
                 "scheme": self.results.label(name),
+                "prior sd": _prior(self.results.config["arms"][name]["model"]),
                 **{_STYLES[figure][0]: _cell(ours, figure) for figure in figures},
                 "published %": "; ".join(map(str, self.preset.published.get(name, ()))) or "–",
                 "seeds": str(ours["runs"]),
@@ -78,6 +79,12 @@ class Reproduction:
             }
             for name, ours in summaries.items()
         ]
+
+
+def _prior(model: Mapping[str, Any]) -> str:
+    scale = model.get("prior_scale", "the program's")
+    centre = " around the weights" * (model.get("prior_mean") == "weights")
+    return (f"{scale:g}" if isinstance(scale, float) else str(scale)) + centre
 
 
 def _cell(summary: Mapping[str, Any], figure: str) -> str:

@@ -77,7 +77,10 @@ def sweep(
         comparison = Comparison(
             stream, arms, model, seeds=plan.seeds, orders=plan.orders, device=device, **settings
         )
-        folder = None if out is None else Path(out, stage)
+        folder = None
+        if out is not None:  # the test takes the prior under which the candidates competed
+            comparison = comparison.as_begun(Folder(Path(out, "validation").expanduser()))
+            folder = Path(out, stage)
         results = comparison.run(folder, workers, threads, scheduler, progress, command)
         # The folder may hold more, from a larger grid, but candidates compete on the same seeds.
         runs = tuple(
@@ -102,7 +105,9 @@ def _model(section: ModelSection) -> Any:
             f"model.{next(iter(settings))} describes the built-in network, so "
             "it cannot go with a source"
         )
-    return own_code.load(section.source) if section.source else Network(**settings)
+    if section.source:
+        return own_code.load(section.source)
+    return Network(section.hidden, section.prior_scale)
 
 
 def _candidates(plan: SweepFile) -> dict[str, dict[str, Arm]]:

@@ -5,6 +5,7 @@ from scipy.optimize import minimize
 from torch import nn
 
 import bayes_cl as bcl
+from bayes_cl.task import Task
 
 GENERATOR = torch.Generator().manual_seed(0)
 X = torch.randn(30, 12, dtype=torch.float64, generator=GENERATOR)
@@ -72,3 +73,11 @@ def test_a_dict_gives_scales_by_site_and_refuses_a_name_that_matches_nothing():
     assert sds(heads, {"heads.*.*": 0.3}, "a")["heads.a.bias"] == pytest.approx(0.3)
     with pytest.raises(bcl.InputError, match=r"did you mean 0\.weight"):
         sds(mlp(3, 8, 2), {"0.wieght": 0.1})
+
+
+def test_inverse_fan_in_narrows_only_the_layers_with_many_inputs():
+    net = bcl.from_module(mlp(640, 128, 8, 2), bcl.likelihoods.Categorical(), "inverse_fan_in")
+    task = net.prepare(Task(torch.randn(4, 640), torch.tensor([0, 1, 0, 1])))
+    sds = {name: float(v.mean().sqrt()) for name, v in net.gaussian_prior([task]).variance.items()}
+    expected = {"0": 0.1, "2": 0.5, "4": 1.0}
+    assert sds == pytest.approx({name: expected[name[0]] for name in sds})

@@ -185,3 +185,21 @@ def test_a_folder_from_before_a_setting_existed_goes_on_only_under_its_default(t
     with pytest.raises(ValueError, match="anneal was True, and is now False"):
         run(2, anneal=False)
     assert run(2).summary().loc["owm", "runs"] == 2
+
+
+def test_a_comparison_that_began_under_the_unit_prior_goes_on_under_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    line = "compare --schemes laplace:epochs=2 --tasks 2 --hidden 100 --workers 1 --seeds"
+    words = line.split()
+
+    def stored():
+        return [bcl.Results.load(folder) for folder in sorted(tmp_path.glob("results/*"))]
+
+    assert main([*words, "1", "--prior-scale", "1"]) == 0  # as the first release stored it
+    assert main([*words, "2"]) == 0
+    [resumed] = stored()
+    assert main([*words, "2", "--prior-scale", "1", "--out", "unit"]) == 0
+    assert main([*words, "2", "--out", "usual"]) == 0
+    unit, usual = map(bcl.Results.load, ("unit", "usual"))
+    assert resumed.frame.equals(unit.frame) and not resumed.frame.equals(usual.frame)
+    assert usual.config["arms"]["laplace:epochs=2"]["model"]["prior_scale"] == "inverse_fan_in"

@@ -1,3 +1,5 @@
+import shutil
+
 import pandas as pd
 import pytest
 from toy_runs import line_table, own_file, skip_reports, updates
@@ -91,3 +93,13 @@ def test_a_mistake_in_the_file_is_named_before_any_training(text, cause, tmp_pat
     with pytest.raises(bcl.InputError, match=cause):
         bcl.sweep(write(tmp_path, text), out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_the_test_stage_takes_the_prior_of_a_stored_validation_stage(tmp_path, monkeypatch):
+    skip_reports(monkeypatch)
+    out = tmp_path / "out"
+    bcl.sweep(write(tmp_path, HEAD + "prior_scale = 1.0\n" + GRID), out=out, progress=False)
+    shutil.rmtree(out / "test")
+    bcl.sweep(write(tmp_path, HEAD + GRID), out=out, progress=False)
+    arms = bcl.Results.load(out / "test").config["arms"].values()
+    assert [arm["model"]["prior_scale"] for arm in arms] == [1, 1]

@@ -27,7 +27,8 @@ class Network:
     Attributes:
         hidden: the hidden layers' widths; none makes a linear model. By default 200 for split
             MNIST, Fashion-MNIST and notMNIST, 100 and 100 for permuted ones, and else 50.
-        prior_scale: as in `from_module`.
+        prior_scale: as in `from_module`. None, which `compare` takes unless it is given a model, is
+            "inverse_fan_in"; but a comparison that began under an sd of 1 goes on under it.
     """
 
     hidden: Sequence[int] | None = None
@@ -64,7 +65,7 @@ class Network:
             ]
         body = nn.Sequential(*[nn.Flatten()] * (len(stream.input_shape) > 1), *layers)
         module = body.append(make_head(None)) if None in outputs else MultiHead(body, make_head)
-        return as_model(module, stream, self.prior_scale, device)
+        return as_model(module, stream, self.prior_scale or "inverse_fan_in", device)
 
 
 def as_model(module: nn.Module, stream: Stream, prior_scale: Scale, device: str) -> ModuleModel:

@@ -38,7 +38,7 @@ def build_model(source: Any, stream: Stream, seed: int = 0, device: str = "cpu")
     source = as_program(source, device) or (
         own_code.load(source) if isinstance(source, str) else source
     )
-    source = Network() if source is None else source
+    source = Network(prior_scale=None) if source is None else source
     if callable(source) and not isinstance(source, Model | nn.Module):
         parameters = inspect.signature(source).parameters
         outputs = max(task.outputs for task in stream)

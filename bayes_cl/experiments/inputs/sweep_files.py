@@ -39,7 +39,9 @@ class ModelSection(_Section):
 
     source: str | None = None
     hidden: list[int] | None = None
-    prior_scale: float | Literal["fan_in", "evidence", "evidence_by_layer"] | None = None
+    prior_scale: (
+        float | Literal["fan_in", "inverse_fan_in", "evidence", "evidence_by_layer"] | None
+    ) = None
 
 
 _BY_SOURCE = BeforeValidator(lambda value: {"source": value} if isinstance(value, str) else value)

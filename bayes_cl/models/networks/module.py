@@ -57,9 +57,9 @@ def from_module(
         module: maps inputs (N, …), one or several by name, to outputs (N, …) or to something with
             `logits`, each row by itself.
         likelihood: one of `bayes_cl.likelihoods`, or an own subclass of its `Likelihood`.
-        prior_scale: the prior sd; "fan_in" for 1/√(inputs + 1) in each layer; "evidence" or
-            "evidence_by_layer" to choose it on the first task; or a dict that gives sds by name,
-            prefix or glob. By default 1.
+        prior_scale: the prior sd; "fan_in" for 1/√(inputs + 1) in each layer, or
+            "inverse_fan_in" for min(1, 64/inputs); "evidence" or "evidence_by_layer" to choose it
+            on the first task; or a dict that gives sds by name, prefix or glob. By default 1.
             Around "weights" the default is a tenth of each layer's rms, and "fan_in" for the last.
         select: the Bayesian parameters; the others stay as they are. "last" is the layer that
             computes the outputs, or the heads. Also a name, a prefix or a glob as in

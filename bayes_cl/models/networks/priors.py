@@ -18,7 +18,9 @@ from bayes_cl.models.networks.likelihoods import Likelihood
 
 _RELATIVE_SD = 0.1  # of a pretrained layer, as a share of the rms of its weights
 _LEAST_WEIGHTS = 30  # fewer may fit by chance, and the data soon outweigh their prior
-RULES = ("fan_in", "evidence", "evidence_by_layer")
+_FEW_INPUTS = 64  # a layer with no more than these keeps an sd of 1 under "inverse_fan_in"
+_BY_SHAPE = ("fan_in", "inverse_fan_in")
+RULES = (*_BY_SHAPE, "evidence", "evidence_by_layer")
 
 Scale = float | str | Mapping[str, float | str] | None
 
@@ -54,7 +56,10 @@ class Prior:
         parameter = module.get_parameter(site)
         weight = getattr(owner, "weight", None)
         weight = parameter if parameter.dim() > 1 or weight is None else weight
-        fan_in = 1 / math.sqrt(weight.shape[1:].numel() + 1) if weight.dim() > 1 else 1.0
+        inputs = weight.shape[1:].numel() if weight.dim() > 1 else 0
+        if scale == "inverse_fan_in":  # many inputs are correlated, and so add up as n, not √n
+            return _FEW_INPUTS / max(inputs, _FEW_INPUTS)
+        fan_in = 1 / math.sqrt(inputs + 1)
         if scale is not None:  # the search by the evidence starts here too
             return fan_in
         if not self.keeps_weights or isinstance(owner, GrowingLinear):
@@ -82,7 +87,7 @@ class Prior:
 def require_scale(scale: Scale, rules: Collection[str] = RULES) -> None:
     if isinstance(scale, Mapping):
         for value in scale.values():
-            require_scale(value, rules=("fan_in",))
+            require_scale(value, rules=_BY_SHAPE)
     elif isinstance(scale, str):
         require_choice("prior_scale", scale, *rules)
     else:
