@@ -1,6 +1,6 @@
 """Does an update warn when its posterior is wrong, and only then? The gallery, beside NUTS.
 
-    python benchmarks/warnings_gallery.py OUT [--data-dir POSTERIORDB] [--batches 4 40] [models…]
+    python benchmarks/warnings_gallery.py OUT [--data-dir POSTERIORDB] [--seed N] [models…]
 
 OUT keeps the references and every fit. A second run fits nothing again and only repeats the checks,
 so that their thresholds can be changed cheaply. They are set on the models in `TUNING`.
@@ -96,8 +96,8 @@ def stream(name, data, count):
     return [batch | sizes for batch in batches] if count == 40 else batches
 
 
-def measure(model, scheme, batches, reference):
-    learner = bcl.Learner(model, scheme)
+def measure(model, scheme, batches, reference, seed):
+    learner = bcl.Learner(model, scheme, seed=seed)
     try:
         for batch in batches:
             learner.update(batch)
@@ -141,6 +141,7 @@ def main():
     parser.add_argument("out", type=Path)
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--data-dir")
+    parser.add_argument("--seed", type=int, default=0, help="of the learners")
     parser.add_argument("--schemes", nargs="*", default=list(SCHEMES), choices=SCHEMES)
     parser.add_argument("--batches", nargs="+", type=int, default=[4, 40], choices=LEAST_ROWS)
     options = parser.parse_args()
@@ -156,7 +157,7 @@ def main():
                 cell = f"{name}-{label}-{count}"
                 scheme = Stored(SCHEMES[label], options.out / cell)
                 result = {"model": name, "scheme": label, "batches": count}
-                result |= measure(model, scheme, stream(name, data, count), reference)
+                result |= measure(model, scheme, stream(name, data, count), reference, options.seed)
                 (options.out / f"{cell}.json").write_text(json.dumps(result))
                 print(f"{cell}: {time.process_time() - began:.0f} s", file=sys.stderr, flush=True)
         jax.clear_caches()
