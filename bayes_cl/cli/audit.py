@@ -11,6 +11,7 @@ from bayes_cl.cli import options
 from bayes_cl.errors import InputError, unknown
 
 if TYPE_CHECKING:
+    from bayes_cl.diagnostics.auditing.result import Audit
     from bayes_cl.experiments.problems import Problem
 
 
@@ -63,7 +64,6 @@ def audit(
     nuts+weighted. Data without --model get a linear or logistic regression. The same command goes
     on with an audit that was stopped.
     """
-    from bayes_cl.cli.display import print_table
     from bayes_cl.experiments.audits import USUAL_SCHEMES, AuditPlan
     from bayes_cl.experiments.inputs.arms import name_arms
 
@@ -85,16 +85,26 @@ def audit(
     )
     out = out or Path("results", f"audit-{plan.name}-{plan.identity()[:6]}")
     result = plan.run(out, True, notes, ctx.obj)
-    if result.judged_task is not None:
-        print(f"\n{textwrap.fill(result.caption, 100)}\n")
-        print_table(result.table().map(_cell))
-    for name, finding in result.findings.items():
-        print(
-            f"\n{name}\n{textwrap.fill(finding, 100, initial_indent='  ', subsequent_indent='  ')}"
-        )
-    print("", *result.flags, f"audit.csv, references.csv and report.html are in {out}", sep="\n")
+    _print_verdicts(result)
+    print("", *result.flags, f"report.html in {out} has the findings in full", sep="\n")
     if failures := len(result.traits) - len(result.schemes):
         raise InputError(f"{failures} of {len(result.traits)} schemes could not run")
+
+
+def _print_verdicts(result: "Audit") -> None:
+    """What fits on one screen."""
+    from bayes_cl.cli.display import print_table
+    from bayes_cl.diagnostics.auditing.findings import REMEDY
+
+    if result.judged_task is None:
+        print("\nThere is no trusted reference, so the errors are unknown.")
+        return
+    print(f"\n{textwrap.fill(result.caption, 100)}")
+    print_table(result.table().map(_cell))
+    width = max(map(len, result.schemes))
+    print("", *(f"{name:{width}}  {line}" for name, line in result.verdicts.items()), sep="\n")
+    if any(REMEDY in finding for finding in result.findings.values()):
+        print(textwrap.fill(REMEDY, 100))
 
 
 def _cell(value: Any) -> str:

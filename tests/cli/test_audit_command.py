@@ -27,7 +27,10 @@ def line(x, y=None):
 def test_a_built_in_problem_still_gives_its_stored_results(tmp_path, capsys):
     out = tmp_path / "out"
     assert main([*LINEAR, str(out)]) == 0
-    assert "mean-field family" in " ".join(capsys.readouterr().out.split())
+    printed = capsys.readouterr().out.splitlines()
+    [verdict] = [line for line in printed if "too small" in line]
+    assert verdict.startswith("laplace") and verdict.endswith("the mean-field family.")
+    assert len(printed) < 12
     for name in ("audit.csv", "references.csv"):
         stored, new = (pd.read_csv(folder / name) for folder in (FORMAT_1, out))
         assert list(new.columns) == list(stored.columns)

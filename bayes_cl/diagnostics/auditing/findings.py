@@ -29,7 +29,7 @@ _CLEAR = (
     1.5  # times the floor: some of many figures pass a 99th percentile by chance, but hardly this
 )
 MOST_K = 0.7
-_REMEDY = (
+REMEDY = (
     "A better fit of each step cannot undo inherited error. NUTS() with coresets.Weighted() "
     "(nuts+weighted) avoids it by keeping a few weighted rows, and NUTS() alone by keeping all."
 )
@@ -129,17 +129,42 @@ def scheme_finding(
     return " ".join([*sentences, *(f"{remark[0].upper()}{remark[1:]}." for remark in remarks)])
 
 
+def verdict(
+    rows: pd.DataFrame, limits: pd.DataFrame, traits: Traits, predictions_only: bool
+) -> str:
+    """A scheme's worst error after one task, and its main source, in one line."""
+    if traits.form == "point":
+        return "It is a single point, with no uncertainty."
+    main, others = _metrics(predictions_only)
+    total = rows[rows.source == "total"]
+    ranked = pd.concat([_notable(total[total.metric.isin(names)]) for names in (main, others)])
+    if ranked.empty:
+        measured = (total.metric == others[-1]).any()
+        return "No error matters." if measured else "Its error cannot be measured."
+    row = next(ranked.itertuples())
+    share = _shares(row, rows)
+    if _is_inherited(row, rows):
+        return f"{_statement(row)}: inherited."
+    if share.get("family", 0) > 0.5 and _is_mean_field(row, limits, traits):
+        return f"{_statement(row)}: the mean-field family."
+    if share.get("family", 0) > 0.5 and not (traits.row_by_row and row.after_task):
+        return f"{_statement(row)}: its family, even when fitted at once."
+    return f"{_statement(row)}."
+
+
+def _metrics(predictions_only: bool) -> tuple[list[str], list[str]]:
+    """Those of the means and sds, and the others."""
+    if predictions_only:
+        return ["prediction_error", "prediction_sd_ratio"], ["prediction_distance"]
+    return ["mean_error", "sd_ratio"], ["correlation_error", "distance"]
+
+
 def _errors(
     rows: pd.DataFrame, limits: pd.DataFrame, traits: Traits, predictions_only: bool
 ) -> list[str]:
     """The worst error of the means and of the sds, each with its cause; then what else is wrong."""
     total = rows[rows.source == "total"]
-    main = (
-        ["prediction_error", "prediction_sd_ratio"]
-        if predictions_only
-        else ["mean_error", "sd_ratio"]
-    )
-    others = ["prediction_distance"] if predictions_only else ["correlation_error", "distance"]
+    main, others = _metrics(predictions_only)
     ranked = _notable(total[total.metric.isin(main + others)])
     worst = {row.metric: row for row in ranked.drop_duplicates("metric").itertuples()}
     sentences = []
@@ -151,7 +176,7 @@ def _errors(
     if "correlation_error" in worst and worst.keys() & set(main):
         sentences.append(f"{_statement(worst['correlation_error'])}.")
     if not predictions_only and any(_is_inherited(row, rows) for row in named):
-        sentences.append(_REMEDY)
+        sentences.append(REMEDY)
     return sentences or [_all_clear(total[total.metric.isin(main + others)], others[-1])]
 
 
@@ -203,7 +228,7 @@ def _cause(row: Any, rows: pd.DataFrame, limits: pd.DataFrame, traits: Traits) -
     parts = _sources(row, rows)
     if "family" not in parts or math.isinf(_signed(row)):
         return "."
-    share = {source: _signed(part) / _signed(row) for source, part in parts.items()}
+    share = _shares(row, rows)
     batch = f"fitted to all the data at once it is off by {_amount(parts['family'], unit=False)}"
     if share["family"] > 0.5 and _is_mean_field(row, limits, traits):
         return f"; most of it is the mean-field family ({batch})."
@@ -237,9 +262,13 @@ def _sources(row: Any, rows: pd.DataFrame) -> dict[str, Any]:
     return {part.source: part for part in same.itertuples()}
 
 
+def _shares(row: Any, rows: pd.DataFrame) -> dict[str, float]:
+    return {source: _signed(part) / _signed(row) for source, part in _sources(row, rows).items()}
+
+
 def _is_inherited(row: Any, rows: pd.DataFrame) -> bool:
     """Whether most of this error is inherited, and more than is due to the step or the family."""
-    share = {source: _signed(part) / _signed(row) for source, part in _sources(row, rows).items()}
+    share = _shares(row, rows)
     return share.get("inherited", 0) > max(0.5, share.get("step", 0), share.get("family", 0))
 
 

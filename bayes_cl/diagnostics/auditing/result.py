@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from bayes_cl.diagnostics.auditing.beliefs import Array
-from bayes_cl.diagnostics.auditing.findings import Traits, scheme_finding, truth_finding
+from bayes_cl.diagnostics.auditing.findings import Traits, scheme_finding, truth_finding, verdict
 
 COLUMNS = ["scheme", "after_task", "source", "metric", "subject", "value", "noise_floor"]
 EXACT = "exact posterior"  # the name under which the truth appears among the schemes
@@ -112,6 +112,16 @@ class Audit:
                 own, exact, traits, self.judged_task, self.predictions_only
             )
         return found
+
+    @property
+    def verdicts(self) -> dict[str, str]:
+        """One line for each scheme that ran: its worst error after `judged_task`, and the cause."""
+        now = self.frame[self.frame.after_task == self.judged_task]
+        exact = now[now.scheme == EXACT]
+        return {
+            name: verdict(now[now.scheme == name], exact, self.traits[name], self.predictions_only)
+            for name in self.schemes
+        }
 
     def table(self) -> pd.DataFrame:
         """Each scheme's distance from the truth after `judged_task`, and from each other source."""
