@@ -19,6 +19,7 @@ from bayes_cl.continual import checkpoints
 from bayes_cl.continual.coresets import Coreset, Weighted
 from bayes_cl.continual.coresets.weighted import Summary
 from bayes_cl.continual.earlier_fit import as_gaussian, as_particles, read_draws
+from bayes_cl.continual.latents import require_latents_suit
 from bayes_cl.continual.prior_scale import choose_scale, with_scale
 from bayes_cl.continual.refit import compress, refit, require_suitable, without_forgetting
 from bayes_cl.continual.state import State
@@ -35,11 +36,13 @@ from bayes_cl.errors import (
 from bayes_cl.export import to_arviz
 from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
+from bayes_cl.models.generation import generate, new_rows
 from bayes_cl.models.mixtures import MIXTURES
 from bayes_cl.models.networks.priors import Scale
 from bayes_cl.models.prediction import Prediction, predict_sites
 from bayes_cl.models.tasks import prepare_like, read_batches, widened
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
+from bayes_cl.posteriors.layout import settled
 from bayes_cl.randomness import derive_seed, exclusive, seeded
 from bayes_cl.schemes import Info, Scheme
 from bayes_cl.schemes.owm.phi import read_phi
@@ -92,7 +95,7 @@ class Learner:
             raise InputError(
                 f"{type(scheme).__name__} learns from a coreset alone, and none was given"
             )
-        self.model = model
+        self.model = model.with_points({})  # it may be another learner's
         self.scheme = scheme
         self.coreset = coreset
         self.seed = int(seed)
@@ -172,11 +175,12 @@ class Learner:
             task = self.read(x, y, head, data)
             if not index and (scale := choose_scale(self.model, [task], seed)) is not None:
                 return self._begin_with_scale(scale, task, began)
+            require_latents_suit(self.model, self.scheme, self.coreset, task)
             state = self._state.widened(lambda earlier: self.model.widen(earlier, task))
             if state.draws:
                 state = self._with_gaussian(state, [task])
             if isinstance(self.coreset, Weighted):
-                fit = functools.partial(self._advance, seed=seed)
+                fit = functools.partial(self._advance, self.model, seed=seed)
                 state, info = refit(self.model, self.scheme, self.coreset, state, task, fit)
             else:
                 state, info = self._pass_on(state, task, seed)
@@ -225,6 +229,24 @@ class Learner:
             draws = self.model.constrain(posterior.sample(count), templates)
         unknown_sites = self.model.layout(templates).keys() - posterior.layout.keys()
         return {name: value for name, value in draws.items() if name not in unknown_sites}
+
+    @exclusive
+    def generate(
+        self, count: int, head: Head = None, *, seed: int | None = None, **data: Any
+    ) -> Sites:
+        """{site: (count, …)}: new rows, with the observed and the deterministic sites of each.
+
+        Their own latents come from the prior. Give any inputs by name, with `count` rows.
+        """
+        require_count(count=count)
+        template = self.template(head)
+        task = new_rows(
+            template, count, data, lambda given: self.read(given, None, head, {}, "unused")
+        )
+        self.model.widen(template, task)  # refuses a site that shrinks
+        posterior, method = self._refined(template.head)
+        with seeded(derive_seed(self.seed, "generate", seed)):
+            return generate(self.model, posterior, task, method)
 
     def phi(self, layer: int | str | None = None) -> torch.Tensor:
         """OWM's precision Φ = αI + Σ aaᵀ over a layer's inputs a = [x, 1]: (D, D), in float64.
@@ -311,6 +333,7 @@ class Learner:
         """Go on from a checkpoint. It holds no code, so give again your own scheme or coreset."""
         scheme, coreset, seed, check, state = checkpoints.load(path, model, scheme, coreset)
         learner = cls(with_scale(model, state.prior_scale), scheme, coreset, seed, check)
+        learner.model = learner.model.with_points(state.points)
         learner._state = state
         return learner
 
@@ -377,6 +400,7 @@ class Learner:
         """The state's draws as the posterior, and the tasks that they fitted as weighted rows."""
         if not isinstance(self.coreset, Weighted):
             raise InputError("from_draws keeps the old rows as coresets.Weighted, and no other")
+        require_latents_suit(self.model, self.scheme, self.coreset, tasks[0])
         self.coreset.require_suitable(self.model, tasks)
         posterior = as_particles(self.model, state.draws, tasks, whole=True)
         if count := getattr(self.scheme, "particles", None):
@@ -393,10 +417,12 @@ class Learner:
         if self.coreset is not None:
             memory, released = self.coreset.absorb(state.memory, task)
         carried = state.carried
+        model = self.model.for_training(task)
         info = Info("nothing: only the coreset has changed", state.method)
         if getattr(self.scheme, "carries", True) and (tasks := merge_by_head(released)):
-            carried, info = self._advance(self.scheme, carried, tasks, seed)
-        return State(carried, memory, state.templates, state.history), info
+            carried, info = self._advance(model, self.scheme, carried, tasks, seed)
+        points = {head: settled(own) for head, own in model.points.items()}
+        return State(carried, memory, state.templates, state.history, points=points), info
 
     def _begin_with_scale(self, scale: Scale, task: Task, began: float) -> Info:
         """The first update, on a copy, so that the model changes only if it succeeds."""
@@ -419,6 +445,7 @@ class Learner:
         latest = {task.head: task.template() for task in tasks}
         others = (other for other in state.templates if other.head not in latest)
         self._refinements = {}
+        self.model = self.model.with_points(state.points)
         self._state = dataclasses.replace(
             state,
             templates=(*others, *latest.values()),
@@ -429,13 +456,13 @@ class Learner:
         return info
 
     def _advance(
-        self, scheme: Scheme, prior: Posterior, tasks: Sequence[Task], seed: int
+        self, model: Model, scheme: Scheme, prior: Posterior, tasks: Sequence[Task], seed: int
     ) -> tuple[Posterior, Info]:
         history = self.history
         if isinstance(self.coreset, Weighted):  # a refit inherits nothing from the earlier fits
             history = tuple(dataclasses.replace(info, check=None) for info in history)
         return advance(
-            self.model,
+            model,
             scheme,
             prior,
             tasks,
@@ -474,7 +501,7 @@ class Learner:
         if key not in self._refinements:
             scheme = without_forgetting(self.coreset.scheme or self.scheme)  # no time has passed
             seed = derive_seed(self.seed, "refine", *key)
-            posterior, info = self._advance(scheme, state.carried, tasks, seed)
+            posterior, info = self._advance(self.model, scheme, state.carried, tasks, seed)
             self._refinements[key] = posterior, info.prediction
             self._refinement_warnings += info.warnings
         return self._refinements[key]

@@ -10,7 +10,7 @@ from torch import Tensor
 from bayes_cl.models.networks.priors import Scale
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.schemes import Info
-from bayes_cl.task import Task
+from bayes_cl.task import Head, Task
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class State:
     # An earlier fit in the model's own space, until the first rows show what that space is.
     draws: Sites = field(default_factory=dict)
     prior_scale: Scale = None  # as the first task's evidence chose it
+    points: dict[Head, Sites] = field(default_factory=dict)  # a program's, for each head
 
     def widened(self, widen: Callable[[Task], Task]) -> State:
         """With `widen` applied to all the rows that are held, so that they suit grown sites."""

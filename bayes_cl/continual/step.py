@@ -34,7 +34,8 @@ def advance(
     """
     with seeded(derive_seed(seed, "growth")):
         prior = model.grow(prior, tasks)
-    model = model.growing(prior.layout, tasks)
+    whole = model
+    model = whole.growing(prior.layout, tasks)
     untouched = Gaussian()
     if isinstance(prior, Gaussian):
         touched, untouched = prior.split(model.layout(tasks))
@@ -52,7 +53,10 @@ def advance(
     if not (isinstance(posterior, Particles) and len(posterior) == 1):  # a point heeds no prior
         info = replace(info, warnings=(*info.warnings, *model.warnings(prior, tasks)))
     if isinstance(posterior, Gaussian):
-        if check and isinstance(prior, Gaussian):
+        with seeded(derive_seed(seed, "doubts")):
+            doubts = whole.doubts(model.growth.join(posterior.loc), tasks)
+        info = replace(info, warnings=info.warnings + doubts)
+        if check and isinstance(prior, Gaussian) and not model.is_neural:
             with seeded(derive_seed(seed, "check")):
                 info = checked(model, scheme, prior, tasks, posterior, info, history)
         posterior = untouched | replace(posterior, new=frozenset())

@@ -118,6 +118,10 @@ class AuditPlan:
         read = read_batches(model, [*(task for task, _ in pairs), *tests])
         self.tasks = read[: len(pairs)]
         self.probes = read[len(pairs) :] or self.tasks
+        if points := list(model.initial_points(self.tasks[0])):
+            raise InputError(
+                f"there is no exact posterior with a point estimate, as {points[0]!r} is"
+            )
         # The schemes and the truth must share one prior.
         self.model = with_scale(model, choose_scale(model, self.tasks[:1], seed))
         size = model.layout(widened(model, self.tasks)).size

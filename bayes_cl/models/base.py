@@ -54,6 +54,11 @@ class Model(ABC):
     jax: Any = None  # the same density as a JAX function, if the model offers one: a `JaxDensity`
     growth = Growth(Layout({}), Layout({}))  # which sites it holds in two parts; see `growing`
 
+    # Whether it is a program with a guide or modules, which is fitted by minibatches alone.
+    is_neural = False
+    points: Mapping[Head, Sites] = {}  # each head's point estimates
+    free_points: Sequence[Tensor] = ()  # those that a fit moves, in place; see `for_training`
+
     @abstractmethod
     def prepare(self, task: Task) -> Task:
         """The task on the model's device and in its dtype; `InputError` if it does not fit."""
@@ -107,6 +112,41 @@ class Model(ABC):
         terms = self.log_likelihood(theta, task)
         return terms.sum(-1) if task.weights is None else terms @ task.weights.to(terms)
 
+    def local_sites(self, tasks: Sequence[Task]) -> Layout:
+        """The continuous latents of each row, with one row's shapes. They are in no posterior."""
+        return Layout({})
+
+    def row_joint(self, theta: Sites, task: Task) -> Any:
+        """The joint density of each row and its `local_sites`: a `RowJoint`."""
+        raise NotImplementedError
+
+    def log_weights(self, theta: Sites, task: Task) -> Tensor:
+        """(S, N): importance weights with the mean p(row | θ), from one draw of a row's latents."""
+        return self.log_likelihood(theta, task)
+
+    def doubts(self, point: Sites, tasks: Sequence[Task]) -> tuple[str, ...]:
+        """Reasons to doubt that `log_likelihood` is accurate at this point."""
+        return ()
+
+    def probe(self, theta: Sites, task: Task) -> Tensor:
+        """(S, N): densities that tell this model from others, and need no draw and no training."""
+        return self.log_likelihood(theta, task)
+
+    def initial_points(self, task: Task) -> Sites:
+        """The point estimates that the task's head has, at the values that the user gave them."""
+        return {}
+
+    def with_points(self, points: Mapping[Head, Sites]) -> Model:
+        return self
+
+    def for_training(self, task: Task) -> Model:
+        """This model, with copies of the point estimates of the task's head as `free_points`."""
+        return self
+
+    def noisy_log_likelihood(self, point: Sites, hooks: Mapping[str, Hook], task: Task) -> Tensor:
+        """(1,): `total_log_likelihood` of a program, with hooks on the layers of its `anatomy`."""
+        raise NotImplementedError
+
     def unconstrain(self, values: Sites, tasks: Sequence[Task]) -> Sites:
         """The inverse of `constrain` for the latent sites. A likelihood's own are positive."""
         positive = self.network.likelihood.sites if self.network else ()
@@ -156,7 +196,7 @@ class Model(ABC):
         return {}
 
     def anatomy(self, tasks: Sequence[Task]) -> Anatomy:
-        """The layers and other structure that these tasks' rows meet. A program has none."""
+        """The layers and other structure that these tasks' rows meet, if it has modules."""
         return Anatomy()
 
     @property
@@ -171,6 +211,11 @@ class Model(ABC):
                 f"{purpose} needs the layers of a model from from_module; a program has none"
             )
         return self.network
+
+    def require_layers(self, purpose: str, tasks: Sequence[Task]) -> None:
+        """As `require_network`, but a program's Bayesian modules will do."""
+        if not self.anatomy(tasks).layers:
+            self.require_network(purpose)
 
     def hyperparameters(self, tasks: Sequence[Task]) -> dict[str, list[str]]:
         """For each site with a hierarchical prior, the sites on which that prior depends."""

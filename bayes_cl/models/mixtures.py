@@ -42,19 +42,24 @@ class Sampled:
         if isinstance(posterior, Particles) and method != "mean":
             log_weights = posterior.log_weights
         shapes = {name: values.shape[1:] for name, values in self.theta.items()}
-        if not self.model.layout([task]).items() <= shapes.items():  # groups that are not yet seen
-            if len(log_weights) == 1:
-                self.theta = self._take(torch.zeros(draws, dtype=torch.long))
-                log_weights = torch.zeros(draws)
+        unseen_groups = not self.model.layout([task]).items() <= shapes.items()
+        if len(log_weights) == 1 and (unseen_groups or model.local_sites([task])):
+            self.theta = {
+                name: one.expand(draws, *shapes[name]) for name, one in self.theta.items()
+            }
+            log_weights = torch.zeros(draws)
+        if unseen_groups:
             self.theta = self.model.sample_prior(self.theta, [task], len(log_weights))
         self.log_weights = log_weights.double().log_softmax(0)
         self.rows = _rows_for(self.model, task, len(self.log_weights))
+        # Moments hold every draw's outputs at once, but a density needs them only in turn.
+        self.density_rows = model.chunk_size(len(log_weights)) if model.is_neural else self.rows
 
     def moments(self, batch: Task) -> Moments:
         return self.model.moments(self.theta, batch)
 
     def log_likelihood(self, batch: Task) -> Tensor:
-        return self.model.log_likelihood(self.theta, batch)
+        return self.model.log_weights(self.theta, batch)
 
     def simulate(self, batch: Task, indices: Tensor) -> Tensor:
         """(len(indices), N, …): an observation from each of these components."""
@@ -95,7 +100,7 @@ class Linearised:
         self.normals = torch.cat([half, -half])  # shared by all rows, so chunking changes nothing
         self.log_weights = torch.zeros(count, dtype=torch.float64).log_softmax(0)
         self.rows = rows_at_once(network, task, posterior.structure)
-        self.rows = min(self.rows, _rows_for(network, task, count))
+        self.rows = self.density_rows = min(self.rows, _rows_for(network, task, count))
 
     def moments(self, batch: Task) -> Moments:
         mean, covariance = linearise(self.model, self.posterior, batch)
@@ -139,7 +144,7 @@ class PlugIn:
         if self.mode.moments(task.peek(1)).probs is None:
             raise InputError('plug-in predictions are for classifiers; use "linearised"')
         self.log_weights = self.mode.log_weights
-        self.rows = self.linearised.rows
+        self.rows = self.density_rows = self.linearised.rows
 
     def moments(self, batch: Task) -> Moments:
         spread = self.linearised.moments(batch).mean.var(0, correction=0)
@@ -163,6 +168,8 @@ MIXTURES: dict[str, type[Sampled | Linearised | PlugIn]] = {
 def _rows_for(model: Model, task: Task, draws: int) -> int:
     """How many rows to take at once, so that all the draws' outputs stay near 2²³ numbers."""
     outputs = model.network.count_outputs(task) if model.network else 1
+    if model.is_neural:
+        outputs = max(1, task.peek(1).y.numel())
     return max(1, min(model.chunk_size(draws), 2**23 // (draws * outputs)))
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,18 @@ from bayes_cl.randomness import derive_seed, seeded
 from bayes_cl.task import Label, Task
 
 _QUANTILE_DRAWS = 4000
+
+
+class Importance(NamedTuple):
+    """An average of importance weights w, one for each draw of the sites and of a row's latents.
+
+    Attributes:
+        log_prob: (N,), log mean w. It errs low, and the more so the smaller `ess` is.
+        ess: (N,), the effective sample size (Σ w)² / Σ w², from 1 to the number of draws.
+    """
+
+    log_prob: Tensor
+    ess: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +60,7 @@ class Prediction:
     _draws: Callable[[int], Iterator[Tensor]] = field(default=lambda count: iter(()), repr=False)
     _sites: Mapping[str, Callable[[], Prediction]] = field(default_factory=dict, repr=False)
     classes: list[Label] | None = field(default=None, repr=False)
+    _importance: Callable[[Any], Importance] | None = field(default=None, repr=False, kw_only=True)
 
     def __getitem__(self, site: str) -> Prediction:
         if site not in self._sites:
@@ -64,9 +78,16 @@ class Prediction:
         return (self.model_variance + self.noise_variance).sqrt()
 
     def log_prob(self, y: Any) -> Tensor:
-        """(N,): the log predictive density of these values."""
+        """(N,): the log predictive density of these values, with a row's latents integrated out."""
         with seeded(0):  # outcomes that come before the site may be drawn
             return self._log_prob(y)
+
+    def importance(self, y: Any) -> Importance:
+        """`log_prob` of these values, with the effective sample size of each row's estimate."""
+        if self._importance is None:
+            raise InputError("this prediction is not an average over draws")
+        with seeded(0):
+            return self._importance(y)
 
     def sample(self, count: int, *, seed: int | None = None) -> Tensor:
         """(count, N, …): new observations. Those of linearised rows are drawn independently."""
@@ -106,6 +127,29 @@ class _ByName(Prediction):
     def quantile(self, q: Any) -> Tensor:
         raise InputError(self._why)
 
+    def importance(self, y: Any) -> Importance:
+        raise InputError(self._why)
+
+
+class _Deferred(Prediction):
+    """A prediction whose moments wait until they are read, since they cost a decoder much."""
+
+    def __init__(self, moments: Callable[[], dict[str, Any]], **others: Any) -> None:
+        vars(self).update(others, _compute=moments, _sites={})
+
+    @cached_property
+    def _moments(self) -> dict[str, Any]:
+        return self._compute()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("mean", "model_variance", "noise_variance", "probs"):
+            return self._moments[name]
+        raise AttributeError(name)
+
+    @property
+    def classes(self) -> list[Label] | None:  # type: ignore[override]
+        return self._moments["classes"]
+
 
 def predict_sites(
     model: Model, posterior: Posterior, task: Task, method: str, draws: int | None, seed: int
@@ -121,7 +165,9 @@ def predict_sites(
     sites = {name: partial(of, name) for name in observables}
     observed = [name for name, site in observables.items() if site.observed]
     if len(observed) == 1 and observables[observed[0]].column:
-        return replace(of(observed[0]), _sites=sites)
+        prediction = copy.copy(of(observed[0]))
+        vars(prediction)["_sites"] = sites
+        return prediction
     if not sites:
         raise InputError(
             "the program has no site with a value for each row, so there is nothing to predict; "
@@ -141,39 +187,56 @@ def predict(
 ) -> Prediction:
     """Of the site in focus, drawing from torch's global generator."""
     if draws is None:
-        draws = _quick_draws(model.layout([task]).size, method)
+        draws = quick_draws(model.layout([task]).size, method)
     mixture = MIXTURES[method](model, posterior, task, method, draws)
     weights = mixture.log_weights.exp()
-    chunks = [_mix(mixture.moments(batch), weights) for batch in task.batches(mixture.rows)]
-    mean, model_variance, noise, *probs = (torch.cat(parts) for parts in zip(*chunks, strict=True))
 
     @torch.no_grad()
-    def log_prob(y: Any) -> Tensor:
-        labelled = model.with_outcome(task, y)
-        if probs and probs[0].dim() == 2 and (labelled.is_pair or model.network):
-            chosen = probs[0].gather(1, labelled.y.long().reshape(-1, 1))[:, 0]
-            if chosen.min() > 1e-30:  # no second pass, unless a probability has underflowed
-                return chosen.log()
-        terms = map(mixture.log_likelihood, labelled.batches(mixture.rows))
-        log_weights = mixture.log_weights[:, None]
-        return torch.cat([(term + log_weights.to(term)).logsumexp(0) for term in terms])
+    def moments() -> dict[str, Any]:
+        chunks = [_mix(mixture.moments(batch), weights) for batch in task.batches(mixture.rows)]
+        mean, spread, noise, *probs = (torch.cat(parts) for parts in zip(*chunks, strict=True))
+        found = {"mean": mean, "model_variance": spread, "noise_variance": noise}
+        if not probs:
+            return found | {"probs": None, "classes": None}
+        columns = probs[0].shape[-1]
+        classes = list(task.roles.classes[:columns] or range(columns))
+        return found | {"probs": probs[0], "classes": classes}
+
+    @torch.no_grad()
+    def average(labelled: Task) -> Importance:
+        parts = []
+        for terms in map(mixture.log_likelihood, labelled.batches(mixture.density_rows)):
+            terms = terms + mixture.log_weights[:, None].to(terms)
+            parts.append((terms.logsumexp(0), 1 / terms.softmax(0).square().sum(0)))
+        return Importance(*map(torch.cat, zip(*parts, strict=True)))
+
+    def importance(y: Any) -> Importance:
+        return average(model.with_outcome(task, y))
 
     def simulate(count: int) -> Iterator[Tensor]:
         indices = systematic_resample(weights, count)[torch.randperm(count)]
         rows = min(mixture.rows, model.chunk_size(count))
         return (mixture.simulate(batch, indices) for batch in task.batches(rows))
 
-    first_probs = probs[0] if probs else None
-    classes = None
-    if first_probs is not None:
-        columns = first_probs.shape[-1]
-        classes = list(task.roles.classes[:columns] or range(columns))
-    return Prediction(
-        mean, model_variance, noise, first_probs, method, log_prob, simulate, classes=classes
-    )
+    shared: dict[str, Any] = {"method": method, "_draws": simulate, "_importance": importance}
+    if model.local_sites([task]):
+        later = seeded(int(torch.randint(2**31, ())))(moments)
+        return _Deferred(later, _log_prob=lambda y: importance(y).log_prob, **shared)
+    found = moments()
+    probs = found["probs"]
+
+    def log_prob(y: Any) -> Tensor:
+        labelled = model.with_outcome(task, y)
+        if probs is not None and probs.dim() == 2 and (labelled.is_pair or model.network):
+            chosen = probs.gather(1, labelled.y.long().reshape(-1, 1))[:, 0]
+            if chosen.min() > 1e-30:  # no second pass, unless a probability has underflowed
+                return chosen.log()
+        return average(labelled).log_prob
+
+    return Prediction(**found, _log_prob=log_prob, **shared)
 
 
-def _quick_draws(size: int, method: str) -> int:
+def quick_draws(size: int, method: str) -> int:
     """As many draws as stay quick for a model of this size."""
     if size <= 1000:
         return 1000
@@ -187,5 +250,6 @@ def _mix(moments: Moments, weights: Tensor) -> list[Tensor]:
         return torch.tensordot(weights.to(values), values, 1)
 
     mean = average(moments.mean)
-    parts = [mean, average((moments.mean - mean).square()) + moments.spread, average(moments.noise)]
+    model_variance = average((moments.mean - mean).square()) + moments.spread
+    parts = [mean, model_variance.clamp_min(0), average(moments.noise)]
     return parts if moments.probs is None else [*parts, average(moments.probs)]

@@ -22,6 +22,7 @@ def take(model: Model, templates: Sequence[Task]) -> dict[str, Any]:
         layout = model.layout([template])
         shapes |= {name: list(shape) for name, shape in layout.items()}
         with seeded(0):
+            shapes |= {name: [*one.shape] for name, one in model.initial_points(template).items()}
             like = next(iter(model.initial(Gaussian(), [template]).values()))
         theta = layout.unflatten(
             (0.3 * torch.arange(1, layout.size + 1, dtype=torch.float64).square().sin()).to(like)[
@@ -31,7 +32,7 @@ def take(model: Model, templates: Sequence[Task]) -> dict[str, Any]:
         densities.append(
             [
                 float(model.log_prior(theta, [template], layout)),
-                *model.log_likelihood(theta, template)[0].tolist(),
+                *model.probe(theta, template)[0].tolist(),
             ]
         )
     return {"kind": model.describe()["kind"], "shapes": shapes, "log_densities": densities}

@@ -14,6 +14,7 @@ from bayes_cl.engines.nuts.batched import batched_kernel
 from bayes_cl.engines.nuts.kernel import Kernel, Launch, Pace
 from bayes_cl.engines.nuts.launch import plan_launch
 from bayes_cl.engines.nuts.warm_up import warm_up
+from bayes_cl.models.programs.call import PLACES
 from bayes_cl.models.target import Target
 
 __all__ = ["Effort", "Launch", "Sampled", "is_compiled", "plan_launch", "sample"]
@@ -34,6 +35,10 @@ class Sampled(NamedTuple):
 
 
 def is_compiled(target: Target) -> bool:
+    """A row's latents are in compiled code only if the sampler itself holds them."""
+    integrated = any(PLACES not in task.peek(1).rows for task in target.tasks)
+    if integrated and target.model.local_sites(target.tasks):
+        return False
     return target.model.jax is not None
 
 

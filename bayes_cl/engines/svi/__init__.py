@@ -6,7 +6,7 @@
 from collections.abc import Sequence
 
 from bayes_cl.engines.svi.plan import Fit, Plan
-from bayes_cl.engines.svi.problems import ChainProblem, LocalProblem, Problem
+from bayes_cl.engines.svi.problems import ChainProblem, LocalProblem, Problem, ProgramProblem
 from bayes_cl.models import Model
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.task import Task
@@ -16,13 +16,15 @@ def fit_guide(
     model: Model, prior: Gaussian, tasks: Sequence[Task], start: Gaussian, plan: Plan
 ) -> Fit:
     """SVI from `start`, in its structure."""
-    if model.jax is not None:
+    if model.jax is not None and not model.local_sites(tasks):
         from bayes_cl.engines.svi import compiled  # loads JAX
 
         return compiled.fit(model.jax, prior, tasks, start, plan)
     network = model.network
-    if not (plan.local and network):
+    if not plan.local:
         return Problem(model, prior, tasks, start, plan).fit()
+    if not network:
+        return ProgramProblem(model, prior, tasks, start, plan).fit()
     diagonal = all(gaussian.structure == "diagonal" for gaussian in (prior, start, plan.metric))
     plain = diagonal and model.anatomy(tasks).chains and not network.likelihood.sites
     kind = ChainProblem if plain else LocalProblem

@@ -33,6 +33,11 @@ def pair_for(
             "a Pyro model or guide needs a model from from_pyro or from_module, not "
             + ("one whose sites grow" if kind == "pyro" else f"a {kind} program")
         )
+    if source.is_neural:
+        raise InputError(
+            "a program with guide=, bayesian= or points= has no plain Pyro model and guide, "
+            "since the learner holds its weights"
+        )
     if not isinstance(previous, Gaussian):
         raise InputError("a Pyro model needs a Gaussian posterior: particles have no density")
     begin = Start(start or previous, f"task{task}")

@@ -17,7 +17,7 @@ from torch import Tensor
 from bayes_cl.engines.svi import guides
 from bayes_cl.engines.svi.loop import FusedAdam, isolated, run
 from bayes_cl.engines.svi.plan import Fit, Plan
-from bayes_cl.models.base import Model, NetworkModel
+from bayes_cl.models.base import Model, NetworkModel, one_draw
 from bayes_cl.models.networks.chain import NoisyChain
 from bayes_cl.models.networks.layers import Hook
 from bayes_cl.posteriors import Gaussian, Sites
@@ -45,17 +45,22 @@ class Problem:
     def guide(self, step: Step) -> None:
         for factor in self.factors:
             pyro.sample(factor.name, factor.refresh())
+        for index, point in enumerate(self.source.free_points):
+            pyro.param(f"point estimate {index}", point)
 
     def model(self, step: Step) -> None:
         theta: Sites = {}
         for factor in self.factors:
             theta |= factor.layout.unflatten(pyro.sample(factor.name, factor.prior))
-        if self.declared:  # only their joint density is known here
-            log_prior = self.source.log_prior(theta, self.tasks, self.declared)
-            pyro.factor("declared prior", self.plan.kl_weight * log_prior)
+        self.declared_prior(theta)
         for index, (batch, weight) in enumerate(step):
             log_prob = partial(self.log_likelihood, theta, batch)
             _observe(index, log_prob, batch.y, self.plan.samples, weight)
+
+    def declared_prior(self, theta: Sites) -> None:
+        if self.declared:  # only their joint density is known here
+            log_prior = self.source.log_prior(theta, self.tasks, self.declared)
+            pyro.factor("declared prior", self.plan.kl_weight * log_prior)
 
     def log_likelihood(self, theta: Sites, batch: Task, y: Tensor) -> Tensor:
         """(S, 1). Several outcomes stand side by side in `y`, and are read from the batch."""
@@ -85,6 +90,7 @@ class Problem:
             for factor in self.factors
             for name, offset in factor.offsets.items()
         }
+        rates |= dict.fromkeys(self.source.free_points, self.plan.lr)
         adam = FusedAdam(rates.__getitem__, self.plan)
         svi = SVI(self.model, self.guide, adam, self.loss, self.loss_and_grads)
         batches = minibatches(self.tasks, self.plan.batch_size)
@@ -159,12 +165,27 @@ class LocalProblem(Problem):
             values, noises = factor.localise(self.layers)
             point |= values
             hooks |= noises
+        self.declared_prior(one_draw(point) if self.declared else {})
         for index, (batch, weight) in enumerate(step):
             if self.plan.samples > 1:
                 batch = batch[torch.arange(len(batch)).repeat(self.plan.samples)]
-            outputs = self.source.forward(point, batch.inputs, batch.head, hooks)
-            log_prob = partial(self.source.likelihood.over(batch.y).log_prob, outputs, point)
+            log_prob = self.noisy_log_prob(point, hooks, batch)
             _observe(index, log_prob, batch.y, 1, weight / self.plan.samples)
+
+    def noisy_log_prob(
+        self, point: Sites, hooks: dict[str, Hook], batch: Task
+    ) -> Callable[[Tensor], Tensor]:
+        outputs = self.source.forward(point, batch.inputs, batch.head, hooks)
+        return partial(self.source.likelihood.over(batch.y).log_prob, outputs, point)
+
+
+class ProgramProblem(LocalProblem):
+    """The same for the Bayesian modules in a program, which observes its batch itself."""
+
+    def noisy_log_prob(
+        self, point: Sites, hooks: dict[str, Hook], batch: Task
+    ) -> Callable[[Tensor], Tensor]:
+        return lambda y: self.source.noisy_log_likelihood(point, hooks, batch)
 
 
 class ChainProblem(LocalProblem):

@@ -12,7 +12,8 @@ from bayes_cl.errors import InputError
 from bayes_cl.task import Head, Task
 
 Shape = tuple[int, ...]
-SITE_VALUE = "="  # a row named "=site" holds the values at which that site is observed
+SITE_VALUE = "="  # a row named "=site" holds that site's values: observed, or local
+PLACES = f"{SITE_VALUE}places of the latents"  # (N, d): where they lie in a sampler's flat vector
 ITEM = "/"  # "data/x" names the item x of an argument that is a dict
 
 
@@ -23,10 +24,12 @@ class Signature:
         names: its arguments, less `head`.
         required: those that have no default.
         pair: the two that take x and y in `update(x, y)`.
+        any_head: whether heads differ by their point estimates, and so need no argument.
     """
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., Any], any_head: bool = False) -> None:
         self.fn = fn
+        self.any_head = any_head
         parameters = inspect.signature(unhandled(fn)).parameters
         self.has_heads = "head" in parameters
         kinds = inspect.Parameter
@@ -50,9 +53,9 @@ class Signature:
         for name, value in values.items():
             argument, is_item, key = name.partition(ITEM)
             arguments[argument] = arguments.get(argument, {}) | {key: value} if is_item else value
-        if head is not None and not self.has_heads:
+        if head is not None and not (self.has_heads or self.any_head):
             raise InputError(f"unknown head {head!r}: this program has no argument named head")
-        if head is not None:
+        if head is not None and self.has_heads:
             arguments["head"] = head
         leading = [arguments.pop(name) for name in self.positional if name in arguments]
         return self.fn(*leading, **arguments)
@@ -76,14 +79,17 @@ class Call:
     Attributes:
         counts: the arguments that take the number of rows.
         pair: whether the rows are named x and y, whatever the function calls them.
-        shapes: the continuous latent sites' unconstrained shapes, in the order of flat vectors.
+        shapes: the global latent sites' unconstrained shapes, in the order of flat vectors.
+        local: for each continuous latent site in the rows' plate, that of one row's entries.
+        guided: whether the local sites' values come from a guide, in the model's own space.
         discrete: for each discrete latent site, the shape of one row's entries and their choices.
         penalties: observed sites and factors that read no row, and so belong to the prior, each
             with the last latent site that it depends on.
         pooled: whether a site sums or selects rows, so that a row's term needs a run of its own.
         focus: the one site that is being predicted.
-        drawn: observed sites whose values were not given, and are drawn.
-        given: the observed sites before those, which tell about a row's discrete latents.
+        drawn: local sites, and observed ones whose values were not given, that are drawn.
+        given: the observed sites that tell about a row's own latents: those before any that is
+            drawn or in focus.
     """
 
     signature: Signature
@@ -93,6 +99,8 @@ class Call:
     constants: Mapping[str, Any] = field(compare=False)
     constants_key: tuple = ()
     shapes: tuple[tuple[str, Shape], ...] = ()
+    local: tuple[tuple[str, Shape], ...] = ()
+    guided: bool = False
     discrete: tuple[tuple[str, Shape, int], ...] = ()
     penalties: tuple[tuple[str, str | None], ...] = ()
     pooled: bool = False

@@ -3,7 +3,7 @@
     log p(row | θ) = log Σ_z p(z | θ) · p(row | z, θ)
 
 Rows are independent, so one run for each value of z, which all the rows take at once, gives every
-term.
+term. A row's continuous latents are set like any other site; `latents` integrates them out.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ class Sketch(NamedTuple):
 
     Attributes:
         latent: the unconstrained shapes.
+        local: the shapes of the terms, for the sites that the call says are local.
         discrete: the shapes, and how many values an entry can take; 0 if there is no end to them.
         observed: the shapes of the terms, factors included.
         outcomes: the supports of the observed sites that are not factors.
@@ -35,6 +36,7 @@ class Sketch(NamedTuple):
     """
 
     latent: dict[str, Shape]
+    local: dict[str, Shape]
     discrete: dict[str, tuple[Shape, int]]
     observed: dict[str, Shape]
     derived: dict[str, Shape]
@@ -52,7 +54,7 @@ class Report(NamedTuple):
     Attributes:
         priors: each latent site's log prior, entry by entry, penalties included.
         normals: the loc and scale of each latent site whose prior is Gaussian once unconstrained.
-        terms: (runs, …), of the observed and the discrete sites.
+        terms: (runs, …), of the observed, the local and the discrete sites.
         valid: whether each observed value is in its support.
         parameters: for each observed site, those of its distribution with a value for each row.
     """
@@ -95,7 +97,13 @@ class Evaluation:
         return self.kind.xp.concatenate([priors[name].reshape(-1) for name, _ in self.call.shapes])
 
     def log_likelihood(self) -> Array:
-        """(N,): of all the observed sites, or of the one in focus."""
+        """(N,): of all the observed sites, or of the one in focus.
+
+        With local sites it is the joint density of their values and the `given` sites.
+        """
+        if self.call.local:
+            assert all(name in self.point for name, _ in self.call.local), "integrate them out"
+            return self._log_sum(self._log_joints())
         if self.call.pooled and self.call.focus is None:
             alone = replace(self.call, pooled=False)
             return self.kind.each_row(
@@ -112,13 +120,14 @@ class Evaluation:
 
     def total_log_likelihood(self) -> Array:
         """The sum of `log_likelihood`, which needs no run for each row even if terms are pooled."""
-        if self.call.discrete:
+        if self.call.discrete or self.call.local:
             return self.log_likelihood().sum()
         return sum(self.first.log_prob(site).sum() for site in self._explained(self.first))
 
     def values(self) -> Arrays:
         """The latent sites in the model's own space, and the deterministic ones."""
-        return {name: site.value for name, site in self.first.latent.items()} | self.first.derived
+        sites = self.first.latent | self.first.local
+        return {name: site.value for name, site in sites.items()} | self.first.derived
 
     def unconstrained(self) -> Arrays:
         """`point`, joined by draws of the other sites from their priors."""
@@ -175,7 +184,7 @@ class Evaluation:
         run = self.runs[0]
         xp = self.kind.xp
         normal = (run.dist.Normal, run.dist.LogNormal)
-        each = [(one, one.discrete | one.observed) for one in self.runs]
+        each = [(one, one.discrete | one.local | one.observed) for one in self.runs]
         return Report(
             self._priors(run),
             {
@@ -202,10 +211,11 @@ class Evaluation:
     def sketch(self) -> Sketch:
         run = self.kind(self.call, {}, self.rows, sketching=True)
         densities = [run.log_prior(site) for site in run.latent.values()]
-        densities += [run.log_prob(site) for site in run.observed.values()]
+        densities += [run.log_prob(site) for site in (run.local | run.observed).values()]
         sites = run.latent | run.observed
         return Sketch(
             {name: tuple(site.point.shape) for name, site in run.latent.items()},
+            {name: site.shape for name, site in run.local.items()},
             {name: (site.shape, _count_values(site)) for name, site in run.discrete.items()},
             {name: site.shape for name, site in run.observed.items()},
             {name: tuple(value.shape) for name, value in run.derived.items()},
@@ -269,15 +279,21 @@ class Evaluation:
 
     def _log_weights(self) -> Array:
         """(runs, N): the probability of each run's discrete latents, given the `given` sites."""
+        terms = self._log_joints()
+        return terms - self._log_sum(terms)
+
+    def _log_joints(self) -> Array:
+        """(runs, N): the density of a row's latents that were not drawn, and the `given` sites."""
         each = []
         for run in self.runs:
             given = [run.observed[name] for name in self.call.given]
-            each.append(self._by_row(run, [*run.discrete.values(), *given]))
-        terms = self.kind.xp.stack(each)
-        return terms - self._log_sum(terms)
+            local = [site for name, site in run.local.items() if name not in self.call.drawn]
+            terms = self._by_row(run, [*run.discrete.values(), *given])
+            each.append(sum(map(run.log_local, local), terms))
+        return self.kind.xp.stack(each)
 
     def _log_sum(self, terms: Array) -> Array:
-        return self.kind.dist.logsumexp(terms, 0)
+        return terms[0] if len(terms) == 1 else self.kind.dist.logsumexp(terms, 0)
 
 
 def _tuples(values: int, length: int) -> Iterator[tuple[int, ...]]:

@@ -29,6 +29,8 @@ class Growing(Model):
         self.prior: EntrywisePrior = program
         self.growth = growth
         self.device = program.device
+        self.is_neural = program.is_neural
+        self.free_points = program.free_points
         self.jax = program.jax and program.jax._replace(join=growth.join, split=growth.split_layout)
 
     def prepare(self, task: Task) -> Task:
@@ -39,6 +41,18 @@ class Growing(Model):
 
     def layout(self, tasks: Sequence[Task]) -> Layout:
         return self.growth.split_layout(self.whole.layout(tasks))
+
+    def local_sites(self, tasks: Sequence[Task]) -> Layout:
+        return self.whole.local_sites(tasks)
+
+    def row_joint(self, theta: Sites, task: Task) -> Any:
+        return self.whole.row_joint(self._completed(theta, [task]), task)
+
+    def is_small(self, tasks: Sequence[Task]) -> bool:
+        return self.whole.is_small(tasks)
+
+    def chunk_size(self, draws: int) -> int:
+        return self.whole.chunk_size(draws)
 
     def gaussian_prior(self, tasks: Sequence[Task]) -> Gaussian:
         declared = self.whole.gaussian_prior(tasks)

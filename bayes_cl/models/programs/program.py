@@ -18,6 +18,8 @@ from bayes_cl.models.base import Model, Moments, Observable, count_draws, one_dr
 from bayes_cl.models.programs.call import SITE_VALUE, Call, Signature
 from bayes_cl.models.programs.evaluation import Evaluation
 from bayes_cl.models.programs.growing import Growing
+from bayes_cl.models.programs.latents import integration
+from bayes_cl.models.programs.latents.rows import RowJoint
 from bayes_cl.models.programs.priors import entries, jittered_start, share_out
 from bayes_cl.models.programs.reading.reader import Reader
 from bayes_cl.models.programs.reading.row_sites import RowSite
@@ -38,13 +40,17 @@ class Program(Model):
     requirement = "take any number of rows, and any number of groups as an argument"
 
     def __init__(
-        self, fn: Callable[..., Any], rows: Collection[str], constants: Collection[str]
+        self,
+        fn: Callable[..., Any],
+        rows: Collection[str],
+        constants: Collection[str],
+        any_head: bool = False,
     ) -> None:
         if not callable(fn):
             kind = self.describe()["kind"]
             raise InputError(f"from_{kind} needs the model's function, not {type(fn).__name__}")
         self.fn = fn
-        self.signature = Signature(fn)
+        self.signature = Signature(fn, any_head)
         self.has_heads = self.signature.has_heads
         self.reader = Reader(self.signature, self.runner, self.requirement, rows, constants)
         self._focus: str | None = None
@@ -78,6 +84,18 @@ class Program(Model):
                 if shapes.setdefault(name, shape) != shape:
                     raise InputError(f"site {name!r} has shape {shapes[name]}, and also {shape}")
         return Layout(shapes)
+
+    def local_sites(self, tasks: Sequence[Task]) -> Layout:
+        return Layout(dict(site for one in self.structures(tasks) for site in one.call.local))
+
+    def row_joint(self, theta: Sites, task: Task, call: Call | None = None) -> RowJoint:
+        call = call or self.structure(task).call
+        return RowJoint(self._runner(task), call, self._own(theta, task), task)
+
+    def chunk_size(self, draws: int) -> int:
+        if self.reader.has_local_sites:  # each draw and row has its nodes of a quadrature
+            return max(16, 2**14 // draws)
+        return super().chunk_size(draws)
 
     def growing(self, known: Layout, tasks: Sequence[Task]) -> Model:
         growth = Growth(known, self.layout(tasks))
@@ -140,12 +158,25 @@ class Program(Model):
         return theta
 
     def log_likelihood(self, theta: Sites, task: Task) -> Tensor:
+        if self.structure(task).call.local:
+            return self._integrated(integration.by_quadrature, theta, task)
         return self._densities(Evaluation.log_likelihood, theta, task)[:, : len(task)]
+
+    def log_weights(self, theta: Sites, task: Task) -> Tensor:
+        if self.structure(task).call.local:
+            return self._integrated(integration.by_one_draw, theta, task)
+        return self.log_likelihood(theta, task)
+
+    def doubts(self, point: Sites, tasks: Sequence[Task]) -> tuple[str, ...]:
+        peeked = [task.peek(64) for task in tasks if self.structure(task).call.local]
+        joints = [self.row_joint(one_draw(point), task) for task in peeked]
+        return next(filter(None, map(integration.doubts, joints)), ())
 
     def constrain(self, theta: Sites, tasks: Sequence[Task]) -> Sites:
         values: Sites = {}
         for structure in self.structures(tasks):
-            found = self._each(Evaluation.values, theta, structure.template, structure.call)
+            call = replace(structure.call, given=())
+            found = self._each(Evaluation.values, theta, structure.template, call)
             values |= {name: found[name] for name in (*structure.layout, *structure.shared)}
         return values
 
@@ -184,9 +215,17 @@ class Program(Model):
             )
             raise InputError(f"each row of {name} has shape {shapes}")
         given = given.to(self.device, structure.runner.dtype)
-        return self.prepare(task.replace(rows=task.rows | {SITE_VALUE + site.name: given}))
+        rows = task.rows | {SITE_VALUE + site.name: given}
+        if site.column and structure.call.local:  # where a guide will look for them
+            rows[name] = given.reshape(rows[name].shape).to(rows[name])
+        return self.prepare(task.replace(rows=rows))
 
     def moments(self, theta: Sites, task: Task) -> Moments:
+        if self.structure(task).call.local:
+            return integration.moments(lambda: self._moments(theta, task))
+        return self._moments(theta, task)
+
+    def _moments(self, theta: Sites, task: Task) -> Moments:
         """Of the one observed site, or of all of them side by side."""
         each = [
             [part[:, : len(task)] for part in self._each(Evaluation.moments, theta, task, call)]
@@ -213,6 +252,8 @@ class Program(Model):
         return jittered_start(self, prior, tasks, like)
 
     def curvature(self, point: Sites, tasks: Sequence[Task], structure: str) -> list[Block]:
+        if self.local_sites(tasks) and structure != "kronecker":
+            return integration.curvature(self, point, tasks, structure)
         if structure != "diagonal" or self.is_small(tasks):
             return super().curvature(point, tasks, structure)
         # Too large for a Hessian: the Fisher's diagonal, from one simulated outcome for each row.
@@ -277,6 +318,8 @@ class Program(Model):
 
     def _require_inputs(self, task: Task) -> None:
         """A prediction must not move with the placeholders of rows that were left out."""
+        if not task.roles.blank:
+            return
         theta = one_draw(self._trial_point(task))
 
         def predicted(rows: Rows) -> Tensor:
@@ -312,12 +355,30 @@ class Program(Model):
         return {name: theta[name] for name in layout}
 
     def _each(self, read: Read, theta: Sites, task: Task, call: Call) -> Any:
-        runner = self.structure(task).runner
-        return runner.each(read, call, self._own(theta, task), task.rows, count_draws(theta))
+        if call.local:
+            return integration.with_drawn_latents(read, self.row_joint(theta, task, call))
+        own = self._own(theta, task)
+        return self._runner(task).each(read, call, own, task.rows, count_draws(theta))
+
+    def _runner(self, task: Task) -> Runner:
+        return self.structure(task).runner
+
+    def _integrated(
+        self, integrate: Callable[[RowJoint], Tensor], theta: Sites, task: Task
+    ) -> Tensor:
+        """(S, N): log p(row | θ), or log p(the site in focus | the given sites, θ)."""
+        if self._focus is None:
+            return integrate(self.row_joint(theta, task))
+        call = self._call(task, self._site(task))
+        both = replace(call, given=(*call.given, str(call.focus)))
+        terms = integrate(self.row_joint(theta, task, both))
+        if not call.given:
+            return terms
+        return terms - integration.by_quadrature(self.row_joint(theta, task, call))
 
     def _densities(self, read: Read, theta: Sites, task: Task) -> Tensor:
         call = self._call(task, None if self._focus is None else self._site(task))
-        return self.structure(task).runner.densities(read, call, self._own(theta, task), task.rows)
+        return self._runner(task).densities(read, call, self._own(theta, task), task.rows)
 
     def _beside(self, parts: list[Tensor], theta: Sites, task: Task) -> Tensor:
         none = next(iter(theta.values())).new_zeros(count_draws(theta), len(task), 0)

@@ -79,6 +79,7 @@ class Run:
         self.sketching = sketching
         self.constrained = constrained or {}
         self.latent: dict[str, Site] = {}
+        self.local: dict[str, Site] = {}
         self.discrete: dict[str, Site] = {}
         self.observed: dict[str, Site] = {}
         self.derived: Arrays = {}  # deterministic sites
@@ -120,6 +121,8 @@ class Run:
             return self._choose(name, site)
         if name in self.constrained:
             return self.constrained[name]
+        if name in dict(self.call.local):
+            return self._set_local(name, site)
         site.transform = self.dist.biject_to(site.fn.support)
         if self.sketching:
             self.point[name] = self.zeros(site.transform.inverse_shape(site.value_shape))
@@ -187,6 +190,8 @@ class Run:
         if site.mask is False or self.is_factor(site):
             return self.zeros(site.shape) == 0
         valid = site.fn.support.check(self.cast(site.value, self.zeros(())))
+        if self.call.local and isinstance(site.fn, self.dist.Bernoulli):
+            valid = (site.value >= 0) & (site.value <= 1)  # a VAE's usual reading of grey pixels
         valid = valid if site.mask is None else valid | ~site.mask
         return self.xp.broadcast_to(valid, self.xp.broadcast_shapes(valid.shape, site.shape))
 
@@ -196,6 +201,11 @@ class Run:
         jacobian = self.zeros(shape[: len(shape) - site.transform.domain.event_dim])
         jacobian = jacobian + site.transform.log_abs_det_jacobian(site.point, site.value)
         return self.spread(self.log_prob(site), shape) + self.spread(jacobian, shape)
+
+    def log_local(self, site: Site) -> Array:
+        """(N,): a local site's log prior, with the Jacobian if its value was unconstrained."""
+        terms = self.log_prob(site) if site.transform is None else self.log_prior(site)
+        return terms.reshape(self.count, -1).sum(1)
 
     def spread(self, terms: Array, shape: Shape) -> Array:
         """Terms over the first axes of `shape`, each divided evenly along the others."""
@@ -250,6 +260,21 @@ class Run:
         self.order.append(name)
         return value
 
+    def _set_local(self, name: str, site: Site) -> Array:
+        """From `point` or from the rows. Zeros will do for all that does not depend on it."""
+        self.local[name] = site
+        if name in self.call.drawn:
+            site.value = self.cast(self.draw(site), self.zeros(()))
+        elif self.call.guided:
+            site.value = self.point[name]
+        else:
+            site.transform = self.dist.biject_to(site.fn.support)
+            site.point = self.point.get(name, self.rows.get(SITE_VALUE + name))
+            if site.point is None:
+                site.point = self.zeros(site.transform.inverse_shape(site.value_shape))
+            site.value = site.transform(site.point)
+        return site.value
+
     def _impute(self, outcome: str, site: Site) -> Array:
         """What `obs_mask` leaves out integrates to one. As NaN, it shows if anything reads it."""
         self.imputed.append(outcome)
@@ -285,6 +310,8 @@ def improper_prior(name: str) -> InputError:
 
 
 def bare_parameter(name: str, engine: str) -> InputError:
+    option = ", or name it in from_pyro's bayesian= or points=" if engine == "pyro" else ""
     return InputError(
-        f"{name!r} is a {engine}.param, which has no prior and would forget; sample it or fix it"
+        f"{name!r} is a {engine}.param, which has no prior and would forget; "
+        f"sample it or fix it{option}"
     )

@@ -66,7 +66,7 @@ class Laplace(ModeSearch):
     def target(self, model: Model, prior: Posterior, tasks: Sequence[Task]) -> Target:
         """The density that an update approximates."""
         target = Target(model, discounted(model, prior, tasks, self.forgetting), tasks)
-        if self.forgetting != 1 or self.covariance == "diagonal":
+        if self.forgetting != 1 or self.covariance == "diagonal" or model.is_neural:
             return target
         return linked(target, self._effects(target))
 
@@ -80,7 +80,7 @@ class Laplace(ModeSearch):
             target, "kronecker" if network else "diagonal"
         )
         if structure == "kronecker":
-            model.require_network('Laplace(covariance="kronecker")')
+            model.require_layers('Laplace(covariance="kronecker")', tasks)
         if self.prediction in ("linearised", "plug-in"):
             model.require_network(f'Laplace(prediction="{self.prediction}")')
         if self.prediction == "plug-in" and is_regression(target):
@@ -114,10 +114,11 @@ class Laplace(ModeSearch):
                 "the curvature was not positive definite; "
                 f"its diagonal was raised by {jitter:g} of itself",
             )
-        log_peak = float(target.log_prob(target.layout.flatten(posterior.loc)[None]))
+        log_peak = float(target.log_prob(target.layout.flatten(posterior.loc)[None]).detach())
         curvature = _curvature_name(target, structure)
         weighted = "" if self.curvature_weight == 1 else ", with weighted curvature"
         integrated = [] if volume_curvature is None else effects
+        integrated = [*integrated, *model.local_sites(tasks)]
         how = f", with {', '.join(integrated)} integrated out" if integrated else ""
         return posterior, Info(
             f"Gaussian at the mode{how}, with {structure} {curvature} curvature",
@@ -152,6 +153,7 @@ class Laplace(ModeSearch):
         parts = [part for name in effects for part in target.model.growth.parts(name)]
         sites = ", ".join(effects)
         dense = structure == "full" or target.model.is_small(target.tasks)
+        dense = dense and not target.model.is_neural
         found = Marginal(target, parts).mode() if dense else None
         if found is None:
             mode, warnings = self.find_mode(target)
@@ -171,9 +173,10 @@ class Laplace(ModeSearch):
 
 
 def _usual_prediction(target: Target) -> str:
-    if not target.model.network:
-        return "sampled"
-    separates = target.model.anatomy(target.tasks).hidden_layers and not is_regression(target)
+    hidden_layers = target.model.anatomy(target.tasks).hidden_layers
+    if not target.model.network:  # a decoder's draws stray where the data leave its weights free
+        return "mean" if hidden_layers else "sampled"
+    separates = hidden_layers and not is_regression(target)
     return "plug-in" if separates else "linearised"
 
 

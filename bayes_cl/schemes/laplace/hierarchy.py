@@ -12,7 +12,7 @@ from bayes_cl.task import Task
 
 def group_effects(model: Model, tasks: Sequence[Task]) -> list[str]:
     """The sites that lie along a plate, or whose prior depends on other sites."""
-    plates = model.plates(tasks)
+    plates = {} if model.is_neural else model.plates(tasks)
     parents = model.hyperparameters(tasks)
     return [name for name in model.layout(tasks) if plates.get(name) or name in parents]
 

@@ -18,6 +18,7 @@ from bayes_cl.models import Model, Target
 from bayes_cl.models.base import SMALL
 from bayes_cl.posteriors import Chains, Particles, Posterior
 from bayes_cl.schemes.base import Info, reproducible, require_forgetting
+from bayes_cl.schemes.nuts.latents import JointTarget, require_few_latents
 from bayes_cl.schemes.nuts.mixing import Mixing, judge_mixing
 from bayes_cl.schemes.nuts.starts import cold_start, warm_start
 from bayes_cl.schemes.shared.past import fitted_past, remembered, unkept_past
@@ -70,6 +71,7 @@ class NUTS:
             data = ()
             target = Target(model, fitted_past(model, prior, tasks, self.forgetting), tasks)
         self._require_room(target.layout.size)
+        require_few_latents(target)
         sampled, mixing, start = self._sample(target, prior)
         flat = sampled.draws.flatten(0, 1)
         posterior = Chains(
@@ -111,7 +113,12 @@ class NUTS:
         return sampled, mixing, "cold"
 
     def _run(self, target: Target, launch: nuts.Launch) -> tuple[nuts.Sampled, Mixing]:
-        sampled = nuts.sample(target, launch, nuts.Effort(self.draws, acceptance=self.acceptance))
+        effort = nuts.Effort(self.draws, acceptance=self.acceptance)
+        if target.model.local_sites(target.tasks):
+            joint = JointTarget(target)
+            sampled = joint.dropped(nuts.sample(joint, joint.joined(launch), effort))
+        else:
+            sampled = nuts.sample(target, launch, effort)
         with torch.no_grad():
             return sampled, judge_mixing(target, sampled)
 

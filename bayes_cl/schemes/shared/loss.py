@@ -70,14 +70,15 @@ class Loss:
         layout = self.target.layout
         flat = start.detach().clone().requires_grad_()
         blocks = list(self.target.prior.parts()) if self.with_prior else []
-        adam = Adam([flat], lr, steps)
+        moved = [flat, *self.target.model.free_points]
+        adam = Adam(moved, lr, steps)
         trail = Trail(self, start, steps)
         batches = minibatches(self.target.tasks, self.batch_size)
         for index, step in zip(range(steps), batches, strict=False):
             with torch.enable_grad():
                 point = layout.unflatten(flat)
                 loss = self._on(step, point)
-                (gradient,) = torch.autograd.grad(loss, flat)
+                gradient, *by_points = torch.autograd.grad(loss, moved, materialize_grads=True)
             if not torch.isfinite(loss):
                 raise DivergenceError(
                     f"the fit diverged: the loss is not finite at step {index}; "
@@ -89,7 +90,8 @@ class Loss:
                 for part, loc, precision in blocks:
                     by_prior |= part.unflatten(precision.matvec(part.flatten(point) - loc))
                 before = flat.clone() if observe else flat
-                adam.step([gradient + layout.flatten(by_prior) if self.with_prior else gradient])
+                total = gradient + layout.flatten(by_prior) if self.with_prior else gradient
+                adam.step([total, *by_points])
                 if observe:
                     observe(gradient, flat - before)
         return trail.end(flat.detach())

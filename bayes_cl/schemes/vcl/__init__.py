@@ -23,7 +23,7 @@ from bayes_cl.errors import (
     require_positive,
 )
 from bayes_cl.models import Model, Target
-from bayes_cl.models.base import require_dense
+from bayes_cl.models.base import SMALL, require_dense
 from bayes_cl.posteriors import Gaussian, Posterior
 from bayes_cl.schemes.base import Info, reproducible, require_forgetting, require_unweighted
 from bayes_cl.schemes.shared.descent import count_steps, is_regression, more_epochs
@@ -50,7 +50,8 @@ class VCL:
         covariance: "diagonal" (mean field), "kronecker" (a matrix normal a layer) or "full".
         epochs: passes over each task.
         batch_size: rows in a step.
-        lr: Adam's rate for the means, in sds of the prior (see `precondition`).
+        lr: Adam's rate for the means, in sds of the prior (see `precondition`); and for a
+            program's point estimates, in their own units.
         scale_lr: Adam's rate for the log-variances.
         anneal: let both rates fall to zero over the second half of the steps.
         beta2: Adam's memory of squared gradients.
@@ -111,7 +112,7 @@ class VCL:
         if self.covariance == "full":
             require_dense(target.layout.size)
         if self.covariance == "kronecker":
-            model.require_network('VCL: covariance="kronecker"')
+            model.require_layers('VCL: covariance="kronecker"', tasks)
         if self.start == "fresh" and _keeps_weights(model):
             raise InputError('start="fresh" would throw away what prior_mean="weights" keeps')
         fit = self._fit(target)
@@ -181,8 +182,12 @@ class VCL:
         delay_variances = self.covariance == "diagonal" and has_hidden_units and not regression
         schedule = SCHEDULES["hidden units" if delay_variances else self.covariance]
         schedule = adjusted(schedule, regression=regression, fresh=fresh, scaled=scaled)
+        layers = model.anatomy(tasks).layers
+        if model.is_neural and model.local_sites(tasks):
+            size = target.layout.size + sum(point.numel() for point in model.free_points)
+            schedule = SCHEDULES["autoencoder" if size > SMALL else "small autoencoder"]
         plan = self._plan(target, schedule, prior_metric(target, start, scaled))
-        if model.network and self.covariance != "full":
+        if (model.network or layers) and self.covariance != "full":
             plan = replace(plan, local=self.local)
         if plan.local:
             require_unweighted("VCL with local reparameterisation", tasks)
@@ -199,7 +204,10 @@ class VCL:
         laplace = sharpened(target, target.layout.unflatten(mode), "full")[0] if found else None
         guide, at_mode = self._small_start(target, laplace)
         metric = laplace if laplace and at_mode else prior_metric(target, guide)
-        plan = self._plan(target, SCHEDULES[f"small {self.covariance}"], metric)
+        schedule = SCHEDULES[f"small {self.covariance}"]
+        if target.model.local_sites(target.tasks):  # each draw and row costs a quadrature
+            schedule = replace(schedule, samples=32)
+        plan = self._plan(target, schedule, metric)
         # Later rounds step in the guide's own sds, but a mean field lacks the correlations along
         # which its mean must move. It takes the mode's, unless the mode was a worse start.
         mode_was_worse = self.start is None and not at_mode

@@ -177,7 +177,7 @@ def test_a_large_program_gets_the_fisher_diagonal():
     [
         (lambda x: numpyro.param("b", 0.0), "numpyro.param"),
         (lambda x: numpyro.sample("b", dist.Bernoulli(0.5)), "discrete"),
-        (lambda x: numpyro.sample("b", dist.Normal(jnp.zeros(len(x)), 1)), "for each row"),
+        (lambda x: numpyro.sample("b", dist.Normal(jnp.zeros((2, len(x))), 1))[0], "first axis"),
         (lambda x: numpyro.sample("b", dist.Normal(0, 1 / len(x))), "depends on the data"),
         (lambda x: x.mean(), "depends on the other rows"),
         (lambda x: x[:, :1], "one term for each row"),

@@ -46,8 +46,9 @@ def discrete(x, y=None):
 
 
 def per_datum(x, y=None):
-    with pyro.plate("rows", len(x)):
-        pyro.sample("y", dist.Normal(pyro.sample("own", dist.Normal(0.0, 1.0)), 1.0), obs=y)
+    for row in pyro.plate("rows", len(x)):
+        own = pyro.sample(f"own {row}", dist.Normal(0.0, 1.0))
+        pyro.sample(f"y {row}", dist.Normal(own, 1.0), obs=y[row])
 
 
 def with_param(x, y=None):
@@ -78,7 +79,7 @@ def counts(x, y=None):
     "program, message",
     [
         (discrete, "'switch' is discrete"),
-        (per_datum, "'own' has a value for each row"),
+        (per_datum, "'own 32' grows with the rows"),
         (with_param, "'b' is a pyro.param"),
         (peeking, "'level' depends on the data"),
         (broadcasting, "one term for each row"),

@@ -11,7 +11,7 @@ import torch
 from jax import Array
 from torch import Tensor
 
-from bayes_cl.models.programs.call import Call
+from bayes_cl.models.programs.call import PLACES, Call
 from bayes_cl.models.programs.evaluation import Evaluation
 from bayes_cl.models.programs.numpyro.bridge import Compiler, padded_rows
 from bayes_cl.models.programs.numpyro.run import evaluate, unflatten
@@ -41,7 +41,11 @@ class LogDensity(NamedTuple):
         total = 0.0
         for call, places, (own, weights), chosen in zip(*self, rows, declared, strict=True):
             ordered = isinstance(places, range)
-            point = unflatten(call, flat[: len(places)] if ordered else flat[np.array(places)])
+            point = unflatten(
+                call.shapes, flat[: len(places)] if ordered else flat[np.array(places)]
+            )
+            if call.local:  # a sampler holds them in the flat vector too
+                point |= unflatten(call.local, flat[own[PLACES]])
             terms, priors = evaluate(_terms_and_priors, call, point, own)
             total += weights @ terms + prior_weight * jnp.where(chosen, priors, 0).sum()
         return total

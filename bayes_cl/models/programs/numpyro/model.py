@@ -57,7 +57,8 @@ class NumPyroProgram(Program):
         return NumPyroRunner(dtype, self.compiler)
 
     def curvature(self, point: Sites, tasks: Sequence[Task], structure: str) -> list[Block]:
-        if structure == "kronecker" or (structure == "diagonal" and not self.is_small(tasks)):
+        large = structure == "diagonal" and not self.is_small(tasks)
+        if structure == "kronecker" or large or self.local_sites(tasks):
             return super().curvature(point, tasks, structure)
         terms = (
             self._hessian(

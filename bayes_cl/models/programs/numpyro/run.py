@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -114,11 +114,13 @@ def evaluate(
         return read(Evaluation(NumPyroRun, call, point, rows, seed))
 
 
-def unflatten(call: Call, flat: Array) -> Arrays:
+def unflatten(shapes: Iterable[tuple[str, Shape]], flat: Array) -> Arrays:
     point = {}
     start = 0
-    for name, shape in call.shapes:
-        point[name] = flat[start : start + math.prod(shape)].reshape(shape)
+    for name, shape in shapes:
+        point[name] = flat[..., start : start + math.prod(shape)].reshape(
+            (*flat.shape[:-1], *shape)
+        )
         start += math.prod(shape)
     return point
 

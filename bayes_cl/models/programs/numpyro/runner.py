@@ -92,7 +92,7 @@ def _each(read: Read, call: Call, theta: Arrays, seeds: Array, rows: Arrays) -> 
 
 
 def _terms(read: Read, call: Call, flat: Array, rows: Arrays) -> Array:
-    return jax.vmap(lambda one: evaluate(read, call, unflatten(call, one), rows))(flat)
+    return jax.vmap(lambda one: evaluate(read, call, unflatten(call.shapes, one), rows))(flat)
 
 
 def _backward(read: Read, call: Call, flat: Array, rows: Arrays, cotangent: Array) -> Array:
@@ -101,14 +101,14 @@ def _backward(read: Read, call: Call, flat: Array, rows: Arrays, cotangent: Arra
 
 def _hessian(read: Read, call: Call, flat: Array, rows: Arrays, weights: Array) -> Array:
     def total(flat: Array) -> Array:
-        return (weights * evaluate(read, call, unflatten(call, flat), rows)).sum()
+        return (weights * evaluate(read, call, unflatten(call.shapes, flat), rows)).sum()
 
     return jax.hessian(total)(flat)
 
 
 def _squared_scores(call: Call, flat: Array, rows: Arrays, weights: Array) -> Array:
     def log_likelihood(flat: Array, row: Arrays) -> Array:
-        return evaluate(Evaluation.total_log_likelihood, call, unflatten(call, flat), row)
+        return evaluate(Evaluation.total_log_likelihood, call, unflatten(call.shapes, flat), row)
 
     alone = {name: values[:, None] for name, values in rows.items()}
     return weights @ jax.vmap(jax.grad(log_likelihood), (None, 0))(flat, alone) ** 2

@@ -1,4 +1,4 @@
-"""A user's unmodified Pyro program as a model."""
+"""`from_pyro`: a plain program, or one with a guide and modules."""
 
 from __future__ import annotations
 
@@ -6,17 +6,11 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.func import grad, vmap
 
 from bayes_cl.errors import InputError
-from bayes_cl.models.base import one_draw
-from bayes_cl.models.programs.evaluation import Evaluation
-from bayes_cl.models.programs.program import Program
-from bayes_cl.models.programs.pyro.run import PyroRunner, without_subsampling
-from bayes_cl.models.programs.reading.survey import Structure
-from bayes_cl.posteriors import Sites
-from bayes_cl.task import Rows, Task
+from bayes_cl.models.programs.neural.parameters import Parameters, Patterns
+from bayes_cl.models.programs.neural.program import NeuralProgram
+from bayes_cl.models.programs.pyro.program import PyroProgram as PyroProgram
 
 
 def from_pyro(
@@ -25,91 +19,40 @@ def from_pyro(
     *,
     rows: Collection[str] = (),
     constants: Collection[str] = (),
+    guide: Callable[..., Any] | None = None,
+    bayesian: Patterns = (),
+    points: Patterns = (),
+    prior_scale: float = 1.0,
+    layer_dtype: torch.dtype | None = None,
 ) -> PyroProgram:
     """A model from a Pyro function or `PyroModule` with any signature.
 
     Its observed sites and factors are the likelihood. If it has an argument `head`, that receives
     the task's head, for which it may declare new sites. The work is done in the wider of the data's
-    dtype and the priors', where the program allows.
+    dtype and the priors', where the program allows. Latent sites in the rows' plate are local: they
+    are inferred with their task and then dropped.
+
+    Parameters are named as in "decoder.0.weight", for `pyro.module("decoder", net)`. They are
+    chosen by a name, a prefix or a glob, or a list of these. Your modules are never changed.
 
     Args:
         device: where the data go. The program must make its own tensors there.
         rows: the arguments that have one entry for each row, where their lengths do not tell.
         constants: or else, arrays that are not rows.
+        guide: an amortised guide for the local sites, with the model's arguments. Its parameters
+            are point estimates, of which each head has its own.
+        bayesian: the model's parameters that become sites, with the prior N(0, prior_scale²).
+        points: those that are each head's own point estimates, even if `bayesian` matches them.
+            A new head's start at your modules' values.
+        prior_scale: the prior sd of the Bayesian parameters.
+        layer_dtype: a narrower dtype for the products in dense and convolutional layers, such as
+            `torch.bfloat16` where the processor has it. Everything else keeps its precision.
     """
+    parameters = Parameters.of(bayesian, points, prior_scale)
+    if prior_scale != 1 and not bayesian:
+        raise InputError("prior_scale is the prior sd of the parameters in bayesian=; name some")
+    if guide is not None or bayesian or points:
+        return NeuralProgram(fn, device, rows, constants, guide, parameters, layer_dtype)
+    if layer_dtype:
+        raise InputError("layer_dtype is for the layers of guide=, bayesian= or points=")
     return PyroProgram(fn, device, rows, constants)
-
-
-class PyroProgram(Program):
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        device: str | torch.device,
-        rows: Collection[str] = (),
-        constants: Collection[str] = (),
-    ) -> None:
-        super().__init__(fn, rows, constants)
-        self.device = torch.device(device)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the function, which may also be called as `(x, y, head)`."""
-        if len(args) == 3 and (self.has_heads or len(self.signature.names) < 3):
-            *pair, head = args
-            return self.signature.call(dict(zip(self.signature.pair, pair, strict=True)), head)
-        if kwargs.get("head", 0) is None:
-            del kwargs["head"]
-        return self.fn(*args, **kwargs)
-
-    def run(self, task: Task) -> Any:
-        """Run the function on all of a task's rows, under whichever handlers are open."""
-        structure = self.structure(task)
-        apart = [
-            *structure.sketch.discrete,
-            *structure.sketch.imputed,
-            *dict(structure.call.penalties),
-        ]
-        if apart:
-            raise InputError(
-                f"Pyro's own ELBO would not treat site {apart[0]!r} as the learner does; "
-                "use VCL's built-in guides"
-            )
-        with without_subsampling(len(task)):
-            return structure.call(task.rows, lambda constant: constant)
-
-    def runner(self, dtype: torch.dtype) -> PyroRunner:
-        return PyroRunner(dtype)
-
-    def total_log_likelihood(self, theta: Sites, task: Task) -> Tensor:
-        if task.weights is not None:
-            return super().total_log_likelihood(theta, task)
-        return self._densities(Evaluation.total_log_likelihood, theta, task)
-
-    def describe(self) -> dict[str, Any]:
-        return {"kind": "pyro"}
-
-    def _complete(self, given: Sites, structure: Structure, count: int) -> Sites:
-        def draw_roots(evaluation: Evaluation) -> Sites:
-            """All at once, since `vmap` cannot run samplers such as the Cauchy's."""
-            run = evaluation.first
-            roots = [name for name in run.latent if name not in given | structure.parents]
-            return {
-                name: run.draw_unconstrained(name, run.latent[name], (count,)) for name in roots
-            }
-
-        first = {name: value[0] for name, value in given.items()}
-        runner = self.runner(structure.runner.dtype)
-        roots = runner.once(draw_roots, structure.call, first, structure.template.rows)
-        return super()._complete(given | roots, structure, count)
-
-    def _squared_scores(self, point: Sites, batch: Task) -> Sites:
-        def score(point: Sites, row: Rows) -> Tensor:
-            alone = batch.replace(rows=row, weights=None)
-            return self.total_log_likelihood(one_draw(point), alone).sum()
-
-        alone = {name: values[:, None] for name, values in batch.rows.items()}
-        scores = vmap(grad(score), (None, 0))(point, alone)
-        weights = torch.ones(len(batch)) if batch.weights is None else batch.weights
-        return {
-            name: torch.tensordot(weights.to(value), value.square(), 1)
-            for name, value in scores.items()
-        }

@@ -75,7 +75,7 @@ class PyroRun(Run, poutine.messenger.Messenger):
     @staticmethod
     def each_row(read: Callable[[Rows], Tensor], rows: Rows) -> Tensor:
         count = len(next(iter(rows.values())))
-        return _stacked(read, {name: values[:, None] for name, values in rows.items()}, count)
+        return stacked(read, {name: values[:, None] for name, values in rows.items()}, count)
 
     def _pyro_sample(self, msg: Message) -> None:
         if site_is_subsample(msg):
@@ -112,7 +112,7 @@ class PyroRunner:
         return self.once(Evaluation.report, call, point, rows)
 
     def each(self, read: Read, call: Call, theta: Sites, rows: Rows, count: int) -> Any:
-        return _stacked(lambda point: self.once(read, call, point, rows), theta, count)
+        return stacked(lambda point: self.once(read, call, point, rows), theta, count)
 
     def densities(self, read: Read, call: Call, theta: Sites, rows: Rows) -> Tensor:
         return self.each(read, call, theta, rows, count_draws(theta))
@@ -157,7 +157,7 @@ class _BatchedZeros(TorchFunctionMode):
         return made
 
 
-def _stacked(read: Callable[[Sites], Any], parts: Sites, count: int) -> Any:
+def stacked(read: Callable[[Sites], Any], parts: Sites, count: int, vectorise: bool = True) -> Any:
     """`read` along the first axis of `parts`, which may be empty."""
 
     def plain(part: Sites, example: Tensor) -> Any:
@@ -167,7 +167,7 @@ def _stacked(read: Callable[[Sites], Any], parts: Sites, count: int) -> Any:
         with _BatchedZeros(example):
             return read(part)
 
-    for function in (plain, writable) if count > 1 else ():
+    for function in (plain, writable) if vectorise and count > 1 else ():
         try:
             return vmap(function, randomness="different")(parts, torch.empty(count))
         except (RuntimeError, ValueError):

@@ -17,19 +17,25 @@ from bayes_cl.models.programs.reading.trials import (
     among_made_up,
     repeated,
     trial_point,
+    with_trial_latents,
 )
 from bayes_cl.posteriors import Sites
 from bayes_cl.posteriors.growth import Growth
 from bayes_cl.task import Rows, Task, require_finite
 
+_MOST_CHEAP = 20_000  # global values
+_DECODER_ROWS = 64
 _FAR = (30.0, -30.0, 1e6, -1e6)  # unconstrained values at which a latent bound is out of the way
 
 
-def check_rows(structure: Structure, task: Task) -> None:
-    """Refuse rows that the program cannot explain, or whose terms depend on each other."""
+def check_rows(structure: Structure, task: Task, tried: bool = False) -> None:
+    """Refuse rows that the program cannot explain, or whose terms depend on each other.
+
+    A decoder is slow, so its rows' independence is tried on a few, unless it has been `tried`.
+    """
     size = 2 * math.ceil(structure.runner.room_for(max(len(task), 8)) / 2)
     origins = torch.arange(size) * len(task) // size  # every row once or more, in order
-    stretched = task[origins]
+    stretched = with_trial_latents(task[origins], structure.call, structure.runner.dtype)
     for name, values in task.rows.items():
         require_finite(values, name, missing=name in task.roles.outcomes)
         if values.dtype == torch.long and values.dim() == 1 and not task.is_pair:
@@ -40,7 +46,11 @@ def check_rows(structure: Structure, task: Task) -> None:
         if site.name in whole.terms and whole.terms[site.name].shape[1:2] != (size,):
             raise InputError(f"site {site.name!r} observes only some of the rows; mask the others")
     _check_support(structure, stretched, origins, point, whole)
-    if not task.roles.blank:
+    has_decoder = bool(structure.call.local) and structure.layout.size > _MOST_CHEAP
+    if not (task.roles.blank or (has_decoder and tried)):
+        if has_decoder:
+            stretched = stretched[:_DECODER_ROWS]
+            whole = structure.report(point, stretched.rows)
         _check_independence(structure, stretched, point, whole)
         far = _point(structure, task, scale=1.0)
         _check_independence(structure, stretched, far, structure.report(far, stretched.rows))
@@ -146,7 +156,7 @@ def _check_support(
         if whole.valid[name][place].all():
             raise InputError(
                 f"site {name!r} reads a value that is missing in row {row}; "
-                "to impute that would take a latent for each row"
+                "to impute that, sample a latent for each row and use it in the gaps"
             )
         raise InputError(
             f"{source} in row {row} ({value.tolist()}) is out of range for site {name!r}: "
@@ -172,7 +182,8 @@ def _check_independence(structure: Structure, task: Task, point: Sites, whole: R
                     f"tasks; use fixed numbers in place of such things as y.mean(). {NOT_ROWS}"
                 )
     sketch = structure.sketch
-    shapes = sketch.observed | {name: shape for name, (shape, _) in sketch.discrete.items()}
+    shapes = sketch.observed | sketch.local
+    shapes |= {name: shape for name, (shape, _) in sketch.discrete.items()}
     by_row = [
         name
         for name, terms in whole.terms.items()

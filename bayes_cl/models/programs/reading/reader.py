@@ -46,7 +46,12 @@ class Reader:
             if name.partition(ITEM)[0] not in signature.names and not signature.open:
                 raise unknown("argument", name, signature.names)
         self._structures: dict[tuple, Structure] = {}
+        self._tried: set[Structure] = set()
         self._sizes: dict[tuple, dict[str, object]] = {}
+
+    @property
+    def has_local_sites(self) -> bool:
+        return any(structure.call.local for structure in self._structures.values())
 
     def read(self, given: Arguments, like: Task | None, device: torch.device) -> Task:
         own = like
@@ -70,8 +75,11 @@ class Reader:
     def prepare(self, task: Task, device: torch.device) -> Task:
         roles.require_finite_constants(task)
         task = self._cast(task, device)
-        with self._explaining(task):
-            checks.check_rows(self.structure(task), task)
+        with self.explaining(task):
+            structure = self.structure(task)
+            checks.check_rows(structure, task, structure in self._tried)
+        if len(task) > 1 and not task.roles.blank:
+            self._tried.add(structure)
         return roles.with_ranges(task)
 
     def structure(self, task: Task) -> Structure:
@@ -80,7 +88,7 @@ class Reader:
         if key not in self._structures:
             call = Call.of(self.signature, first)
             runner = self.runner(roles.float_dtype(first) or torch.float32)
-            with self._explaining(first):
+            with self.explaining(first):
                 if runner.dtype != torch.float64 and runner.sketch(call, first.rows).wide:
                     runner = self.runner(torch.float64)
                 self._structures[key] = survey(runner, call, first)
@@ -107,7 +115,7 @@ class Reader:
                 for name, value in after.template.constants.items()
                 if self._is_size(name, old.constants.get(name), after.template)
             }
-        with self._explaining(old):
+        with self.explaining(old):
             widened = self.structure(old.replace(constants=old.constants | sizes))
             checks.check_continuation(before, widened, after, ranges)
         return sizes
@@ -125,8 +133,9 @@ class Reader:
         structure = self.structure(template)
         constants = template.constants | {name: old}
         reverted = template.replace(constants={k: v for k, v in constants.items() if v is not None})
+        call = replace(Call.of(self.signature, reverted), local=structure.call.local)
         try:
-            sketch = structure.runner.sketch(Call.of(self.signature, reverted), reverted.rows)
+            sketch = structure.runner.sketch(call, reverted.rows)
         except Exception:
             return True
         return sketch.latent != structure.sketch.latent
@@ -140,6 +149,8 @@ class Reader:
                 found.append(self._with_counts(self._cast(candidate, device), device))
             except InputError as error:
                 errors.append((len(candidate.rows), error, candidate))
+        # An array about the groups could also be read as rows, with the groups as their latents.
+        found = [task for task in found if not self.structure(task).call.local] or found
         if len(found) > 1:
             options = " or ".join(f"rows={list(task.rows)}" for task in found)
             raise InputError(f"cannot tell which arrays are the rows; give the model {options}")
@@ -179,7 +190,7 @@ class Reader:
             except Exception as error:
                 failure = error if as_given or failure is None else failure
         else:
-            with self._explaining(task):
+            with self.explaining(task):
                 raise failure or ValueError("no dtype suits it")
         for name in kept if len(kept) > 1 else ():
             fewer = tuple(other for other in kept if other != name)
@@ -201,7 +212,7 @@ class Reader:
         return not (sketch.wide and dtype == torch.float32)
 
     @contextmanager
-    def _explaining(self, task: Task) -> Iterator[None]:
+    def explaining(self, task: Task) -> Iterator[None]:
         """Whatever goes wrong inside the user's function is told with the data that it had."""
         try:
             yield

@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass, replace
 
 from bayes_cl.errors import InputError
-from bayes_cl.models.programs.call import Call
+from bayes_cl.models.programs.call import Call, Shape
 from bayes_cl.models.programs.evaluation import Report, Sketch
 from bayes_cl.models.programs.reading.row_sites import RowSite, observed_sites, row_sites
-from bayes_cl.models.programs.reading.trials import TRIAL, Trials
+from bayes_cl.models.programs.reading.trials import TRIAL, Trials, is_by_row
 from bayes_cl.models.programs.runner import Runner
 from bayes_cl.posteriors import Gaussian, Layout, Sites
 from bayes_cl.task import Rows, Task
@@ -50,12 +50,16 @@ class Structure:
 def survey(runner: Runner, call: Call, task: Task) -> Structure:
     """Refuses a program that cannot be carried from task to task."""
     trials = Trials(runner, call, task)
+    if local := _local(trials.sketch, trials.doubled_sketch, call, task):
+        call = replace(call, local=local)
+        trials = Trials(runner, call, task)
     sketch = trials.sketch
-    _require_shared_latents(sketch, trials.doubled_sketch, call, task)
+    _require_row_terms(sketch, trials.doubled_sketch)
     layout = Layout(sketch.latent)
     discrete = _discrete(sketch, trials.doubled_sketch)
     if not layout:
-        raise InputError("the program needs a continuous latent site")
+        cause = f", and {local[0][0]!r} has a value for each row. {NOT_ROWS}" if local else ""
+        raise InputError(f"the program needs a continuous latent site that the rows share{cause}")
     trials.call = replace(call, shapes=tuple(layout.items()), discrete=discrete)
 
     pooled = [name for name in sketch.observed if not trials.has_row_terms(name)]
@@ -69,6 +73,12 @@ def survey(runner: Runner, call: Call, task: Task) -> Structure:
         )
     if len(penalties) == len(sketch.observed):
         raise _nothing_observed(call, task)
+    explained = tuple(name for name in sketch.observed if name not in penalties)
+    if local and (summed := [name for name in explained if name in pooled]):
+        raise InputError(
+            f"site {summed[0]!r} must give a term for each row, since {local[0][0]!r} is a latent "
+            "for each row; put it in the rows' plate, unsummed"
+        )
     owners = {name: sites[-1] if sites else None for name, sites in penalties.items()}
     improper = [name for name in layout if name in sketch.improper or name in owners.values()]
     parents = _parents(trials, penalties)
@@ -78,7 +88,10 @@ def survey(runner: Runner, call: Call, task: Task) -> Structure:
         template=task.template(),
         runner=runner,
         call=replace(
-            trials.call, penalties=tuple(owners.items()), pooled=len(pooled) > len(owners)
+            trials.call,
+            penalties=tuple(owners.items()),
+            pooled=len(pooled) > len(owners),
+            given=explained if local else (),
         ),
         sketch=sketch,
         layout=layout,
@@ -113,15 +126,29 @@ def _gaussian(trials: Trials, excluded: set[str]) -> Gaussian:
     return Gaussian.from_diagonal(loc, precision)
 
 
-def _require_shared_latents(sketch: Sketch, doubled: Sketch, call: Call, task: Task) -> None:
+def _local(
+    sketch: Sketch, doubled: Sketch, call: Call, task: Task
+) -> tuple[tuple[str, Shape], ...]:
+    """The continuous sites that grow with the rows, each with the shape of one row's entries."""
     if not sketch.observed:
         raise _nothing_observed(call, task)
-    for name, shape in doubled.latent.items():
-        if sketch.latent.get(name) != shape:
+    names = [name for name, shape in doubled.latent.items() if sketch.latent.get(name) != shape]
+    for name in names:
+        if not is_by_row(sketch.latent.get(name, ()), doubled.latent[name]):
             raise InputError(
-                f"latent site {name!r} has a value for each row (per-datum), which cannot be "
-                f"carried on{_not_given(call, task)}. {NOT_ROWS}"
+                f"latent site {name!r} grows with the rows, so it must have a value for each row "
+                f"along its first axis, as in a vectorised plate{_not_given(call, task)}. "
+                + NOT_ROWS
             )
+        if name in sketch.improper:
+            raise InputError(
+                f"latent site {name!r} has a value for each row, so it needs a proper prior that "
+                "is neither scaled nor masked"
+            )
+    return tuple((name, sketch.latent[name][1:]) for name in names)
+
+
+def _require_row_terms(sketch: Sketch, doubled: Sketch) -> None:
     for name, shape in sketch.observed.items():
         if math.prod(doubled.observed.get(name, shape)) > 2 * math.prod(shape) > 0:
             raise InputError(

@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from bayes_cl.models.programs.call import Call, Shape
+from bayes_cl.models.programs.call import SITE_VALUE, Call, Shape
 from bayes_cl.models.programs.evaluation import Report
 from bayes_cl.models.programs.runner import Runner
 from bayes_cl.posteriors import Layout, Sites
@@ -24,10 +24,10 @@ class Trials:
     def __init__(self, runner: Runner, call: Call, task: Task) -> None:
         self.runner = runner
         self.call = call
-        self.task = task
-        self.rows = repeated(task, TRIAL)
+        self.task = with_trial_latents(task, call, runner.dtype)
+        self.rows = repeated(self.task, TRIAL)
         self.sketch = runner.sketch(call, self.rows)
-        self.doubled_sketch = runner.sketch(call, repeated(task, 2 * TRIAL))
+        self.doubled_sketch = runner.sketch(call, repeated(self.task, 2 * TRIAL))
 
     @cached_property
     def point(self) -> Sites:
@@ -69,7 +69,7 @@ class Trials:
         return self._moved_by(lambda one: [one.terms[name]])
 
     def has_row_terms(self, name: str) -> bool:
-        return _is_by_row(self.sketch.observed[name], self.doubled_sketch.observed.get(name))
+        return is_by_row(self.sketch.observed[name], self.doubled_sketch.observed.get(name))
 
     def reads_no_row(self, name: str) -> bool:
         """A sum over rows doubles with them, unless it is zero; sequential plates gain sites."""
@@ -93,7 +93,7 @@ class Trials:
 
     def follows_its_row(self, name: str) -> bool:
         """Whether a deterministic site has a value for each row, which reads that row alone."""
-        if not _is_by_row(self.sketch.derived[name], self.doubled_sketch.derived.get(name)):
+        if not is_by_row(self.sketch.derived[name], self.doubled_sketch.derived.get(name)):
             return False
         values = self.base.derived[name]
         again = self.doubled.derived[name][TRIAL:]
@@ -124,6 +124,15 @@ def trial_point(layout: Layout, like: Tensor, scale: float = 0.1) -> Sites:
     return layout.unflatten(scale * values.to(like))
 
 
+def with_trial_latents(task: Task, call: Call, dtype: torch.dtype) -> Task:
+    """Arbitrary values of the local sites as rows, so that each goes wherever its row goes."""
+    if not call.local:
+        return task
+    layout = Layout({SITE_VALUE + name: (len(task), *shape) for name, shape in call.local})
+    like = next(iter(task.rows.values())).new_zeros((), dtype=dtype)
+    return task.replace(rows=task.rows | trial_point(layout, like, scale=0.5))
+
+
 def repeated(task: Task, count: int) -> Rows:
     """`count` rows: the task's first ones, again and again."""
     return task[torch.arange(count) % TRIAL % len(task)].rows
@@ -148,5 +157,5 @@ def identical(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(first, second, 0, 0, equal_nan=True)
 
 
-def _is_by_row(shape: Shape, doubled: Shape | None) -> bool:
+def is_by_row(shape: Shape, doubled: Shape | None) -> bool:
     return shape[:1] == (TRIAL,) and doubled == (2 * TRIAL, *shape[1:])
