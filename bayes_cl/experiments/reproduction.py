@@ -20,6 +20,10 @@ from bayes_cl.experiments.results import Results
 # Each figure's heading, scale and format.
 _STYLES = {
     "accuracy": ("ours %", 100, ".2f"),
+    "when_learnt": ("when learnt", 1, ".1f"),
+    "log_likelihood": ("at the end", 1, ".1f"),
+    "recognised": ("recognised %", 100, ".1f"),
+    "ess": ("ESS", 1, ".1f"),
     "forgetting": ("forgetting %", 100, ".2f"),
     "nll": ("NLL", 1, ".3f"),
     "ece": ("ECE", 1, ".3f"),
@@ -47,7 +51,10 @@ class Reproduction:
 
     def table(self) -> pd.DataFrame:
         """Means over the tasks after the last one, as text."""
-        wanted = {"accuracy", *(name for part in self.parts for name in part.preset.figures)}
+        wanted = {
+            self.preset.metric,
+            *(name for part in self.parts for name in part.preset.figures),
+        }
         figures = [name for name in _STYLES if name in wanted]
         return pd.DataFrame([row for part in self.parts for row in part._rows(figures)])
 
@@ -68,12 +75,13 @@ class Reproduction:
 
     def _rows(self, figures: Sequence[str]) -> list[dict[str, str]]:
         summaries = self.results.summary().to_dict("index")
+        published = "published %" if self.preset.metric == "accuracy" else "published"
         return [
             {
                 "scheme": self.results.label(name),
                 "prior sd": _prior(self.results.config["arms"][name]["model"]),
                 **{_STYLES[figure][0]: _cell(ours, figure) for figure in figures},
-                "published %": "; ".join(map(str, self.preset.published.get(name, ()))) or "–",
+                published: "; ".join(map(str, self.preset.published.get(name, ()))) or "–",
                 "seeds": str(ours["runs"]),
                 "seconds a seed": f"{ours.get('seconds', math.nan):.0f}",
             }

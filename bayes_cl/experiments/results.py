@@ -69,7 +69,7 @@ class Results:
 
     @property
     def metrics(self) -> list[str]:
-        """The metrics of each task, the leading one (accuracy or rmse) first."""
+        """The metrics of each task, the leading one (such as accuracy or rmse) first."""
         return list(
             dict.fromkeys(name for run in self.finished() for name in run.steps[-1].scores[0])
         )
@@ -169,6 +169,11 @@ class Results:
         styles = {
             "accuracy": ("accuracy %", 100, ".1f"),
             "rmse": ("RMSE", 1, ".4g"),
+            "when_learnt": ("log-likelihood when learnt", 1, ".1f"),
+            "log_likelihood": ("log-likelihood", 1, ".1f"),
+            "recognised": ("recognised %", 100, ".1f"),
+            "classifier_kl": ("classifier's KL", 1, ".2f"),
+            "ess": ("ESS", 1, ".1f"),
             "nll": ("NLL", 1, ".3f"),
             "ece": ("ECE", 1, ".3f"),
             "forgetting": ("forgetting %", 100, ".1f") if percent else ("forgetting", 1, ".3g"),

@@ -35,7 +35,8 @@ def test_each_preset_is_a_valid_comparison_and_its_claims_have_rows(name, monkey
     images = torch.rand(40, 784), torch.arange(40) % 10
     monkeypatch.setattr("bayes_cl.data.images._load", lambda *place: (images, images))
     for part in (PRESETS[name], *PRESETS[name].beside):
-        assert set(part.published) <= set(Comparison(part.stream(None), part.arms, part.model).arms)
+        stream = part.stream("." if "notmnist" in name else None)  # it cannot be downloaded
+        assert set(part.published) <= set(Comparison(stream, part.arms, part.model).arms)
 
 
 def test_banking77_runs_whole_on_a_tiny_encoder(tiny_banking, tmp_path):

@@ -8,12 +8,24 @@ import numpy as np
 
 from bayes_cl.diagnostics.display import style
 
-TITLES = {"accuracy": "accuracy (%)", "rmse": "RMSE", "nll": "NLL (nats a row)", "ece": "ECE"}
+TITLES = {
+    "accuracy": "accuracy (%)",
+    "rmse": "RMSE",
+    "nll": "NLL (nats a row)",
+    "ece": "ECE",
+    "log_likelihood": "log-likelihood (nats a row)",
+    "ess": "effective sample size",
+    "recognised": "samples recognised (%)",
+    "classifier_kl": "classifier's KL (nats)",
+    "test_rows_recognised": "test rows recognised (%)",
+}
+_FRACTIONS = ("accuracy", "recognised", "test_rows_recognised")
+HIGHER_IS_BETTER = (*_FRACTIONS, "log_likelihood", "ess")
 
 
 def factor(metric: str) -> int:
     """Accuracy is stored as a fraction and shown as a percentage."""
-    return 100 if metric == "accuracy" else 1
+    return 100 if metric in _FRACTIONS else 1
 
 
 def whole_ticks(*sides: Any) -> None:

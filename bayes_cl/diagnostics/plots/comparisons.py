@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bayes_cl.diagnostics.display import style
-from bayes_cl.diagnostics.display.axes import TITLES, factor, heatmap, plain_log_ticks, whole_ticks
+from bayes_cl.diagnostics.display.axes import (
+    HIGHER_IS_BETTER,
+    TITLES,
+    factor,
+    heatmap,
+    plain_log_ticks,
+    whole_ticks,
+)
 from bayes_cl.errors import InputError, require_choice
 
 if TYPE_CHECKING:
@@ -24,7 +31,7 @@ def ranked(results: Any, metric: str | None = None, schemes: Schemes = None) -> 
     metric = _metric(results, metric)
     scores = {name: results.matrices(name, metric)[:, -1] for name in _finished(results, schemes)}
     return sorted(
-        scores, key=lambda name: scores[name].mean() * (-1 if metric == "accuracy" else 1)
+        scores, key=lambda name: scores[name].mean() * (-1 if metric in HIGHER_IS_BETTER else 1)
     )
 
 
@@ -95,7 +102,7 @@ def matrices(results: Any, metric: str | None = None, *, schemes: Schemes = None
             axis,
             values,
             form,
-            cmap="cividis" if metric == "accuracy" else "cividis_r",
+            cmap="cividis" if metric in HIGHER_IS_BETTER else "cividis_r",
             aspect="auto",
             **limits,
         )

@@ -12,7 +12,7 @@ from bayes_cl.data.images import Folder
 
 @dataclass(frozen=True)
 class Claim:
-    """A published accuracy, in percent, and whether we have seen it in its authors' own words."""
+    """A published figure (% for an accuracy), and whether we saw it in its authors' own words."""
 
     accuracy: float
     source: str
@@ -28,7 +28,8 @@ class Preset:
 
     Attributes:
         evaluate: after the "last" task, or after "each", as forgetting needs.
-        figures: what the table shows beside accuracy: "forgetting", "nll" or "ece".
+        figures: what the table shows beside `metric`, such as "forgetting", "nll" or "ece".
+        metric: the leading figure, which the published ones are of.
         beside: more rows of the same experiment, which need another stream.
     """
 
@@ -40,6 +41,7 @@ class Preset:
     evaluate: str = "last"
     figures: tuple[str, ...] = ()
     beside: tuple[Preset, ...] = ()
+    metric: str = "accuracy"
 
     @property
     def rows(self) -> list[str]:

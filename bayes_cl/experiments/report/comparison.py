@@ -10,10 +10,13 @@ import pandas as pd
 
 from bayes_cl.diagnostics.display.page import Page
 from bayes_cl.diagnostics.plots import comparisons as plots
+from bayes_cl.diagnostics.plots import generative
 from bayes_cl.experiments.results import Results, ranked_table
+from bayes_cl.experiments.runs.generative import SAMPLES
 from bayes_cl.experiments.storage.records import BADNESS
 
 _MOST_LINES = 12  # schemes in one plot of lines or matrices
+_NEAR = 0.15  # the share of the best log-likelihood within which schemes get a closer plot
 
 
 def write_comparison(results: Results, path: str | os.PathLike[str]) -> None:
@@ -32,7 +35,9 @@ def write_comparison(results: Results, path: str | os.PathLike[str]) -> None:
         page.warnings(results.remarks)
     if len(checks := results.checks()):
         _add_checks(page, checks)
-    if results.finished():
+    if results.finished() and data["kind"] == "generation":
+        _add_samples(page, results)
+    elif results.finished():
         _add_plots(page, results)
     page.section("Setup", "What each scheme approximated, and the settings that it was given.")
     setup = pd.DataFrame([_setup(results, name) for name in results.schemes])
@@ -103,6 +108,32 @@ def _add_plots(page: Page, results: Results) -> None:
         plots.cost(results, schemes=best),
         "Time covers updates and refinement on a coreset, not prediction.",
     )
+
+
+def _add_samples(page: Page, results: Results) -> None:
+    names = plots.ranked(results)[:_MOST_LINES]
+    page.section("Samples")
+    page.figure(
+        generative.triangles(results),
+        "Each class (across) after each task (down): the first sample of each scheme's first run.",
+    )
+    page.section("Test log-likelihood by task")
+    page.figure(
+        generative.by_task(results, "log_likelihood", names),
+        "Importance-sampled, with each task's own encoder as the proposal, and so a lower bound.",
+    )
+    final = results.summary()["log_likelihood"]
+    near = [name for name in names if final[name] > final.max() - _NEAR * abs(final.max())]
+    if near != names:
+        page.figure(generative.by_task(results, "log_likelihood", near), "The same, for the best.")
+    real = results.summary()["test_rows_recognised"].max()
+    page.section(
+        "A classifier's verdict",
+        f"A network that was trained on the real rows, and recognises {real:.1%} of the test rows, "
+        f"judges {SAMPLES} samples of each class. Its KL is −log of the probability that it gives "
+        "the intended class.",
+    )
+    page.figure(generative.by_task(results, "recognised", names), "Means over the runs.")
 
 
 def _setup(results: Results, scheme: str) -> dict[str, Any]:

@@ -18,6 +18,7 @@ import torch
 
 from bayes_cl.continual import Learner
 from bayes_cl.continual.learner import caught_up
+from bayes_cl.data.generative import ClassTask
 from bayes_cl.data.stream import Stream, StreamTask
 from bayes_cl.diagnostics import metrics
 from bayes_cl.errors import InferenceWarning, InputError
@@ -25,6 +26,7 @@ from bayes_cl.experiments.inputs.arms import Arm
 from bayes_cl.experiments.inputs.named_data import NamedTask
 from bayes_cl.experiments.inputs.own_code import one_line
 from bayes_cl.experiments.inputs.own_models import build_model
+from bayes_cl.experiments.runs.generative import score_class
 from bayes_cl.experiments.storage.folder import Folder
 from bayes_cl.experiments.storage.records import Run, Step
 from bayes_cl.models.prediction import Prediction
@@ -100,8 +102,14 @@ def _step(learner: Learner, seen: Stream, evaluate: bool, draws: int | None) -> 
         seconds = time.perf_counter() - began
         scores = []
         bins = []
+        pictures = []
         method = None
         for task in seen if evaluate else ():
+            if isinstance(task, ClassTask):
+                figures, method, picture = score_class(learner, task, draws)
+                scores.append(_in_users_units(figures, seen))
+                pictures.append(picture)
+                continue
             prediction = _predict(learner, task, draws)
             figures, counts = metrics.score(prediction, task.test_y)
             scores.append(_in_users_units(figures, seen))
@@ -119,6 +127,7 @@ def _step(learner: Learner, seen: Stream, evaluate: bool, draws: int | None) -> 
         scores,
         method,
         calibration,
+        pictures,
     )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from bayes_cl.diagnostics import metrics
+from bayes_cl.diagnostics.display.axes import HIGHER_IS_BETTER
 
 # The figures of an update's check, and how to tell the worse of two values.
 BADNESS: dict[str, Callable[[float], float]] = {
@@ -34,6 +35,7 @@ class Step:
         scores: {metric: value} for each task so far. Empty if nothing was evaluated now.
         prediction: how those predictions were made; a `method` of `Learner.predict`.
         bins: calibration over all tasks so far: (rows, expected hits, observed hits) for each bin.
+        pictures: of a generative model, a sample of each task so far: a byte a pixel, in hex.
     """
 
     info: dict[str, Any]
@@ -43,6 +45,7 @@ class Step:
     scores: list[dict[str, float]]
     prediction: str | None
     bins: list[list[float]]
+    pictures: list[str] = dataclasses.field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,10 @@ class Run:
         """A finished run's figures: each metric's mean over tasks, checks, forgetting, cost."""
         last = self.steps[-1]
         figures = {name: float(self.matrix(name)[-1].mean()) for name in last.scores[0]}
-        merit = self.matrix("accuracy") if "accuracy" in figures else -self.matrix("rmse")
+        leading = next(iter(figures))
+        merit = self.matrix(leading) if leading in HIGHER_IS_BETTER else -self.matrix(leading)
+        if leading == "log_likelihood":
+            figures["when_learnt"] = float(merit.diagonal().mean())
         figures |= {name: value for name, (value, _) in self.worst_checks().items()}
         return figures | {
             "forgetting": metrics.forgetting(merit),
@@ -102,7 +108,11 @@ class Run:
         return worst
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        fields = dataclasses.asdict(self)
+        for step in fields["steps"]:
+            if not step["pictures"]:  # other runs' records stay readable by earlier releases
+                del step["pictures"]
+        return json.dumps(fields)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Run:
