@@ -23,10 +23,10 @@ def blocks(page: Path) -> list[tuple[str, str]]:
 
 
 def pages_with_python() -> list[Path]:
-    """The tutorial comes first, since a new user runs it first."""
+    """The tutorials come first, since a new user runs them first."""
     pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
     found = [page for page in pages if "python" in dict(blocks(page))]
-    return sorted(found, key=lambda page: page.name != "tutorial.md")
+    return sorted(found, key=lambda page: not page.name.startswith("tutorial"))
 
 
 def passes(page: Path) -> bool:
