@@ -1,8 +1,12 @@
-"""The schemes and coresets that cannot be right with a row's latents or with point estimates."""
+"""Which schemes and coresets can be right with a row's own latents, and what they do with them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 from bayes_cl.continual.coresets import Coreset, Weighted
 from bayes_cl.errors import InputError
 from bayes_cl.models import Model
+from bayes_cl.posteriors import Sites
 from bayes_cl.schemes import (
     BUILT_IN,
     EWC,
@@ -11,6 +15,7 @@ from bayes_cl.schemes import (
     VCL,
     CoresetOnly,
     FineTune,
+    Info,
     Joint,
     Laplace,
     Scheme,
@@ -51,3 +56,21 @@ def require_latents_suit(model: Model, scheme: Scheme, coreset: Coreset | None, 
             f"{cause}, so NUTS cannot fade the rows that it keeps; leave forgetting out, "
             "or give keep_data=False"
         )
+
+
+def with_latents_told(
+    info: Info, model: Model, point: Sites, scheme: Scheme, tasks: Sequence[Task]
+) -> Info:
+    """`info`, with how the local sites were inferred and any doubt of that at this point."""
+    if not (local := model.local_sites(tasks)):
+        return info
+    doubts: tuple[str, ...] = ()
+    if model.has_guide:
+        how = "left to the guide's ELBO"
+    elif isinstance(getattr(scheme, "scheme", scheme), NUTS):
+        how = "sampled, and then dropped"
+    else:
+        how = "integrated out around a Gaussian factor"
+        doubts = model.doubts(point, tasks)
+    approximation = f"{info.approximation}; each row's {', '.join(local)} {how}"
+    return replace(info, approximation=approximation, warnings=info.warnings + doubts)

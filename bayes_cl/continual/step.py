@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bayes_cl.continual.checking import checked
+from bayes_cl.continual.latents import with_latents_told
 from bayes_cl.errors import DivergenceError, InferenceWarning
 from bayes_cl.models import Model
 from bayes_cl.posteriors import Gaussian, Particles, Posterior
@@ -42,7 +43,8 @@ def advance(
         prior = model.extend(touched, tasks)
     with seeded(seed):
         posterior, info = scheme.update(model, prior, tasks, seed)
-    values = [*posterior.mean.values()]
+    mean = posterior.mean
+    values = [*mean.values()]
     if isinstance(posterior, Gaussian):
         values += [block.precision.diagonal().log() for block in posterior.blocks]
     if not all(value.isfinite().all() for value in values):
@@ -52,10 +54,9 @@ def advance(
     info = replace(info, warnings=(*info.warnings, *idle_warnings(scheme, model, tasks)))
     if not (isinstance(posterior, Particles) and len(posterior) == 1):  # a point heeds no prior
         info = replace(info, warnings=(*info.warnings, *model.warnings(prior, tasks)))
+    with seeded(derive_seed(seed, "latents")):
+        info = with_latents_told(info, whole, model.growth.join(mean), scheme, tasks)
     if isinstance(posterior, Gaussian):
-        with seeded(derive_seed(seed, "doubts")):
-            doubts = whole.doubts(model.growth.join(posterior.loc), tasks)
-        info = replace(info, warnings=info.warnings + doubts)
         if check and isinstance(prior, Gaussian) and not model.is_neural:
             with seeded(derive_seed(seed, "check")):
                 info = checked(model, scheme, prior, tasks, posterior, info, history)

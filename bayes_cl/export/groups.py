@@ -91,7 +91,7 @@ def to_arviz(
     labelled = bool(tasks) and not any(task.roles.blank for task in tasks)
     if (log_likelihood or pareto_k) and not labelled:
         raise InputError("log_likelihood and pareto_k need rows: give x and y, or a list of tasks")
-    if (log_likelihood or pareto_k) and model.is_neural and model.local_sites(tasks):
+    if (log_likelihood or pareto_k) and model.has_guide:
         raise InputError(
             "log_likelihood and pareto_k need each row's exact likelihood, which a guide only "
             "estimates; use predict(...).importance"

@@ -56,6 +56,7 @@ class Model(ABC):
 
     # Whether it is a program with a guide or modules, which is fitted by minibatches alone.
     is_neural = False
+    has_guide = False  # then a row's likelihood is its ELBO in a fit, and elsewhere an estimate
     points: Mapping[Head, Sites] = {}  # each head's point estimates
     free_points: Sequence[Tensor] = ()  # those that a fit moves, in place; see `for_training`
 

@@ -8,7 +8,7 @@ import torch
 from bayes_cl.errors import InputError
 from bayes_cl.memory import require_memory
 from bayes_cl.models.base import Model
-from bayes_cl.models.prediction import quick_draws
+from bayes_cl.models.prediction import predict, quick_draws
 from bayes_cl.posteriors import Gaussian, Posterior, Sites
 from bayes_cl.task import Task, even_sizes
 
@@ -36,6 +36,9 @@ def new_rows(
 @torch.no_grad()
 def generate(model: Model, posterior: Posterior, task: Task, method: str) -> Sites:
     """Each row has its own draw of θ, up to as many as a prediction takes; then they share."""
+    if method not in ("sampled", "mean"):  # a network whose draws would not do
+        seed = int(torch.randint(2**31, ()))
+        return {"y": predict(model, posterior, task, method).sample(1, seed=seed)[0]}
     layout = model.layout([task])
     draws = min(len(task), quick_draws(layout.size, method))
     if method == "mean":

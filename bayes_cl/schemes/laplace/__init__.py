@@ -118,7 +118,6 @@ class Laplace(ModeSearch):
         curvature = _curvature_name(target, structure)
         weighted = "" if self.curvature_weight == 1 else ", with weighted curvature"
         integrated = [] if volume_curvature is None else effects
-        integrated = [*integrated, *model.local_sites(tasks)]
         how = f", with {', '.join(integrated)} integrated out" if integrated else ""
         return posterior, Info(
             f"Gaussian at the mode{how}, with {structure} {curvature} curvature",

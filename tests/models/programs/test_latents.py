@@ -208,6 +208,33 @@ def test_generated_rows_have_the_predictive_moments():
         learner.generate(5)
 
 
+@pytest.mark.parametrize("method", ["linearised", "sampled"])
+def test_a_module_generates_rows_too(method):
+    model = bcl.from_module(torch.nn.Linear(1, 1), bcl.likelihoods.Gaussian(0.5))
+    learner = fitted(model, {"x": X[:, None], "y": Y}, scheme=bcl.Laplace(prediction=method))
+    expected = learner.predict([[2.0]])
+    rows = learner.generate(400, x=np.full((400, 1), 2.0))["y"]
+    assert abs(rows.mean() - expected.mean) < 4 * expected.std / 400**0.5
+
+
+def test_groups_may_arrive_beside_the_latents_of_rows():
+    def program(group, groups, by_hand, y=None):
+        mu = pyro.sample("mu", pyro.distributions.Normal(0.0, 2.0))
+        with pyro.plate("groups", groups):
+            level = pyro.sample("level", pyro.distributions.Normal(mu, 1.0))[group]
+        with pyro.plate("rows", len(group)):
+            own = level if by_hand else pyro.sample("own", pyro.distributions.Normal(level, 1.0))
+            pyro.sample("obs", pyro.distributions.Normal(own, (1 + by_hand) ** 0.5), obs=y)
+
+    batches = [{"group": np.arange(8) % n, "groups": n, "y": Y[:8] + n} for n in (2, 3)]
+    found, expected = (
+        fitted(bcl.from_pyro(program), *(one | {"by_hand": by_hand} for one in batches))
+        for by_hand in (False, True)
+    )
+    assert_same_posterior(found, expected, shift=1e-3, ratio=1e-3)
+    assert "each row's own integrated out" in found.history[-1].approximation
+
+
 def test_a_coreset_keeps_whole_rows_and_counts_each_once():
     batches = {"y": Y[:10]}, {"y": Y[10:20]}
     learner = fitted(bcl.from_pyro(known_scales), *batches, coreset=bcl.coresets.Random(4))

@@ -64,6 +64,7 @@ class NeuralProgram(PyroProgram):
         any_head = guide is not None or bool(parameters.points)
         super().__init__(fn, device, rows, constants, any_head)
         self.guide = None if guide is None else Signature(guide, any_head)
+        self.has_guide = guide is not None
         self.parameters = parameters
         self.layer_dtype = layer_dtype
         self._parts: dict[Structure, _Parts] = {}
@@ -143,9 +144,6 @@ class NeuralProgram(PyroProgram):
         local, log_q = stacked(lambda _: propose(), {}, count_draws(own))
         guided = replace(call, guided=True)
         return runner.densities(Evaluation.log_likelihood, guided, own | local, task.rows) - log_q
-
-    def doubts(self, point: Sites, tasks: Sequence[Task]) -> tuple[str, ...]:
-        return () if self.guide else super().doubts(point, tasks)
 
     def probe(self, theta: Sites, task: Task) -> Tensor:
         structure = self.structure(task)
