@@ -1,5 +1,8 @@
 """Work follows the model's device. These tests are skipped without a GPU."""
 
+from dataclasses import replace
+from functools import partial
+
 import known
 import pyro
 import pyro.distributions as dist
@@ -10,6 +13,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import bayes_cl as bcl
+from bayes_cl.data import images
+from bayes_cl.data.generative import one_class_each
+from bayes_cl.experiments.presets import PRESETS
+from bayes_cl.experiments.presets.vae import continual_vae
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -108,3 +115,12 @@ def test_a_comparison_runs_on_the_gpu(tmp_path):
         bcl.data.split_digits(), ["laplace", "owm"], seeds=1, device=DEVICE, out=tmp_path
     )
     assert (results.summary()["accuracy"] > 0.9).all()
+
+
+@pytest.mark.parametrize("row", ["vcl", "finetune", "laplace-kronecker"])
+def test_an_autoencoder_learns_on_the_gpu(row):
+    stream = one_class_each(*images.digits(), name="digits")[:2]
+    scheme = replace(PRESETS["generative-mnist"].arms[row], epochs=60, lr=0.01)
+    model = partial(continual_vae, hidden=48, latents=2)
+    results = bcl.compare(stream, scheme, model=model, seeds=1, device=DEVICE)
+    assert results.summary()["when_learnt"].item() > -35  # a coin for each pixel has −44

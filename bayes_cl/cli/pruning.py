@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from bayes_cl.task import Task
 
 _USUAL = "vcl:start=fresh,lr=0.02,scale_lr=0.02,batch_size=256"
-_TABLES = ("units", "removal", "ablation", "transfer")
 
 
 def pruning(
@@ -123,6 +122,8 @@ def _first_rows(stream: Stream) -> Task:
 
 def _claim(out: Path | None, stream: Stream) -> Path:
     """A folder with no earlier report, made before the training so that a mistake costs none."""
+    from bayes_cl.experiments.runs.pruning import TABLES
+
     if out is None:
         names = (
             Path("results", f"pruning-{Path(stream.name).stem}-{number}")
@@ -131,7 +132,7 @@ def _claim(out: Path | None, stream: Stream) -> Path:
         out = next(name for name in names if not name.exists())
     elif taken := [
         name
-        for name in ("report.html", *(f"{table}.csv" for table in _TABLES))
+        for name in ("report.html", *(f"{table}.csv" for table in TABLES))
         if (out / name).exists()
     ]:
         raise InputError(f"{out} already holds a {taken[0]}; choose another folder")
@@ -141,9 +142,8 @@ def _claim(out: Path | None, stream: Stream) -> Path:
 
 def _write(result: Pruning, folder: Path, command: str, data: str) -> None:
     from bayes_cl.diagnostics.pruning.report import write_pruning
-    from bayes_cl.experiments.storage.spreadsheets import write_csv
+    from bayes_cl.experiments.runs.pruning import write_tables
 
     result.learner.save(folder / "learner.safetensors")
-    for table in _TABLES:
-        write_csv(getattr(result, table), folder / f"{table}.csv")
+    write_tables(result, folder)
     write_pruning(result, folder / "report.html", command, data)

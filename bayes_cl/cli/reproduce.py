@@ -43,6 +43,7 @@ def reproduce(
         command=ctx.obj,
     )
     print(f"\n{found.caption}\n")
-    print_table(found.table())
+    for table in found.tables():
+        print_table(table)
     print("", *found.footnotes(), f"results.csv and report.html are in {out}", sep="\n")
     require_success(*(part.results for part in found.parts))

@@ -158,15 +158,16 @@ class Comparison:
         scheduler: str | None = None,
         progress: bool = True,
         command: str | None = None,
+        keep_checkpoints: bool = False,
     ) -> Results:
         require_count(workers=workers, threads=threads)
         versions = configuration.versions()
         place = (workers, threads, scheduler, progress)
         if out is None:
             return Results(self.config, self._finish(None, *place), versions, command)
-        folder = Folder(Path(out).expanduser().resolve())
+        folder = Folder(Path(out).expanduser().resolve(), keep_checkpoints)
         if (begun := self.as_begun(folder)) is not self:
-            return begun.run(out, *place, command)
+            return begun.run(out, *place, command, keep_checkpoints)
         with folder.claimed(self.config, versions, command):
             self._finish(folder, *place)
             results = Results.load(folder.path)

@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
@@ -16,6 +17,8 @@ from bayes_cl.errors import require_choice, require_count
 from bayes_cl.experiments.comparison import Comparison, list_seeds, require_runs
 from bayes_cl.experiments.presets import PRESETS, Preset
 from bayes_cl.experiments.results import Results
+from bayes_cl.experiments.runs.pruning import measure_units
+from bayes_cl.experiments.storage.folder import Folder as Store
 
 # Each figure's heading, scale and format.
 _STYLES = {
@@ -28,18 +31,30 @@ _STYLES = {
     "nll": ("NLL", 1, ".3f"),
     "ece": ("ECE", 1, ".3f"),
 }
+_TRANSFER = (
+    "Forward and backward transfer are the most points of accuracy that a task loses without the "
+    "units that one earlier, or later, task recruited. Each run has a report in the folder pruning."
+)
 
 
 @dataclass(frozen=True)
 class Reproduction:
-    """The rows of one stream. Those of an experiment's other streams are `beside` it."""
+    """The rows of one stream. Those of an experiment's other streams are `beside` it.
+
+    An experiment on pruning also has `units`, with a row for each run and hidden layer.
+    """
 
     preset: Preset
     results: Results
     beside: tuple[Reproduction, ...] = ()
+    units: pd.DataFrame | None = None
 
     def __repr__(self) -> str:
-        return "\n".join([self.caption, self.table().to_string(index=False), *self.footnotes()])
+        tables = (table.to_string(index=False) for table in self.tables())
+        return "\n".join([self.caption, *tables, *self.footnotes()])
+
+    def tables(self) -> list[pd.DataFrame]:
+        return [self.table()] if self.units is None else [self.table(), self.units]
 
     @property
     def parts(self) -> tuple[Reproduction, ...]:
@@ -71,6 +86,7 @@ class Reproduction:
         protocols = [part.preset.protocol for part in self.parts]
         remarks = [remark for part in self.parts for remark in part.results.remarks]
         versions = ", ".join(f"{name} {version}" for name, version in self.results.versions.items())
+        protocols += [_TRANSFER] * (self.units is not None)
         return [*protocols, *unchecked, *remarks, versions]
 
     def _rows(self, figures: Sequence[str]) -> list[dict[str, str]]:
@@ -134,7 +150,22 @@ def reproduce(
             comparison = Comparison(
                 stream, arms, part.model, seeds=seeds, evaluate=part.evaluate, device=device
             )
-            found.append(
-                Reproduction(part, comparison.run(folder, workers, threads, command=command))
-            )
+            if not part.pruning:
+                results = comparison.run(folder, workers, threads, command=command)
+                found.append(Reproduction(part, results))
+                continue
+            with TemporaryDirectory() as scratch:  # the analysis reads each task's checkpoint
+                results = comparison.run(
+                    folder or scratch, workers, threads, command=command, keep_checkpoints=True
+                )
+                found.append(Reproduction(part, results, units=_units(comparison, results)))
     return replace(found[0], beside=tuple(found[1:]))
+
+
+def _units(comparison: Comparison, results: Results) -> pd.DataFrame:
+    assert results.folder
+    place = comparison.stream, Store(results.folder), comparison.config["device"]
+    runs = [run for run in results.finished() if run.scheme in comparison.arms]
+    return pd.concat(
+        [measure_units(run, comparison.arms[run.scheme], *place) for run in runs], ignore_index=True
+    )

@@ -113,3 +113,27 @@ def test_names_are_listed_and_near_ones_suggested(capsys):
     assert set(PRESETS) <= set(capsys.readouterr().out.splitlines())
     assert main(["reproduce", "split-minst"]) == 1
     assert "did you mean split-mnist" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore::bayes_cl.errors.InferenceWarning")
+def test_a_pruning_experiment_counts_the_units_that_a_learner_by_hand_has(tmp_path, monkeypatch):
+    stream, network = bcl.data.split_digits()[:2], bcl.Network((12,))
+    scheme = bcl.VCL(start="fresh", lr=0.05, scale_lr=0.05, epochs=150)
+    small = replace(
+        PRESETS["pruning-split"], stream=lambda folder: stream, model=network, arms={"vcl": scheme}
+    )
+    monkeypatch.setitem(PRESETS, "small", small)
+    learner, history = bcl.Learner(network.build(stream), scheme), []
+    for task in stream:
+        learner.update(task.x, task.y, head=task.head)
+        history.append(learner.snapshot())
+    by_hand = bcl.pruning(history, stream)
+
+    [row] = bcl.reproduce("small", seeds=1).units.to_dict("records")
+    assert row["recruited by each task"].split() == list(map(str, by_hand.counts()["recruited"]))
+    assert 0 < row["active"] == len(by_hand.active()) < 12
+
+    bcl.reproduce("small", seeds=1, out=tmp_path)
+    monkeypatch.setattr(bcl.Learner, "update", None)  # nothing is left to learn
+    assert bcl.reproduce("small", seeds=1, out=tmp_path).units.to_dict("records") == [row]
+    assert (tmp_path / "pruning" / "vcl-seed0" / "report.html").exists()

@@ -3,10 +3,10 @@
 No setting was chosen on test rows.
 """
 
-from bayes_cl.experiments.presets import banking, context, generative, owm, scenarios, vcl
+from bayes_cl.experiments.presets import banking, context, generative, owm, pruning, scenarios, vcl
 from bayes_cl.experiments.presets.preset import Claim, Preset
 
 PRESETS = vcl.PRESETS | scenarios.PRESETS | owm.PRESETS | context.PRESETS | banking.PRESETS
-PRESETS |= generative.PRESETS
+PRESETS |= generative.PRESETS | pruning.PRESETS
 
 __all__ = ["PRESETS", "Claim", "Preset"]

@@ -31,6 +31,7 @@ class Preset:
         figures: what the table shows beside `metric`, such as "forgetting", "nll" or "ece".
         metric: the leading figure, which the published ones are of.
         beside: more rows of the same experiment, which need another stream.
+        pruning: whether to measure which hidden units each task recruits.
     """
 
     protocol: str
@@ -42,6 +43,7 @@ class Preset:
     figures: tuple[str, ...] = ()
     beside: tuple[Preset, ...] = ()
     metric: str = "accuracy"
+    pruning: bool = False
 
     @property
     def rows(self) -> list[str]:

@@ -25,7 +25,7 @@ _PLAIN_ADAM = VCL(
 _AS_IN_2018 = replace(
     _PLAIN_ADAM, start="maximum-likelihood", epochs=100, lr=1e-3, scale_lr=1e-3, local=False
 )
-_AS_IN_2019 = replace(
+AS_IN_2019 = replace(
     _PLAIN_ADAM, start="fresh", epochs=800, batch_size=1024, lr=5e-3, scale_lr=5e-3
 )
 
@@ -80,9 +80,9 @@ PRESETS = {
         Network(),
         {
             "vcl-2018": _AS_IN_2018,
-            "vcl-2019": _AS_IN_2019,
+            "vcl-2019": AS_IN_2019,
             "vcl-2019-random": Arm(
-                _AS_IN_2019, Random(200, scheme=replace(_AS_IN_2019, start="previous"))
+                AS_IN_2019, Random(200, scheme=replace(AS_IN_2019, start="previous"))
             ),
         },
         {

@@ -60,7 +60,7 @@ def perform(job: Job, stream: Stream, notify: Callable[[Run], object] = lambda r
             except Exception as error:
                 return failed(run, error)
             if folder:
-                if not run.finished:
+                if folder.keeps_checkpoints or not run.finished:
                     with suppress(InputError):  # what cannot be stored is run again from the start
                         learner.save(folder.checkpoint(run))
                 folder.write(run)

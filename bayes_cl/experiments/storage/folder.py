@@ -42,6 +42,7 @@ def planned(config: dict[str, Any]) -> list[Run]:
 @dataclass(frozen=True)
 class Folder:
     path: Path
+    keeps_checkpoints: bool = False  # that of every task, and not only the one to resume from
 
     def holds_experiment(self) -> bool:
         return (self.path / HEADER).is_file()
@@ -117,6 +118,8 @@ class Folder:
         """Record the run, and only then drop the checkpoints that it no longer needs."""
         record = self._file(run, "json")
         write_atomically(record, run.to_json())
+        if self.keeps_checkpoints:
+            return
         needed = {record} if run.finished else {record, self.checkpoint(run)}
         for path in {
             *record.parent.glob(f"{record.stem}.*"),
@@ -130,10 +133,8 @@ class Folder:
 
     def tasks_done(self, runs: list[Run]) -> dict[tuple[str, int, int], int]:
         """How far the runs that are under way have come, from the names of their checkpoints."""
-        done = dict(
-            path.name.split(".")[:2]
-            for path in sorted((self.path / "runs").glob("*.*.safetensors"))
-        )
+        names = (path.name.split(".")[:2] for path in (self.path / "runs").glob("*.*.safetensors"))
+        done = dict(sorted(names, key=lambda name: int(name[1])))
         return {
             run.key: int(done[stem])
             for run in runs

@@ -1,0 +1,41 @@
+"""The runs in which Swaroop et al. (2019) saw pruning, at the length of their code."""
+
+from dataclasses import replace
+
+from bayes_cl import data
+from bayes_cl.continual.coresets import Random
+from bayes_cl.experiments.inputs.arms import Arm
+from bayes_cl.experiments.inputs.networks import Network
+from bayes_cl.experiments.presets.preset import Preset
+from bayes_cl.experiments.presets.vcl import AS_IN_2019
+from bayes_cl.schemes import VCL, Laplace
+
+_SPLIT = replace(AS_IN_2019, epochs=600, batch_size=256)
+
+
+def _with_coreset(scheme: VCL, size: int) -> Arm:
+    return Arm(scheme, Random(size, refine="head", scheme=replace(scheme, start="previous")))
+
+
+PRESETS = {
+    "pruning-split": Preset(
+        "Five pairs of digits, a head for each, 200 hidden units, 600 epochs from fresh means. "
+        "The claim is that each task recruits one unit.",
+        data.split_mnist,
+        Network(),
+        {
+            "vcl": _SPLIT,
+            "vcl-random": _with_coreset(_SPLIT, 40),
+            "laplace-diagonal": Laplace(covariance="diagonal", epochs=20, lr=0.003),
+        },
+        pruning=True,
+    ),
+    "pruning-permuted": Preset(
+        "Four permutations, one head, 2×200 hidden units, 800 epochs from fresh means. The claim "
+        "is that each task recruits lower units, and that the same 11 or so upper units serve all.",
+        lambda folder: data.permuted_mnist(folder, tasks=4),
+        Network((200, 200)),
+        {"vcl": AS_IN_2019, "vcl-random": _with_coreset(AS_IN_2019, 200)},
+        pruning=True,
+    ),
+}

@@ -1,0 +1,63 @@
+"""The hidden units that the finished runs of a comparison use, from each task's checkpoint."""
+
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+
+from bayes_cl.continual import Learner
+from bayes_cl.data import Stream
+from bayes_cl.diagnostics.pruning.analysis import Pruning, pruning
+from bayes_cl.errors import InferenceWarning
+from bayes_cl.experiments.inputs.arms import Arm
+from bayes_cl.experiments.inputs.own_models import build_model
+from bayes_cl.experiments.storage.folder import Folder
+from bayes_cl.experiments.storage.records import Run
+from bayes_cl.experiments.storage.spreadsheets import write_csv
+
+TABLES = ("units", "removal", "ablation", "transfer")
+
+
+def measure_units(run: Run, arm: Arm, stream: Stream, folder: Folder, device: str) -> pd.DataFrame:
+    """A row for each layer. The whole analysis goes to `pruning/` in the folder."""
+    model = build_model(arm.model, stream, run.seed, device)
+    paths = [
+        folder.checkpoint(replace(run, steps=run.steps[: last + 1])) for last in range(len(stream))
+    ]
+    history = [Learner.load(path, model, arm.scheme, arm.coreset) for path in paths]
+    with warnings.catch_warnings(action="ignore", category=InferenceWarning):  # the run has them
+        found = pruning(history, stream)
+    own = folder.path / "pruning" / f"{run.scheme}-seed{run.seed}"
+    own.mkdir(parents=True, exist_ok=True)
+    write_tables(found, own)
+    found.report(own / "report.html")
+    key = {"scheme": run.scheme, "seed": run.seed}
+    return pd.DataFrame([key | _layer(found, name) for name in found.layers])
+
+
+def write_tables(found: Pruning, folder: Path) -> None:
+    for table in TABLES:
+        write_csv(getattr(found, table), folder / f"{table}.csv")
+
+
+def _layer(found: Pruning, name: str) -> dict[str, str | int]:
+    """Transfer is the most points that a task loses without the units that another recruited."""
+    assert found.removal is not None and found.transfer is not None
+    counts = found.counts().query("layer == @name")
+    transfer = found.transfer.query("layer == @name")
+    lost = {
+        direction: max([0, *-100 * transfer.query(pairs)["accuracy_change"]])
+        for direction, pairs in [
+            ("forward", "task > recruited_by"),
+            ("backward", "task < recruited_by"),
+        ]
+    }
+    return {
+        "layer": name,
+        "recruited by each task": " ".join(map(str, counts["recruited"])),
+        "active": len(found.active(name)),
+        "all units %": f"{100 * found.removal['accuracy'].mean():.2f}",
+        "active only %": f"{100 * found.removal['accuracy_pruned'].mean():.2f}",
+        **{direction: f"{points:.1f}" for direction, points in lost.items()},
+    }
