@@ -15,9 +15,10 @@ _BATCH_SIZE = 128
 
 
 def _vcl(epochs: int) -> VCL:
-    """Each task starts with log sds of −6, which on MNIST have time to rise by about 1.25.
+    """Each task starts with log sds of −6, which on MNIST have time to rise by about 0.7.
 
-    Further up, the weights' noise blurs the images, and their wider prior forgets more.
+    Further up, the weights' noise blurs the images. After the first task the shared means take
+    small steps, in sds of their prior: at the ELBO's optimum a mean field forgets more.
     """
     return VCL(
         start="previous-means",
@@ -25,8 +26,7 @@ def _vcl(epochs: int) -> VCL:
         epochs=epochs,
         batch_size=_BATCH_SIZE,
         lr=1e-3,
-        scale_lr=0.07 / epochs,
-        precondition=False,
+        scale_lr=0.045 / epochs,
     )
 
 
