@@ -445,6 +445,15 @@ def test_named_columns_are_unscaled_and_cut_as_a_table_is(tmp_path):
             )
 
 
+def test_named_columns_under_a_header_in_words_and_a_row_of_dashes(tmp_path):
+    path = tmp_path / "homes.csv"
+    path.write_text("Floor,Log Radon\n-,-\n0,1.5\n1,-\n1,0.25\n")
+    [part] = read_columns(path, ["floor", "log_radon"], tasks=1)
+    expected = pd.DataFrame({"floor": [0, 1, 1], "log_radon": [1.5, np.nan, 0.25]})
+    pd.testing.assert_frame_equal(part.reset_index(drop=True), expected)
+    assert any("dropped 1 row of gaps" in note for note in part.attrs["notes"])
+
+
 def test_named_columns_allow_single_rows_and_tell_names_apart_by_case():
     parts = read_columns({"n": [3, 4]}, ["N", "n"], tasks=2)
     assert [part.to_dict("list") for part in parts] == [{"n": [3]}, {"n": [4]}]

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_float
 
-from bayes_cl.data.tables.files import TEXT, fold
+from bayes_cl.data.tables.files import TEXT, fold, fold_name
 from bayes_cl.errors import InputError, require_choice, unknown
 
 _MISSING = ["", "na", "n/a", "#n/a", "nan", "-nan", "null", "<na>", "?"]
@@ -45,8 +45,8 @@ class Table:
         self.marks = {self.decimal} if self.decimal else proved
 
     def find(self, name: object) -> str:
-        """This name, or the only one that differs from it in letter case or spaces alone."""
-        alike = (column for column in self.frame if fold(column) == fold(name))
+        """This name, or the only one that differs from it in case, spaces or underscores alone."""
+        alike = (column for column in self.frame if fold_name(column) == fold_name(name))
         if len(matches := [str(name)] if str(name) in self.frame else list(alike)) != 1:
             raise unknown("column", str(name), self.frame)
         return matches[0]

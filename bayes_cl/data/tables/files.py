@@ -31,6 +31,11 @@ def fold(text: object) -> str:
     return " ".join(unicodedata.normalize("NFKC", str(text)).split()).casefold()
 
 
+def fold_name(name: object) -> str:
+    """As `fold`, and an argument's underscores are a header's spaces."""
+    return fold(str(name).replace("_", " "))
+
+
 def require_size(rows: int = 0, columns: int = 0, size: int = 0) -> None:
     if size > MAX_BYTES or columns > MAX_COLUMNS or rows * columns > MAX_CELLS:
         limits = f"{MAX_BYTES / 2**30:g} GiB, {MAX_COLUMNS:,} columns and {MAX_CELLS:,} cells"
@@ -41,7 +46,9 @@ def read(source: Any, known: Iterable[str], encoding: str | None = None) -> pd.D
     """A path or a frame, indexed as messages number its rows. `known` names mark the header."""
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
     try:
-        frame = _read_file(path, set(map(fold, known)), encoding) if path else _as_frame(source)
+        frame = (
+            _read_file(path, set(map(fold_name, known)), encoding) if path else _as_frame(source)
+        )
     except Exception as error:  # each format's library has errors of its own
         cause = " ".join(str(error).split())
         raise InputError(f"cannot read {path or 'the data frame'}: {cause}") from error
@@ -137,7 +144,7 @@ def _find_header(layouts: Mapping[str, Iterable[Row]], known: set[str]) -> tuple
     found = {}
     for layout, lines in layouts.items():
         sample = dict(islice(lines, 200))
-        named = {line for line, cells in sample.items() if known & set(map(fold, cells))}
+        named = {line for line, cells in sample.items() if known & set(map(fold_name, cells))}
         rows = {line: cells for line, cells in sample.items() if _filled(cells) > 1}
         if not (rows := rows or {line: sample[line] for line in sample if line in named}):
             continue

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from bayes_cl.data.tables.cells import Column, Table
-from bayes_cl.data.tables.files import fold, read
+from bayes_cl.data.tables.files import fold_name, read
 from bayes_cl.data.tables.tasks import cut, usable_rows
 from bayes_cl.errors import InputError
 
@@ -31,8 +32,8 @@ def read_columns(
     frame = read(source, [*names, *required], encoding)
     table = Table(frame, [*frame.attrs["notes"]], decimal)
     # A program may take both `n` and `N`, and then a column goes to its own spelling alone.
-    unclaimed = {fold(name) for name in frame.columns if name not in names}
-    found = [name for name in names if name in frame.columns or fold(name) in unclaimed]
+    unclaimed = {fold_name(name) for name in frame.columns if name not in names}
+    found = [name for name in names if name in frame.columns or fold_name(name) in unclaimed]
     found += [
         column for column in frame.columns if _numbered(column, names) and column not in found
     ]
@@ -42,6 +43,7 @@ def read_columns(
             f"it has {', '.join(frame.columns[:20])}"
         )
     table = usable_rows(table, required, found)
+    table = table.without(np.all([table[name].missing for name in found], axis=0), "of gaps alone")
     numbers = pd.DataFrame({name: _numbers(table[name]) for name in found})
     parts = []
     for name, rows in cut(table, task, tasks, least=1).items():
