@@ -36,6 +36,7 @@ _ROWS = {
     "vcl-short": _vcl(_SHORT["epochs"]),
     "finetune": FineTune(**_SHORT),
     "ewc": EWC(**_SHORT, strength=300),
+    "ewc-long": EWC(**_SHORT | {"epochs": 34}, strength=300),
     "laplace-diagonal": Laplace(**_SHORT, covariance="diagonal"),
     "si": SI(**_SHORT, strength=30, damping=1e-3),
     "laplace-kronecker": Laplace(
