@@ -10,7 +10,9 @@ from bayes_cl.experiments.presets.preset import Preset
 from bayes_cl.experiments.presets.vcl import AS_IN_2019
 from bayes_cl.schemes import VCL, Laplace
 
-_SPLIT = replace(AS_IN_2019, epochs=600, batch_size=256)
+# Their batch shares ten draws. Each of our rows has its own, so one is less noisy, and cheaper.
+_PERMUTED = replace(AS_IN_2019, samples=1)
+_SPLIT = replace(_PERMUTED, epochs=600, batch_size=256)
 
 
 def _with_coreset(scheme: VCL, size: int) -> Arm:
@@ -35,7 +37,7 @@ PRESETS = {
         "is that each task recruits lower units, and that the same 11 or so upper units serve all.",
         lambda folder: data.permuted_mnist(folder, tasks=4),
         Network((200, 200)),
-        {"vcl": AS_IN_2019, "vcl-random": _with_coreset(AS_IN_2019, 200)},
+        {"vcl": _PERMUTED, "vcl-random": _with_coreset(_PERMUTED, 200)},
         pruning=True,
     ),
 }
