@@ -14,6 +14,7 @@ def sweep(
         Path, Argument(help="A TOML file of schemes, settings, coresets, seeds and task orders.")
     ],
     out: options.Out = None,
+    data_dir: options.DataDir = None,
     device: options.Device = "cpu",
     workers: options.Workers = None,
     threads: options.Threads = 1,
@@ -30,6 +31,7 @@ def sweep(
     found = sweeps.sweep(
         file,
         out=out,
+        data_dir=data_dir,
         device=device,
         workers=workers,
         threads=threads,

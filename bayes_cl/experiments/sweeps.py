@@ -52,17 +52,24 @@ def sweep(
     scheduler: str | None = None,
     progress: bool = True,
     command: str | None = None,
+    data_dir: str | os.PathLike[str] | None = None,
 ) -> Sweep:
     """Run the sweep that a TOML file describes. The options are those of `compare`.
 
-    `out` gets two comparisons, validation/ and test/.
+    `out` gets two comparisons, validation/ and test/. `data_dir` replaces the file's own.
     """
     require_count(workers=workers, threads=threads)
     plan = read_sweep(Path(path))
+    seeds = list_seeds(plan.seeds)
+    choosing = seeds if plan.validation_seeds is None else list_seeds(plan.validation_seeds)
+    source = plan.data.model_dump()
+    if data_dir is not None:
+        source["data_dir"] = Path(data_dir).expanduser().absolute()
     with chdir(Path(path).parent):  # paths in the file are relative to it
         model = _model(plan.model)
-        groups = _candidates(plan)
-        stream = open_stream(**plan.data.model_dump())
+        groups = _candidates(plan, choosing)
+        require_runs(len(groups), seeds, plan.orders)
+        stream = open_stream(**source)
     metrics = ("accuracy", "nll", "ece") if stream.kind == "classification" else ("rmse", "nll")
     if (metric := plan.select or metrics[0]) not in metrics:
         raise InputError(
@@ -74,9 +81,7 @@ def sweep(
         )
 
     def run(stage: str, arms: dict[str, Arm], **settings: Any) -> Results:
-        comparison = Comparison(
-            stream, arms, model, seeds=plan.seeds, orders=plan.orders, device=device, **settings
-        )
+        comparison = Comparison(stream, arms, model, orders=plan.orders, device=device, **settings)
         folder = None
         if out is not None:  # the test takes the prior under which the candidates competed
             comparison = comparison.as_begun(Folder(Path(out, "validation").expanduser()))
@@ -89,13 +94,15 @@ def sweep(
         return replace(results, config=comparison.config, runs=runs)
 
     arms = {name: arm for group in groups.values() for name, arm in group.items()}
-    validation = run("validation", arms, validation=plan.validation, evaluate="last")
+    validation = run(
+        "validation", arms, seeds=choosing, validation=plan.validation, evaluate="last"
+    )
     selection = _select(validation, groups, metric)
     chosen = {name: arms[name] for name in selection.loc[selection["chosen"], "scheme"]}
     if out is not None:
         _require_same_choice(Folder(Path(out, "test")), chosen)
         write_csv(selection, Path(out, "selection.csv"))
-    return Sweep(validation, selection, run("test", chosen))
+    return Sweep(validation, selection, run("test", chosen, seeds=seeds))
 
 
 def _model(section: ModelSection) -> Any:
@@ -110,10 +117,9 @@ def _model(section: ModelSection) -> Any:
     return Network(section.hidden, section.prior_scale)
 
 
-def _candidates(plan: SweepFile) -> dict[str, dict[str, Arm]]:
+def _candidates(plan: SweepFile, seeds: list[int]) -> dict[str, dict[str, Arm]]:
     """For each scheme and coreset, the arms to choose among, each named by its spec."""
     groups: dict[str, dict[str, Arm]] = {}
-    seeds = list_seeds(plan.seeds)
     for (spec, settings), memory in itertools.product(plan.schemes.items(), plan.coresets):
         if misplaced := sorted(settings.keys() & (SweepFile.model_fields.keys() - {"select"})):
             raise InputError(

@@ -52,6 +52,24 @@ def test_the_best_of_each_group_is_tested_and_the_command_resumes(tmp_path, caps
     assert updates(tmp_path) == done
 
 
+def test_a_search_may_take_fewer_seeds_than_its_test(tmp_path):
+    path = write(tmp_path, "validation_seeds = 1" + HEAD.replace(', "random:3"', "") + GRID)
+    found = bcl.sweep(path, progress=False)
+    assert [run.seed for run in found.validation.runs] == [0, 0]
+    assert [run.seed for run in found.test.runs] == [0, 1]
+
+
+def test_the_data_folder_is_relative_to_where_the_command_runs(tmp_path, monkeypatch):
+    skip_reports(monkeypatch)
+    for folder in ("plans", "data"):
+        (tmp_path / folder).mkdir()
+    write(tmp_path / "plans", HEAD.replace(', "random:3"', "") + GRID)
+    shutil.move(tmp_path / "plans" / "line.csv", tmp_path / "data")
+    monkeypatch.chdir(tmp_path)
+    assert main(["sweep", "plans/sweep.toml", "--workers", "1"]) != 0
+    assert main(["sweep", "plans/sweep.toml", "--workers", "1", "--data-dir", "data"]) == 0
+
+
 def test_the_test_rows_have_no_say_in_the_choice(tmp_path):
     path = write(
         tmp_path, HEAD.replace("seeds = 2", "seeds = 1").replace(', "random:3"', "") + GRID

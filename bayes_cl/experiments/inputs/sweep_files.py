@@ -53,6 +53,7 @@ class SweepFile(_Section):
     model: Annotated[ModelSection, _BY_SOURCE] = ModelSection()
     coresets: list[str] = Field(["none"], min_length=1)
     seeds: int | list[int] = 3
+    validation_seeds: int | list[int] | None = None
     orders: int | list[list[int]] = 1
     validation: float = Field(0.2, gt=0, lt=1)
     select: Literal["accuracy", "rmse", "nll", "ece"] | None = None
