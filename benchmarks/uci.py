@@ -1,7 +1,6 @@
 """ADF with 50 hidden units on the 20 standard splits of four UCI regression sets.
 
-The prior scale is chosen for each set on validation rows, cut from the training rows of the first
-split.
+Each split chooses its prior scale on the last tenth of its own training rows.
 """
 
 import argparse
@@ -44,6 +43,10 @@ def rmse(rows, prior_scale, seed):
     return np.sqrt(np.mean((predicted - test[:, -1]) ** 2))
 
 
+def best_scale(training, seed):
+    return min(PRIOR_SCALES, key=lambda scale: rmse(training, scale, seed))
+
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(
     "folder", type=Path, help="holds concrete.csv, energy.csv, yacht.csv and power.csv, target last"
@@ -53,15 +56,9 @@ for name, published in PUBLISHED.items():
     data = pd.read_csv(folder / f"{name}.csv").to_numpy()
     generator = np.random.RandomState(1)
     splits = [data[generator.choice(len(data), len(data), replace=False)] for _ in range(20)]
-    training = splits[0][: round(0.9 * len(data))]
-    prior_scale = min(
-        PRIOR_SCALES,
-        key=lambda scale: sum(rmse(np.roll(training, 97 * k, 0), scale, k) for k in range(2)),
-    )
-    errors = [rmse(rows, prior_scale, seed) for seed, rows in enumerate(splits)]
+    scales = [best_scale(rows[: round(0.9 * len(rows))], seed) for seed, rows in enumerate(splits)]
+    errors = [rmse(rows, scales[seed], seed) for seed, rows in enumerate(splits)]
     mean = np.mean(errors)
     error = np.std(errors, ddof=1) / 20**0.5
-    print(
-        f"{name:9} RMSE {mean:.3f} ± {error:.3f} at prior scale "
-        f"{prior_scale} (published: {published})"
-    )
+    chosen = {scale: scales.count(scale) for scale in PRIOR_SCALES}
+    print(f"{name:9} RMSE {mean:.3f} ± {error:.3f} (published: {published}); scales {chosen}")
