@@ -2,6 +2,7 @@ import copy
 from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 
@@ -137,3 +138,28 @@ def test_a_pruning_experiment_counts_the_units_that_a_learner_by_hand_has(tmp_pa
     monkeypatch.setattr(bcl.Learner, "update", None)  # nothing is left to learn
     assert bcl.reproduce("small", seeds=1, out=tmp_path).units.to_dict("records") == [row]
     assert (tmp_path / "pruning" / "vcl-seed0" / "report.html").exists()
+
+
+@pytest.mark.filterwarnings("ignore::bayes_cl.errors.InferenceWarning")
+def test_a_pruning_run_with_a_coreset_is_also_measured_before_its_refinement(tmp_path, monkeypatch):
+    stream, network = bcl.data.split_digits()[:2], bcl.Network((12,))
+    scheme = bcl.VCL(start="fresh", lr=0.05, scale_lr=0.05, epochs=50)
+    arm = bcl.Arm(scheme, bcl.coresets.Random(20, scheme=replace(scheme, start="previous")))
+    small = replace(
+        PRESETS["pruning-split"], stream=lambda folder: stream, model=network, arms={"kept": arm}
+    )
+    monkeypatch.setitem(PRESETS, "small", small)
+    learner = bcl.Learner(network.build(stream), arm.scheme, arm.coreset)
+    for task in stream:
+        learner.update(task.x, task.y, head=task.head)
+
+    found = bcl.reproduce("small", seeds=1, out=tmp_path)
+    assert found.units["scheme"].tolist() == ["kept", "kept-unrefined"]
+    for name, posterior in [("kept", learner.posterior), ("kept-unrefined", learner.carried)]:
+        units = pd.read_csv(tmp_path / "pruning" / f"{name}-seed0" / "units.csv")
+        squares, variances = (
+            part["body.0.weight"].sum(1) + part["body.0.bias"]
+            for part in ({k: v**2 for k, v in posterior.mean.items()}, posterior.variance)
+        )
+        expected = (squares / variances).sqrt().tolist()
+        assert units.query("after_task == 1")["snr"].tolist() == pytest.approx(expected, rel=1e-4)

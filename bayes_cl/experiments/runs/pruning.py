@@ -20,20 +20,33 @@ TABLES = ("units", "removal", "ablation", "transfer")
 
 
 def measure_units(run: Run, arm: Arm, stream: Stream, folder: Folder, device: str) -> pd.DataFrame:
-    """A row for each layer. The whole analysis goes to `pruning/` in the folder."""
+    """A row for each layer. The whole analysis goes to `pruning/` in the folder.
+
+    A run with a coreset is measured twice: as it predicts, and before the coreset refines it.
+    """
     model = build_model(arm.model, stream, run.seed, device)
     paths = [
         folder.checkpoint(replace(run, steps=run.steps[: last + 1])) for last in range(len(stream))
     ]
     history = [Learner.load(path, model, arm.scheme, arm.coreset) for path in paths]
+    rows = _measure(run.scheme, run.seed, history, stream, folder)
+    if arm.coreset:
+        for learner in history:
+            learner.coreset = None  # so that it predicts from the carried posterior
+        rows += _measure(f"{run.scheme}-unrefined", run.seed, history, stream, folder)
+    return pd.DataFrame(rows)
+
+
+def _measure(
+    name: str, seed: int, history: list[Learner], stream: Stream, folder: Folder
+) -> list[dict[str, str | int]]:
     with warnings.catch_warnings(action="ignore", category=InferenceWarning):  # the run has them
         found = pruning(history, stream)
-    own = folder.path / "pruning" / f"{run.scheme}-seed{run.seed}"
+    own = folder.path / "pruning" / f"{name}-seed{seed}"
     own.mkdir(parents=True, exist_ok=True)
     write_tables(found, own)
     found.report(own / "report.html")
-    key = {"scheme": run.scheme, "seed": run.seed}
-    return pd.DataFrame([key | _layer(found, name) for name in found.layers])
+    return [{"scheme": name, "seed": seed, **_layer(found, layer)} for layer in found.layers]
 
 
 def write_tables(found: Pruning, folder: Path) -> None:
