@@ -102,7 +102,7 @@ def sweep(
     if out is not None:
         _require_same_choice(Folder(Path(out, "test")), chosen)
         write_csv(selection, Path(out, "selection.csv"))
-    return Sweep(validation, selection, run("test", chosen, seeds=seeds))
+    return Sweep(validation, selection, run("test", chosen, seeds=seeds, evaluate=plan.evaluate))
 
 
 def _model(section: ModelSection) -> Any:

@@ -52,11 +52,13 @@ def test_the_best_of_each_group_is_tested_and_the_command_resumes(tmp_path, caps
     assert updates(tmp_path) == done
 
 
-def test_a_search_may_take_fewer_seeds_than_its_test(tmp_path):
-    path = write(tmp_path, "validation_seeds = 1" + HEAD.replace(', "random:3"', "") + GRID)
+def test_a_sweep_may_search_on_fewer_seeds_and_score_at_the_end_alone(tmp_path):
+    cheaper = 'validation_seeds = 1\nevaluate = "last"'
+    path = write(tmp_path, cheaper + HEAD.replace(', "random:3"', "") + GRID)
     found = bcl.sweep(path, progress=False)
     assert [run.seed for run in found.validation.runs] == [0, 0]
     assert [run.seed for run in found.test.runs] == [0, 1]
+    assert found.test.config["evaluate"] == "last"
 
 
 def test_the_data_folder_is_relative_to_where_the_command_runs(tmp_path, monkeypatch):

@@ -56,6 +56,7 @@ class SweepFile(_Section):
     validation_seeds: int | list[int] | None = None
     orders: int | list[list[int]] = 1
     validation: float = Field(0.2, gt=0, lt=1)
+    evaluate: Literal["each", "last"] = "each"
     select: Literal["accuracy", "rmse", "nll", "ece"] | None = None
 
 
