@@ -1,6 +1,12 @@
-"""The runs in which Swaroop et al. (2019) saw pruning, at the length of their code."""
+"""The runs in which Swaroop et al. (2019) saw pruning, at the length of their code.
+
+That code passes its last hidden layer to the outputs without a ReLU. The rows `linear` do so too.
+"""
 
 from dataclasses import replace
+from functools import partial
+
+from torch import nn
 
 from bayes_cl import data
 from bayes_cl.continual.coresets import Random
@@ -8,15 +14,27 @@ from bayes_cl.experiments.inputs.arms import Arm
 from bayes_cl.experiments.inputs.networks import Network
 from bayes_cl.experiments.presets.preset import Preset
 from bayes_cl.experiments.presets.vcl import AS_IN_2019
+from bayes_cl.models.networks.heads import MultiHead
 from bayes_cl.schemes import VCL, Laplace
 
 # Their batch shares ten draws. Each of our rows has its own, so one is less noisy, and cheaper.
 _PERMUTED = replace(AS_IN_2019, samples=1)
 _SPLIT = replace(_PERMUTED, epochs=600, batch_size=256)
+_UNITS = 200
 
 
-def _with_coreset(scheme: VCL, size: int) -> Arm:
-    return Arm(scheme, Random(size, refine="head", scheme=replace(scheme, start="previous")))
+def _linear_split(inputs: int) -> nn.Module:
+    return MultiHead(nn.Sequential(nn.Linear(inputs, _UNITS)), partial(nn.Linear, _UNITS, 2))
+
+
+def _linear_permuted(inputs: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(inputs, _UNITS), nn.ReLU(), nn.Linear(_UNITS, _UNITS), nn.Linear(_UNITS, 10)
+    )
+
+
+def _coreset(scheme: VCL, size: int) -> Random:
+    return Random(size, refine="head", scheme=replace(scheme, start="previous"))
 
 
 PRESETS = {
@@ -27,7 +45,9 @@ PRESETS = {
         Network(),
         {
             "vcl": _SPLIT,
-            "vcl-random": _with_coreset(_SPLIT, 40),
+            "vcl-random": Arm(_SPLIT, _coreset(_SPLIT, 40)),
+            "linear": Arm(_SPLIT, model=_linear_split),
+            "linear-random": Arm(_SPLIT, _coreset(_SPLIT, 40), _linear_split),
             "laplace-diagonal": Laplace(covariance="diagonal", epochs=20, lr=0.003),
         },
         pruning=True,
@@ -36,8 +56,13 @@ PRESETS = {
         "Four permutations, one head, 2×200 hidden units, 800 epochs from fresh means. The claim "
         "is that each task recruits lower units, and that the same 11 or so upper units serve all.",
         lambda folder: data.permuted_mnist(folder, tasks=4),
-        Network((200, 200)),
-        {"vcl": _PERMUTED, "vcl-random": _with_coreset(_PERMUTED, 200)},
+        Network((_UNITS, _UNITS)),
+        {
+            "vcl": _PERMUTED,
+            "vcl-random": Arm(_PERMUTED, _coreset(_PERMUTED, 200)),
+            "linear": Arm(_PERMUTED, model=_linear_permuted),
+            "linear-random": Arm(_PERMUTED, _coreset(_PERMUTED, 200), _linear_permuted),
+        },
         pruning=True,
     ),
 }
