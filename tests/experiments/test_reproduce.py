@@ -132,6 +132,11 @@ def test_a_pruning_experiment_counts_the_units_that_a_learner_by_hand_has(tmp_pa
 
     [row] = bcl.reproduce("small", seeds=1).units.to_dict("records")
     assert row["recruited by each task"].split() == list(map(str, by_hand.counts()["recruited"]))
+    first, second = (
+        set(by_hand.units.query(f"used and after_task == {task}")["unit"]) for task in (0, 1)
+    )
+    assert row["used"] == f"{len(first)} {len(second)}"
+    assert row["first used"] == f"{len(first)} {len(second - first)}"
     assert 0 < row["active"] == len(by_hand.active()) < 12
 
     bcl.reproduce("small", seeds=1, out=tmp_path)

@@ -58,6 +58,10 @@ def _layer(found: Pruning, name: str) -> dict[str, str | int]:
     """Transfer is the most points that a task loses without the units that another recruited."""
     assert found.removal is not None and found.transfer is not None
     counts = found.counts().query("layer == @name")
+    used = found.units.query("layer == @name").pivot(
+        index="unit", columns="after_task", values="used"
+    )
+    first_used = used & (used.cumsum(axis="columns") == 1)
     transfer = found.transfer.query("layer == @name")
     lost = {
         direction: max([0, *-100 * transfer.query(pairs)["accuracy_change"]])
@@ -69,6 +73,8 @@ def _layer(found: Pruning, name: str) -> dict[str, str | int]:
     return {
         "layer": name,
         "recruited by each task": " ".join(map(str, counts["recruited"])),
+        "used": " ".join(map(str, used.sum())),
+        "first used": " ".join(map(str, first_used.sum())),
         "active": len(found.active(name)),
         "all units %": f"{100 * found.removal['accuracy'].mean():.2f}",
         "active only %": f"{100 * found.removal['accuracy_pruned'].mean():.2f}",
