@@ -3,6 +3,7 @@
 That code passes its last hidden layer to the outputs without a ReLU. The rows `linear` do so too.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -33,8 +34,15 @@ def _linear_permuted(inputs: int) -> nn.Module:
     )
 
 
-def _coreset(scheme: VCL, size: int) -> Random:
-    return Random(size, refine="head", scheme=replace(scheme, start="previous"))
+def _rows(scheme: VCL, kept: int, linear: Callable[[int], nn.Module]) -> dict[str, VCL | Arm]:
+    """With and without the last ReLU, and with and without a coreset of `kept` rows a task."""
+    coreset = Random(kept, refine="head", scheme=replace(scheme, start="previous"))
+    return {
+        "vcl": scheme,
+        "vcl-random": Arm(scheme, coreset),
+        "linear": Arm(scheme, model=linear),
+        "linear-random": Arm(scheme, coreset, linear),
+    }
 
 
 PRESETS = {
@@ -44,10 +52,7 @@ PRESETS = {
         data.split_mnist,
         Network(),
         {
-            "vcl": _SPLIT,
-            "vcl-random": Arm(_SPLIT, _coreset(_SPLIT, 40)),
-            "linear": Arm(_SPLIT, model=_linear_split),
-            "linear-random": Arm(_SPLIT, _coreset(_SPLIT, 40), _linear_split),
+            **_rows(_SPLIT, 40, _linear_split),
             "laplace-diagonal": Laplace(covariance="diagonal", epochs=20, lr=0.003),
         },
         pruning=True,
@@ -57,12 +62,7 @@ PRESETS = {
         "is that each task recruits lower units, and that the same 11 or so upper units serve all.",
         lambda folder: data.permuted_mnist(folder, tasks=4),
         Network((_UNITS, _UNITS)),
-        {
-            "vcl": _PERMUTED,
-            "vcl-random": Arm(_PERMUTED, _coreset(_PERMUTED, 200)),
-            "linear": Arm(_PERMUTED, model=_linear_permuted),
-            "linear-random": Arm(_PERMUTED, _coreset(_PERMUTED, 200), _linear_permuted),
-        },
+        _rows(_PERMUTED, 200, _linear_permuted),
         pruning=True,
     ),
 }
