@@ -19,6 +19,7 @@ class Projector:
         self._moment = moment.clone()
         self.alpha = alpha
         self._waiting: list[Tensor] = []  # rows enter the moment in blocks, which is far cheaper
+        self._waiting_rows = 0
         self.velocity = torch.zeros_like(matrix)
         self.projector: Tensor | None = None
         if alpha is not None and moment.any():
@@ -33,6 +34,7 @@ class Projector:
         if self._waiting:
             self._moment += gram(torch.cat(self._waiting).double())
             self._waiting = []
+            self._waiting_rows = 0
         return self._moment
 
     def phi(self) -> Tensor:
@@ -58,7 +60,8 @@ class Projector:
     def absorb(self, rows: Tensor, now: bool = False) -> None:
         """Φ += rowsᵀrows. With `now` the projector follows at once, by Woodbury's identity."""
         self._waiting.append(rows)
-        if sum(map(len, self._waiting)) >= 256:
+        self._waiting_rows += len(rows)
+        if self._waiting_rows >= 256:
             self._gather()
         if now:
             assert self.alpha is not None
