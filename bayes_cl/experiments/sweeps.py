@@ -121,7 +121,8 @@ def _candidates(plan: SweepFile, seeds: list[int]) -> dict[str, dict[str, Arm]]:
     """For each scheme and coreset, the arms to choose among, each named by its spec."""
     groups: dict[str, dict[str, Arm]] = {}
     for (spec, settings), memory in itertools.product(plan.schemes.items(), plan.coresets):
-        if misplaced := sorted(settings.keys() & (SweepFile.model_fields.keys() - {"select"})):
+        top_level = settings.keys() & SweepFile.model_fields.keys()
+        if misplaced := sorted(key for key in top_level if not specs.has_setting(spec, key)):
             raise InputError(
                 f"{misplaced[0]} belongs at the top of the file, above [schemes.{spec}]"
             )

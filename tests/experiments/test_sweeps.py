@@ -61,6 +61,14 @@ def test_a_sweep_may_search_on_fewer_seeds_and_score_at_the_end_alone(tmp_path):
     assert found.test.config["evaluate"] == "last"
 
 
+def test_an_own_scheme_may_have_a_setting_with_the_name_of_a_top_level_key(tmp_path):
+    path = write(tmp_path, HEAD + '[schemes."own.py:make"]\nevaluate = [1e-6, 0.1]\n')
+    (tmp_path / "own.py").write_text(
+        "import bayes_cl\ndef make(evaluate):\n    return bayes_cl.EWC(epochs=3, lr=evaluate)\n"
+    )
+    assert bcl.sweep(path, progress=False).test.schemes[0] == "own.py:make:evaluate=0.1"
+
+
 def test_the_data_folder_is_relative_to_where_the_command_runs(tmp_path, monkeypatch):
     skip_reports(monkeypatch)
     for folder in ("plans", "data"):

@@ -36,6 +36,11 @@ def parse_scheme(spec: str, settings: Mapping[str, Any] | None = None) -> Scheme
     return scheme
 
 
+def has_setting(spec: str, key: str) -> bool:
+    """Whether the scheme that `spec` describes takes this setting."""
+    return _takes(_maker(_source(spec, "scheme", BUILT_IN)[0]), key)
+
+
 def parse_coreset(spec: str) -> coresets.Coreset | None:
     """`random:40`, `k-center:budget=200,refine=head`, `weighted`, `file.py:select:40` or `none`."""
     if spec.strip().lower() == "none":
@@ -85,18 +90,24 @@ def _settings(spec: str, text: str) -> dict[str, Any]:
     return settings
 
 
+def _maker(source: Any) -> Callable[..., Any]:
+    return source if callable(source) else type(source)
+
+
+def _takes(maker: Callable[..., Any], key: str) -> bool:
+    parameters = inspect.signature(maker).parameters
+    return key in parameters or any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+
+
 def _make(source: Any, settings: dict[str, Any], spec: str) -> Any:
     """Call a class or a function with the settings, or change them in an instance."""
-    maker: Callable[..., Any] = (
-        source if inspect.isclass(source) or callable(source) else type(source)
-    )
+    maker = _maker(source)
     if maker is not source and not settings:
         return source
     parameters = inspect.signature(maker).parameters
-    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     try:
         for key, value in settings.items():
-            if key not in parameters and not open_ended:
+            if not _takes(maker, key):
                 raise unknown("setting", key, parameters)
             default = parameters[key].default if key in parameters else None
             if isinstance(default, bool) and not isinstance(value, bool):
