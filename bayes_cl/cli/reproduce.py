@@ -18,6 +18,9 @@ def reproduce(
     workers: options.Workers = None,
     threads: options.Threads = 1,
     device: options.Device = "cpu",
+    search: Annotated[
+        bool, Option("--search", help="Score the tuned rows and their rivals on validation rows.")
+    ] = False,
 ) -> None:
     """Rerun a published experiment, and print our figures beside the published ones.
 
@@ -30,7 +33,8 @@ def reproduce(
         for known, preset in reproduction.PRESETS.items():
             print(f"{known}\n  {preset.protocol}\n  Rows: {', '.join(preset.rows)}")
         return
-    out = out or Path("results", "+".join([f"reproduce-{name}", *(only or [])]))
+    stage = "search" if search else "reproduce"
+    out = out or Path("results", "+".join([f"{stage}-{name}", *(only or [])]))
     found = reproduction.reproduce(
         name,
         data_dir=data_dir,
@@ -41,6 +45,7 @@ def reproduce(
         threads=threads,
         device=device,
         command=ctx.obj,
+        search=search,
     )
     print(f"\n{found.caption}\n")
     for table in found.tables():

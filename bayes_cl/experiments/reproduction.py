@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 from bayes_cl.data.images import Folder
-from bayes_cl.errors import require_choice, require_count
+from bayes_cl.errors import InputError, require_choice, require_count
 from bayes_cl.experiments.comparison import Comparison, list_seeds, require_runs
 from bayes_cl.experiments.presets import PRESETS, Preset
 from bayes_cl.experiments.results import Results
@@ -31,6 +31,7 @@ _STYLES = {
     "nll": ("NLL", 1, ".3f"),
     "ece": ("ECE", 1, ".3f"),
 }
+_VALIDATION = 0.1
 _TRANSFER = (
     "Forward and backward transfer are the most points of accuracy that a task loses without the "
     "units that one earlier, or later, task recruited. Each run has a report in the folder pruning."
@@ -130,16 +131,25 @@ def reproduce(
     threads: int = 1,
     device: str = "cpu",
     command: str | None = None,
+    search: bool = False,
 ) -> Reproduction:
     """Run a preset, or `only` some of its rows.
 
     With `out`, the same call goes on where it stopped. Rows that need another stream are kept in a
-    subfolder, named for its scenario.
+    subfolder, named for its scenario. With `search`, the tuned rows run beside their rivals, and
+    are scored on a tenth of the training rows.
     """
     require_choice("experiment", name, *PRESETS)
     preset = PRESETS[name]
     for row in only or ():
         require_choice("row", row, *preset.rows)
+    if search:
+        if not preset.rivals:
+            raise InputError(f"{name} has no tuned row, so there is nothing to search")
+        for row in only or ():
+            require_choice("tuned row", row, *preset.rivals)
+        preset, only = preset.search(only or list(preset.rivals)), None
+    validation = _VALIDATION if search else None
     require_count(workers=workers, threads=threads)
     require_runs(len(only or preset.rows), list_seeds(seeds), 1)
     found = []
@@ -148,7 +158,13 @@ def reproduce(
             stream = part.stream(data_dir)
             folder = out if out is None or part is preset else Path(out, stream.scenario)
             comparison = Comparison(
-                stream, arms, part.model, seeds=seeds, evaluate=part.evaluate, device=device
+                stream,
+                arms,
+                part.model,
+                seeds=seeds,
+                validation=validation,
+                evaluate=part.evaluate,
+                device=device,
             )
             if not part.pruning:
                 results = comparison.run(folder, workers, threads, command=command)

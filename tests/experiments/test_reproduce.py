@@ -10,6 +10,7 @@ import bayes_cl as bcl
 from bayes_cl.cli import main
 from bayes_cl.experiments.comparison import Comparison
 from bayes_cl.experiments.presets import PRESETS, Claim, Preset, banking, encoder
+from bayes_cl.experiments.presets.preset import varied
 
 
 @pytest.fixture
@@ -38,6 +39,9 @@ def test_each_preset_is_a_valid_comparison_and_its_claims_have_rows(name, monkey
     for part in (PRESETS[name], *PRESETS[name].beside):
         stream = part.stream("." if "notmnist" in name else None)  # it cannot be downloaded
         assert set(part.published) <= set(Comparison(stream, part.arms, part.model).arms)
+        if part.rivals:
+            arms = Comparison(stream, part.search(part.rivals).arms, part.model).config["arms"]
+            assert len({str(arm) for arm in arms.values()}) == len(arms) > len(part.rivals)
 
 
 def test_banking77_runs_whole_on_a_tiny_encoder(tiny_banking, tmp_path):
@@ -107,6 +111,34 @@ def test_the_command_prints_ours_beside_the_published_and_resumes(tmp_path, monk
     assert capsys.readouterr().out == printed
     monkeypatch.setitem(PRESETS, "digits", replace(preset, arms={"owm": bcl.OWM(alpha=2.0)}))
     assert main(command) == 1
+
+
+def test_a_search_scores_a_row_and_its_rivals_on_validation_rows(tmp_path, monkeypatch, capsys):
+    stream, network, scheme = bcl.data.split_digits("class"), bcl.Network(()), bcl.OWM(alpha=1.0)
+    preset = Preset(
+        "Digits.",
+        lambda folder: stream,
+        network,
+        {"owm": scheme, "untuned": bcl.SMC()},
+        {"owm": (Claim(91.5, "one paper"),)},
+        rivals={"owm": varied(scheme, alpha=[1e4])},
+        search_tasks=3,
+    )
+    monkeypatch.setitem(PRESETS, "digits", preset)
+    monkeypatch.chdir(tmp_path)
+    assert main(["reproduce", "digits", "--search", "--seeds", "1", "--workers", "1"]) == 0
+    assert "validation rows" in (printed := capsys.readouterr().out) and "91.5*" not in printed
+    found = bcl.Results.load("results/search-digits").summary()["accuracy"]
+    by_hand = bcl.compare(
+        stream[:3], [scheme, bcl.OWM(alpha=1e4)], model=network, seeds=1, validation=0.1
+    )
+    assert found.index.tolist() == ["owm", "owm, alpha=10000.0"]
+    assert found.tolist() == by_hand.summary()["accuracy"].tolist()
+
+    with pytest.raises(bcl.InputError, match="unknown tuned row 'untuned'"):
+        bcl.reproduce("digits", only=["untuned"], search=True)
+    with pytest.raises(bcl.InputError, match="nothing to search"):
+        bcl.reproduce("scenario-task", search=True)
 
 
 def test_names_are_listed_and_near_ones_suggested(capsys):

@@ -10,7 +10,7 @@ from bayes_cl.data.banking import banking77
 from bayes_cl.data.images import Folder
 from bayes_cl.experiments.inputs.arms import Arm
 from bayes_cl.experiments.presets import encoder
-from bayes_cl.experiments.presets.preset import Preset
+from bayes_cl.experiments.presets.preset import Preset, varied
 from bayes_cl.models import Model
 from bayes_cl.models.networks.features import RandomFourier
 from bayes_cl.models.networks.heads import GrowingLinear, MultiHead
@@ -19,6 +19,8 @@ from bayes_cl.models.networks.module import from_module
 from bayes_cl.schemes import OWM, VCL, FineTune, Laplace
 
 _INTENTS = 11
+_ON_FOURIER = OWM(alpha=0.01)
+_ON_EMBEDDINGS = OWM(alpha=0.1)
 
 
 @lru_cache(1)
@@ -37,8 +39,8 @@ def _states(folder: Folder) -> data.Stream:
     return data.split(train, test, _INTENTS, "task", "banking77")
 
 
-def _fourier(inputs: int) -> nn.Module:
-    features = RandomFourier(inputs, 4000, length_scale=1.4)
+def _fourier(inputs: int, length_scale: float = 1.4) -> nn.Module:
+    features = RandomFourier(inputs, 4000, length_scale=length_scale)
     return nn.Sequential(features, GrowingLinear(features.out_features))
 
 
@@ -52,6 +54,10 @@ def _adapted(device: str) -> Model:
     return from_module(network, Categorical(), prior_scale=0.1, prior_mean="weights")
 
 
+_OTHER_LENGTHS = {
+    f"length_scale={scale}": Arm(_ON_FOURIER, model=partial(_fourier, length_scale=scale))
+    for scale in (1.0, 2.0)
+}
 _LORA = Preset(
     "With a head for each task: LoRA of rank 8 on the queries and values of the encoder's last "
     "layer, for two epochs a task.",
@@ -74,8 +80,12 @@ PRESETS = {
         "no task label: an exact readout of 4,000 Fourier features of the frozen embeddings.",
         _embeddings,
         _fourier,
-        {"owm": OWM(alpha=0.01), "owm-plain": Arm(OWM(alpha=0.1), model=_plain)},
+        {"owm": _ON_FOURIER, "owm-plain": Arm(_ON_EMBEDDINGS, model=_plain)},
         figures=("nll", "ece"),
         beside=(_LORA,),
+        rivals={
+            "owm": varied(_ON_FOURIER, alpha=[0.001, 0.1]) | _OTHER_LENGTHS,
+            "owm-plain": varied(_ON_EMBEDDINGS, _plain, alpha=[0.01, 1.0]),
+        },
     )
 }

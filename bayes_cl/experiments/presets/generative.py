@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from bayes_cl.data import images
 from bayes_cl.data.generative import one_class_each
 from bayes_cl.data.images import Folder, Pair
-from bayes_cl.experiments.presets.preset import Claim, Preset
+from bayes_cl.experiments.presets.preset import Claim, Preset, varied
 from bayes_cl.experiments.presets.vae import continual_vae
 from bayes_cl.schemes import EWC, SI, VCL, FineTune, Laplace
 
@@ -43,6 +44,11 @@ _ROWS = {
         covariance="kronecker", epochs=25, batch_size=_BATCH_SIZE, lr=1e-3
     ),
 }
+_RIVALS = {
+    "vcl": varied(_ROWS["vcl"], precondition=[False]),
+    "ewc": varied(_ROWS["ewc"], strength=[100, 1000]),
+    "si": varied(_ROWS["si"], strength=[10, 100]),
+}
 
 
 def _preset(name: str, load: Callable[[Folder], tuple[Pair, Pair]], published: float) -> Preset:
@@ -61,6 +67,8 @@ def _preset(name: str, load: Callable[[Folder], tuple[Pair, Pair]], published: f
 
 
 PRESETS = {
-    "generative-mnist": _preset("MNIST", images.mnist, -97.3),
+    "generative-mnist": replace(
+        _preset("MNIST", images.mnist, -97.3), rivals=_RIVALS, search_tasks=3
+    ),
     "generative-notmnist": _preset("notMNIST", images.notmnist, -195.8),
 }

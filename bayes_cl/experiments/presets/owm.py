@@ -7,7 +7,7 @@ from torch import nn
 
 from bayes_cl import data
 from bayes_cl.experiments.inputs.networks import Network
-from bayes_cl.experiments.presets.preset import Claim, Preset
+from bayes_cl.experiments.presets.preset import Claim, Preset, varied
 from bayes_cl.models.networks.features import RandomConvolutions
 from bayes_cl.schemes import OWM
 
@@ -36,6 +36,8 @@ _STEPWISE = OWM(
     lr=0.2,
     anneal=False,
 )
+_TEN_TASKS = replace(_STEPWISE, alpha=(0.3, 0.6))
+_READOUT = OWM(alpha=0.01)
 _PERMUTED_OWM = replace(
     _STEPWISE,
     alpha=(1.0, 0.3),
@@ -60,8 +62,9 @@ PRESETS = {
         "MNIST one digit at a time, class-incremental, 800 hidden units.",
         partial(data.split_mnist, scenario="class", classes=1),
         _glorot_network,
-        {"owm": replace(_STEPWISE, alpha=(0.3, 0.6)), "owm-as-published": _STEPWISE},
+        {"owm": _TEN_TASKS, "owm-as-published": _STEPWISE},
         dict.fromkeys(["owm", "owm-as-published"], (Claim(94.36, "OWM", checked=True),)),
+        rivals={"owm": varied(_TEN_TASKS, alpha=[_STEPWISE.alpha])},
     ),
     "owm-permuted": Preset(
         "Ten permutations of MNIST, one head, 100 hidden units.",
@@ -69,13 +72,15 @@ PRESETS = {
         Network([100]),
         {"owm": _PERMUTED_OWM},
         {"owm": (Claim(95.21, "OWM", checked=True),)},
+        rivals={"owm": varied(_PERMUTED_OWM, alpha=[(1.0, 1.0)])},
     ),
     "owm-random-features": Preset(
         "Class-incremental split MNIST in one pass: an exact readout of 4,096 fixed "
         "random convolutional features.",
         partial(data.split_mnist, scenario="class"),
         _random_features,
-        {"owm": OWM(alpha=0.01)},
+        {"owm": _READOUT},
         {"owm": (Claim(98.3, "RanDumb"),)},
+        rivals={"owm": varied(_READOUT, alpha=[0.001, 0.1])},
     ),
 }

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bayes_cl import data
 from bayes_cl.data.images import Folder
+from bayes_cl.experiments.inputs.arms import Arm
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Preset:
         metric: the leading figure, which the published ones are of.
         beside: more rows of the same experiment, which need another stream.
         pruning: whether to measure which hidden units each task recruits.
+        rivals: for each tuned row, the settings that it is chosen against, by what differs.
+        search_tasks: how many of the tasks a search learns, where all would be too slow.
     """
 
     protocol: str
@@ -44,7 +47,32 @@ class Preset:
     beside: tuple[Preset, ...] = ()
     metric: str = "accuracy"
     pruning: bool = False
+    rivals: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    search_tasks: int | None = None
 
     @property
     def rows(self) -> list[str]:
         return [row for part in (self, *self.beside) for row in part.arms]
+
+    def search(self, rows: Sequence[str]) -> Preset:
+        """The experiment in which each of these rows meets its rivals."""
+        arms = {}
+        for row in rows:
+            arms[row] = self.arms[row]
+            arms |= {f"{row}, {change}": arm for change, arm in self.rivals[row].items()}
+        return replace(
+            self,
+            stream=lambda folder: self.stream(folder)[: self.search_tasks],
+            arms=arms,
+            published={},
+            beside=(),
+        )
+
+
+def varied(scheme: Any, model: Any = None, **others: Sequence[Any]) -> dict[str, Arm]:
+    """Rivals of a scheme, each with another value of one setting."""
+    return {
+        f"{setting}={value}": Arm(replace(scheme, **{setting: value}), model=model)
+        for setting, values in others.items()
+        for value in values
+    }

@@ -7,18 +7,23 @@ from bayes_cl import data
 from bayes_cl.continual.coresets import KCenter, Random
 from bayes_cl.experiments.inputs.arms import Arm
 from bayes_cl.experiments.inputs.networks import Network
-from bayes_cl.experiments.presets.preset import Claim, Preset
-from bayes_cl.schemes import ADF, EWC, SI, VCL, CoresetOnly, FineTune, Laplace
+from bayes_cl.experiments.presets.preset import Claim, Preset, varied
+from bayes_cl.schemes import ADF, EWC, SI, VCL, CoresetOnly, FineTune, Laplace, Scheme
 
 
 def _published(in_2018: float, in_2019: float | None = None) -> tuple[Claim, ...]:
     return Claim(in_2018, "Nguyen et al."), *([Claim(in_2019, "Swaroop et al.")] if in_2019 else [])
 
 
+def _priors(scheme: Scheme, *scales: float) -> dict[str, Arm]:
+    return {f"prior_scale={sd}": Arm(scheme, model=Network(prior_scale=sd)) for sd in scales}
+
+
 _NARROW = Network(prior_scale=0.1)
 _REFINE = VCL(start="previous", epochs=20, lr=0.01, scale_lr=0.003)
 _SLOW_VARIANCES = VCL(start="previous-means", epochs=20, lr=0.01, scale_lr=0.001)
 _FRESH = VCL(start="fresh", epochs=60, batch_size=1024, lr=0.01, scale_lr=0.0015)
+_FASHION = Laplace(curvature_weight=3, epochs=20)
 _PLAIN_ADAM = VCL(
     anneal=False, beta2=0.999, precondition=False, samples=10, initial_variance=math.exp(-6)
 )
@@ -46,6 +51,7 @@ PRESETS = {
             "vcl-random": _published(98.4),
             "vcl-k-center": _published(98.4),
         },
+        rivals={"adf": _priors(ADF(), 0.03, 0.3)},
     ),
     "permuted-mnist": Preset(
         "Ten permutations, one head, 2×100 hidden units. Mean-field VCL has the prior "
@@ -73,6 +79,8 @@ PRESETS = {
             "ewc": _published(84),
             "si": _published(86),
         },
+        # benchmarks/searches/permuted-mnist.toml searches the strengths and the curvature weight.
+        rivals={"vcl": varied(_SLOW_VARIANCES, Network(), scale_lr=[0.0003, 0.003])},
     ),
     "permuted-mnist-long": Preset(
         "Mean-field VCL with the settings of the 2018 and 2019 code. Hours for each seed.",
@@ -109,7 +117,10 @@ PRESETS = {
         "Five pairs of Fashion-MNIST classes, a head for each, 200 hidden units, prior N(0, 0.3²).",
         data.split_fashion,
         Network(prior_scale=0.3),
-        {"laplace": Laplace(curvature_weight=3, epochs=20)},
+        {"laplace": _FASHION},
         {"laplace": (Claim(99.17, "S-FSVI", checked=True),)},
+        rivals={
+            "laplace": varied(_FASHION, curvature_weight=[1, 10]) | _priors(_FASHION, 0.1, 1.0)
+        },
     ),
 }
