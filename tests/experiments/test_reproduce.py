@@ -122,7 +122,6 @@ def test_a_search_scores_a_row_and_its_rivals_on_validation_rows(tmp_path, monke
         {"owm": scheme, "untuned": bcl.SMC()},
         {"owm": (Claim(91.5, "one paper"),)},
         rivals={"owm": varied(scheme, alpha=[1e4])},
-        search_tasks=3,
     )
     monkeypatch.setitem(PRESETS, "digits", preset)
     monkeypatch.chdir(tmp_path)
@@ -130,7 +129,7 @@ def test_a_search_scores_a_row_and_its_rivals_on_validation_rows(tmp_path, monke
     assert "validation rows" in (printed := capsys.readouterr().out) and "91.5*" not in printed
     found = bcl.Results.load("results/search-digits").summary()["accuracy"]
     by_hand = bcl.compare(
-        stream[:3], [scheme, bcl.OWM(alpha=1e4)], model=network, seeds=1, validation=0.1
+        stream, [scheme, bcl.OWM(alpha=1e4)], model=network, seeds=1, validation=0.1
     )
     assert found.index.tolist() == ["owm", "owm, alpha=10000.0"]
     assert found.tolist() == by_hand.summary()["accuracy"].tolist()

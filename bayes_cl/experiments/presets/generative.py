@@ -54,7 +54,7 @@ _RIVALS = {
 def _preset(name: str, load: Callable[[Folder], tuple[Pair, Pair]], published: float) -> Preset:
     return Preset(
         f"Ten classes of {name} in turn, with an encoder and a decoder's head for each, and a "
-        "shared decoder under N(0, 1). Test log-likelihood in nats a row, by 100 importance "
+        "shared decoder under N(0, 1). Log-likelihood in nats a row, by 100 importance "
         "samples.",
         lambda folder: one_class_each(*load(folder), name=f"generative-{name.lower()}"),
         continual_vae,
@@ -67,8 +67,6 @@ def _preset(name: str, load: Callable[[Folder], tuple[Pair, Pair]], published: f
 
 
 PRESETS = {
-    "generative-mnist": replace(
-        _preset("MNIST", images.mnist, -97.3), rivals=_RIVALS, search_tasks=3
-    ),
+    "generative-mnist": replace(_preset("MNIST", images.mnist, -97.3), rivals=_RIVALS),
     "generative-notmnist": _preset("notMNIST", images.notmnist, -195.8),
 }

@@ -34,7 +34,6 @@ class Preset:
         beside: more rows of the same experiment, which need another stream.
         pruning: whether to measure which hidden units each task recruits.
         rivals: for each tuned row, the settings that it is chosen against, by what differs.
-        search_tasks: how many of the tasks a search learns, where all would be too slow.
     """
 
     protocol: str
@@ -48,7 +47,6 @@ class Preset:
     metric: str = "accuracy"
     pruning: bool = False
     rivals: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    search_tasks: int | None = None
 
     @property
     def rows(self) -> list[str]:
@@ -60,13 +58,7 @@ class Preset:
         for row in rows:
             arms[row] = self.arms[row]
             arms |= {f"{row}, {change}": arm for change, arm in self.rivals[row].items()}
-        return replace(
-            self,
-            stream=lambda folder: self.stream(folder)[: self.search_tasks],
-            arms=arms,
-            published={},
-            beside=(),
-        )
+        return replace(self, arms=arms, published={}, beside=())
 
 
 def varied(scheme: Any, model: Any = None, **others: Sequence[Any]) -> dict[str, Arm]:
