@@ -1,7 +1,7 @@
 """The experiments of `bayes-cl reproduce`, a file for each family.
 
 No setting was chosen on test rows. `searches/` holds the summary.csv of each experiment's
-`bayes-cl reproduce NAME --search --seeds 1`.
+`bayes-cl reproduce NAME --search`.
 """
 
 from bayes_cl.experiments.presets import banking, context, generative, owm, pruning, scenarios, vcl
