@@ -8,9 +8,12 @@ import torch
 
 import bayes_cl as bcl
 from bayes_cl.cli import main
+from bayes_cl.experiments import presets
 from bayes_cl.experiments.comparison import Comparison
 from bayes_cl.experiments.presets import PRESETS, Claim, Preset, banking, encoder
 from bayes_cl.experiments.presets.preset import varied
+
+SEARCHES = Path(presets.__file__).with_name("searches")
 
 
 @pytest.fixture
@@ -138,6 +141,13 @@ def test_a_search_scores_a_row_and_its_rivals_on_validation_rows(tmp_path, monke
         bcl.reproduce("digits", only=["untuned"], search=True)
     with pytest.raises(bcl.InputError, match="nothing to search"):
         bcl.reproduce("scenario-task", search=True)
+
+
+@pytest.mark.parametrize("kept", sorted(SEARCHES.glob("*.csv")), ids=lambda path: path.stem)
+def test_the_kept_scores_are_those_of_the_presets_present_search(kept):
+    preset, scores = PRESETS[kept.stem], pd.read_csv(kept, index_col="scheme")
+    assert scores.index.tolist() == preset.search(preset.rivals).rows
+    assert scores[preset.metric].notna().all()
 
 
 def test_names_are_listed_and_near_ones_suggested(capsys):
