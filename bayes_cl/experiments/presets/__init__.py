@@ -1,6 +1,6 @@
 """The experiments of `bayes-cl reproduce`, a file for each family.
 
-No setting was chosen on test rows. `searches/` holds the summary.csv of each experiment's
+No setting was chosen on test rows. `searches/` keeps the summary.csv of runs of
 `bayes-cl reproduce NAME --search`.
 """
 
