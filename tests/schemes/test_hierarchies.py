@@ -11,6 +11,7 @@ from scipy.optimize import minimize
 from torch.testing import assert_close
 
 import bayes_cl as bcl
+from bayes_cl.schemes.laplace.marginal import Marginal
 
 GROUPS = 24
 RANDOM = np.random.default_rng(0)
@@ -87,6 +88,25 @@ def test_either_form_has_the_mode_curvature_and_mass_of_the_exact_marginal(ppl, 
     assert info.details["integrated"] == ["effect"]
     assert "effect integrated out" in info.approximation
     assert not info.warnings
+
+
+def test_a_trial_step_whose_curvature_no_jitter_can_mend_is_shortened(monkeypatch):
+    precision, climb, spoilt = bcl.Target.precision, Marginal._climb, []
+
+    def far_out(target, point):
+        monkeypatch.setattr(bcl.Target, "precision", precision)
+        spoilt.append(point)
+        return torch.full_like(precision(target, point), 1e20).fill_diagonal_(1)
+
+    def first_trial_far_out(self, start, move):
+        if not spoilt:
+            monkeypatch.setattr(bcl.Target, "precision", far_out)
+        return climb(self, start, move)
+
+    monkeypatch.setattr(Marginal, "_climb", first_trial_far_out)
+    learner = streamed(hierarchy(PYRO, False), 1)
+    assert spoilt and not learner.history[0].warnings
+    assert_close(marginal(learner)[0] / SDS, MODE / SDS, atol=1e-3, rtol=0)
 
 
 def test_the_effects_are_at_their_conditional_mode():

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bayes_cl.errors import DivergenceError
 from bayes_cl.models import Target
 from bayes_cl.posteriors import Full
 
@@ -102,11 +103,13 @@ class Marginal:
         Second differences of the gradient stand for third derivatives, which not every engine has.
         They are exact if u is Gaussian given φ.
         """
-        if not precision.isfinite().all():
+        try:
+            block = self._block(precision)[0]
+        except DivergenceError:
             return torch.full_like(precision[0], torch.nan)
         width = torch.finfo(point.dtype).eps ** (1 / 12)  # in sds: 0.26 in float32, 0.05 in float64
         moves = point.new_zeros(len(self.effects), len(point))
-        moves[:, self.effects] = width * self._block(precision)[0].root.T.to(point)
+        moves[:, self.effects] = width * block.root.T.to(point)
         points = torch.cat([point[None], point + moves, point - moves])
         gradients = self.target.value_and_grad(points)[1].double()
         partial = (gradients[1:] - gradients[0]).sum(0) / (2 * width**2)
@@ -140,7 +143,10 @@ class Marginal:
             precision = self.target.precision(point)
             if not all(part.isfinite().all() for part in (value, gradient, precision)):
                 return None
-            block, jitter = self._block(precision)
+            try:
+                block, jitter = self._block(precision)
+            except DivergenceError:  # a trial step has gone far out, and a shorter one may do
+                return None
             step = torch.zeros_like(point)
             step[self.effects] = block.solve(gradient[self.effects])
             gain = float(step @ gradient)
