@@ -1,12 +1,13 @@
 """Does an update warn when its posterior is wrong, and only then? The gallery, beside NUTS.
 
-    python benchmarks/warnings_gallery.py OUT [--data-dir POSTERIORDB] [--seed N] [models…]
+    python benchmarks/warnings_gallery.py OUT [--data-dir POSTERIORDB] [--seeds N] [models…]
 
 OUT keeps the references and every fit. A second run fits nothing again and only repeats the checks,
 so that their thresholds can be changed cheaply. They are set on the models in `TUNING`.
 """
 
 import argparse
+import itertools
 import json
 import pickle
 import sys
@@ -119,7 +120,8 @@ def measure(model, scheme, batches, reference, seed):
 
 def report(out):
     cells = pd.DataFrame([json.loads(path.read_text()) for path in sorted(out.glob("*.json"))])
-    columns = ["model", "scheme", "batches", "mean", "least_sd", "most_sd", "warned", "refused"]
+    columns = ["model", "scheme", "batches", "seed", "mean", "least_sd", "most_sd"]
+    columns += ["warned", "refused"]
     print(cells.reindex(columns=columns).round(2).to_string(index=False, max_colwidth=40))
     cells = cells[cells.warned.notna()]
     close = (cells.least_sd >= 0.8) & (cells.most_sd <= 1.2)
@@ -141,7 +143,7 @@ def main():
     parser.add_argument("out", type=Path)
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--data-dir")
-    parser.add_argument("--seed", type=int, default=0, help="of the learners")
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--schemes", nargs="*", default=list(SCHEMES), choices=SCHEMES)
     parser.add_argument("--batches", nargs="+", type=int, default=[4, 40], choices=LEAST_ROWS)
     options = parser.parse_args()
@@ -152,14 +154,18 @@ def main():
         model = bcl.from_numpyro(getattr(in_numpyro, name))
         rows = len(next(iter(data.values())))
         for count in (count for count in options.batches if rows >= LEAST_ROWS[count]):
-            for label in options.schemes:
+            for label, seed in itertools.product(options.schemes, range(options.seeds)):
                 began = time.process_time()
                 cell = f"{name}-{label}-{count}"
                 scheme = Stored(SCHEMES[label], options.out / cell)
-                result = {"model": name, "scheme": label, "batches": count}
-                result |= measure(model, scheme, stream(name, data, count), reference, options.seed)
-                (options.out / f"{cell}.json").write_text(json.dumps(result))
-                print(f"{cell}: {time.process_time() - began:.0f} s", file=sys.stderr, flush=True)
+                result = {"model": name, "scheme": label, "batches": count, "seed": seed}
+                result |= measure(model, scheme, stream(name, data, count), reference, seed)
+                (options.out / f"{cell}-seed{seed}.json").write_text(json.dumps(result))
+                print(
+                    f"{cell}-seed{seed}: {time.process_time() - began:.0f} s",
+                    file=sys.stderr,
+                    flush=True,
+                )
         jax.clear_caches()
     report(options.out)
 

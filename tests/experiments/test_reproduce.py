@@ -143,9 +143,9 @@ def test_a_search_scores_a_row_and_its_rivals_on_validation_rows(tmp_path, monke
         bcl.reproduce("scenario-task", search=True)
 
 
-@pytest.mark.parametrize("kept", sorted(SEARCHES.glob("*.csv")), ids=lambda path: path.stem)
-def test_the_kept_scores_are_those_of_the_presets_present_search(kept):
-    preset, scores = PRESETS[kept.stem], pd.read_csv(kept, index_col="scheme")
+@pytest.mark.parametrize("name", [name for name, preset in PRESETS.items() if preset.rivals])
+def test_the_kept_scores_are_those_of_the_presets_present_search(name):
+    preset, scores = PRESETS[name], pd.read_csv(SEARCHES / f"{name}.csv", index_col="scheme")
     assert scores.index.tolist() == preset.search(preset.rivals).rows
     assert scores[preset.metric].notna().all()
 

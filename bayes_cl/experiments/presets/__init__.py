@@ -1,7 +1,7 @@
 """The experiments of `bayes-cl reproduce`, a file for each family.
 
-No setting was chosen on test rows. `searches/` keeps the summary.csv of runs of
-`bayes-cl reproduce NAME --search`.
+No setting was chosen on test rows. For each experiment with tuned rows, `searches/` keeps the
+summary.csv of `bayes-cl reproduce NAME --search`.
 """
 
 from bayes_cl.experiments.presets import banking, context, generative, owm, pruning, scenarios, vcl

@@ -80,7 +80,12 @@ PRESETS = {
             "si": _published(86),
         },
         # benchmarks/searches/permuted-mnist.toml searches the strengths and the curvature weight.
-        rivals={"vcl": varied(_SLOW_VARIANCES, Network(), scale_lr=[0.0003, 0.003])},
+        rivals={
+            "vcl": varied(_SLOW_VARIANCES, Network(), scale_lr=[0.0003, 0.003]),
+            "vcl-random": {
+                "refined as it is trained": Arm(_SLOW_VARIANCES, Random(200), Network())
+            },
+        },
     ),
     "permuted-mnist-long": Preset(
         "Mean-field VCL with the settings of the 2018 and 2019 code. Hours for each seed.",
