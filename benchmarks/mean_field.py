@@ -4,9 +4,10 @@ Accuracy is on validation rows.
 """
 
 import argparse
-import statistics
 import warnings
+from statistics import fmean
 
+import pandas as pd
 import torch
 
 import bayes_cl as bcl
@@ -27,32 +28,38 @@ def accuracy(learner, task):
     )
 
 
+def measure(row, stream, seed, options):
+    prior_scale, settings = ROWS[row]
+    model = bcl.Network(prior_scale=prior_scale).build(stream, seed, options.device)
+    learner = bcl.Learner(model, bcl.VCL(epochs=options.epochs, **settings), seed=seed)
+    history, fresh = [], []
+    for task in stream:
+        learner.update(task.x, task.y)
+        history.append(learner.snapshot())
+        fresh.append(accuracy(learner, task))
+    first, *rest = (info.evidence for info in learner.history)
+    active = bcl.pruning(history).counts().groupby("layer")["active"].last()
+    return {
+        "ELBO of task 1": first,
+        "of the rest": fmean(rest),
+        **active.add_prefix("active in layer "),
+        "accuracy when learnt": fmean(fresh),
+        "at the end": fmean(accuracy(learner, task) for task in stream),
+    }
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", default=list(ROWS), help=f"some of {', '.join(ROWS)}")
     parser.add_argument("--data-dir", help="where MNIST is")
     parser.add_argument("--tasks", type=int, default=5)
     parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     stream = bcl.data.permuted_mnist(options.data_dir, options.tasks).validation(0.1)
     for row in options.rows:
-        prior_scale, settings = ROWS[row]
-        model = bcl.Network(prior_scale=prior_scale).build(stream, device=options.device)
-        learner = bcl.Learner(model, bcl.VCL(epochs=options.epochs, **settings))
-        history, fresh = [], []
-        for task in stream:
-            learner.update(task.x, task.y)
-            history.append(learner.snapshot())
-            fresh.append(accuracy(learner, task))
-        elbos = [info.evidence for info in learner.history]
-        print(
-            f"{row}: accuracy {statistics.mean(fresh):.1f} when learnt and "
-            f"{statistics.mean(accuracy(learner, task) for task in stream):.1f} at the end; "
-            f"ELBO {elbos[0]:.0f} on the first task and "
-            f"{statistics.mean(elbos[1:]):.0f} on the others"
-        )
-        counts = bcl.pruning(history).counts()
-        print(counts.pivot(index="layer", columns="after_task", values="active"), flush=True)
+        runs = pd.DataFrame([measure(row, stream, seed, options) for seed in range(options.seeds)])
+        print(row, runs.agg(["mean", "sem"]).round(1).to_string(), sep="\n", flush=True)
