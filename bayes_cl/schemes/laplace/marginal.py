@@ -103,10 +103,13 @@ class Marginal:
         Second differences of the gradient stand for third derivatives, which not every engine has.
         They are exact if u is Gaussian given φ.
         """
+        unknown = torch.full_like(precision[0], torch.nan)
+        if not precision.isfinite().all():
+            return unknown
         try:
             block = self._block(precision)[0]
         except DivergenceError:
-            return torch.full_like(precision[0], torch.nan)
+            return unknown
         width = torch.finfo(point.dtype).eps ** (1 / 12)  # in sds: 0.26 in float32, 0.05 in float64
         moves = point.new_zeros(len(self.effects), len(point))
         moves[:, self.effects] = width * block.root.T.to(point)
