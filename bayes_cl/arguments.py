@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,17 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bayes_cl.arrays import aligned, as_rows, is_frame, require_equal_lengths, require_finite
 from bayes_cl.errors import InputError, unknown
-from bayes_cl.task import (
-    Head,
-    Label,
-    Roles,
-    Task,
-    as_head,
-    as_rows,
-    require_equal_lengths,
-    require_finite,
-)
+from bayes_cl.task import Head, Label, Roles, Task, as_head
 
 
 @dataclass(frozen=True)
@@ -53,11 +45,6 @@ class Arguments:
             given = {**x, **keywords}
         head = as_head(given.pop("head", None))
         return cls(given.pop("x", None), given.pop("y", None), head, given, outcomes)
-
-
-def is_frame(values: Any) -> bool:
-    """Whether these are a table whose columns have names, and not just pandas' 0, 1, 2, …"""
-    return hasattr(values, "columns") and list(values.columns) != [*range(len(values.columns))]
 
 
 def read_pair(given: Arguments, like: Task | None) -> Task:
@@ -95,7 +82,7 @@ def read_rows(values: Mapping[str, Any], head: Head, like: Task | None, count: i
     for name, value in values.items():
         if is_frame(value):
             columns.setdefault(name, tuple(map(str, value.columns)))
-            value = _aligned(value, columns[name], name)
+            value = aligned(value, columns[name], name)
         rows[name] = as_rows(value, name, finite=False)
     require_equal_lengths(rows)
     count = next(map(len, rows.values()), count)
@@ -188,18 +175,3 @@ def same_axes(first: Sequence[int], second: Sequence[int]) -> bool:
     first, second = long_axes(first), long_axes(second)
     vector = min(len(first), len(second)) <= 1
     return first == second or (vector and math.prod(first) == math.prod(second))
-
-
-def _aligned(frame: Any, expected: Collection[str], name: str) -> Any:
-    found = [str(column) for column in frame.columns]
-    if found == list(expected):
-        return frame
-    missing = [column for column in expected if column not in found]
-    extra = [column for column in found if column not in expected]
-    if missing or extra:
-        faults = [f"lacks {column!r}" for column in missing] + [f"has {one!r}" for one in extra]
-        raise InputError(f"{name} must have the columns of earlier tasks, but {', '.join(faults)}")
-    if len(set(found)) < max(len(found), len(expected)):
-        raise InputError(f"{name} has two columns of one name, so they cannot be put in order")
-    labels = dict(zip(found, frame.columns, strict=True))
-    return frame[[labels[column] for column in expected]]

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bayes_cl.arrays import as_rows, require_equal_lengths
 from bayes_cl.errors import InputError
 
 Head = int | str | None
@@ -236,55 +237,6 @@ def minibatches(tasks: Sequence[Task], size: int) -> Iterator[Step]:
                 yield batch, len(task) / len(batch)
 
     return (list(step) for step in zip(*map(endless, tasks), strict=True))
-
-
-def as_tensor(values: Any, name: str) -> Tensor:
-    """From a tensor, an array, a data frame or nested lists. Masked and empty cells become NaN."""
-    if isinstance(values, Tensor):
-        return values.detach()
-    try:
-        if isinstance(values, list | tuple) and any(map(np.ma.isMaskedArray, values)):
-            values = np.ma.stack(values)
-        if np.ma.is_masked(values):
-            values = values.astype(float).filled(np.nan)
-        array = np.asarray(values)
-        if array.dtype == object and hasattr(values, "to_numpy"):
-            array = values.to_numpy(float, na_value=np.nan)
-        return torch.from_numpy(
-            np.array(array, float if array.dtype == object else None, order="C")
-        )
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be a rectangular array of numbers: {error}") from None
-
-
-def as_rows(values: Any, name: str, finite: bool = True) -> Tensor:
-    """A tensor with one or more rows."""
-    values = as_tensor(values, name)
-    if values.dim() == 0:
-        raise InputError(f"{name} must have one row for each example, but it is a single number")
-    if len(values) == 0:
-        raise InputError(f"{name} is empty: a task needs at least one row")
-    if finite:
-        require_finite(values, name)
-    return values
-
-
-def require_finite(values: Tensor, name: str, missing: bool = False) -> None:
-    """With `missing`, NaN is let through."""
-    if values.sum().isfinite():
-        return
-    wrong = values.isinf() if missing else ~values.isfinite()
-    if wrong.any():
-        place = wrong.nonzero()[0].tolist()
-        kind = "NaN" if values[tuple(place)].isnan() else "an infinite value"
-        raise InputError(f"{name} has {kind} in row {place[0]}")
-
-
-def require_equal_lengths(rows: Rows) -> None:
-    if len({len(values) for values in rows.values()}) > 1:
-        *others, last = rows
-        lengths = ", ".join(f"{len(values)} rows of {name}" for name, values in rows.items())
-        raise InputError(f"{', '.join(others)} and {last} differ in length: {lengths}")
 
 
 def as_task(x: Any, y: Any, head: Any = None) -> Task:

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bayes_cl.arrays import as_tensor
 from bayes_cl.errors import InputError
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL, one_draw
 from bayes_cl.posteriors import Gaussian, Particles, Sites
-from bayes_cl.task import Task, as_tensor
+from bayes_cl.task import Task
 
 _LEAST_DRAWS = 10
 

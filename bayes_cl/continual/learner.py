@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from bayes_cl.arguments import Arguments, is_frame
+from bayes_cl.arguments import Arguments
+from bayes_cl.arrays import is_frame
 from bayes_cl.continual import checkpoints
 from bayes_cl.continual.coresets import Coreset, Weighted
 from bayes_cl.continual.coresets.weighted import Summary

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bayes_cl.arguments import is_frame
+from bayes_cl.arrays import is_frame
 from bayes_cl.continual import Learner
 from bayes_cl.continual.checkpoints import fingerprint
 from bayes_cl.continual.prior_scale import choose_scale, with_scale

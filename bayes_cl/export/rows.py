@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bayes_cl.arguments import is_frame
+from bayes_cl.arrays import is_frame
 from bayes_cl.errors import InputError
 from bayes_cl.export.snapshots import LearnerLike
 from bayes_cl.models import Model

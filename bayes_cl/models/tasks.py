@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from bayes_cl.arguments import Arguments, conform
+from bayes_cl.arrays import require_finite
 from bayes_cl.models.base import Model
-from bayes_cl.task import Head, Task, require_finite
+from bayes_cl.task import Head, Task
 
 
 def prepare_like(model: Model, task: Task, like: Task | None) -> Task:

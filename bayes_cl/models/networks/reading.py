@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from bayes_cl.arguments import Arguments, read_labels, read_pair, read_rows
+from bayes_cl.arrays import require_finite
 from bayes_cl.errors import InputError, unknown
 from bayes_cl.models.networks.anatomy.survey import MISFITS
-from bayes_cl.task import Rows, Task, require_finite
+from bayes_cl.task import Rows, Task
 
 _TARGETS = ("labels", "label")  # what Hugging Face's collators and data sets call y
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from bayes_cl.arguments import Arguments
+from bayes_cl.arrays import as_rows, require_equal_lengths
 from bayes_cl.errors import InputError
 from bayes_cl.models.base import Model, Moments, Observable, count_draws, one_draw
 from bayes_cl.models.programs.call import SITE_VALUE, Call, Signature
@@ -30,7 +31,7 @@ from bayes_cl.models.programs.runner import Read, Runner
 from bayes_cl.posteriors import Block, Diagonal, Gaussian, Layout, Sites
 from bayes_cl.posteriors.growth import Growth
 from bayes_cl.randomness import seeded
-from bayes_cl.task import Rows, Task, as_rows, require_equal_lengths
+from bayes_cl.task import Rows, Task
 
 
 class Program(Model):

@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from bayes_cl.arrays import require_finite
 from bayes_cl.errors import InputError
 from bayes_cl.models.programs.call import SITE_VALUE
 from bayes_cl.models.programs.evaluation import Report
@@ -21,7 +22,7 @@ from bayes_cl.models.programs.reading.trials import (
 )
 from bayes_cl.posteriors import Sites
 from bayes_cl.posteriors.growth import Growth
-from bayes_cl.task import Rows, Task, require_finite
+from bayes_cl.task import Rows, Task
 
 _MOST_CHEAP = 20_000  # global values
 _DECODER_ROWS = 64

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bayes_cl.arguments import Arguments, is_frame, read_rows
+from bayes_cl.arguments import Arguments, read_rows
+from bayes_cl.arrays import as_tensor, is_frame, require_equal_lengths, require_finite
 from bayes_cl.errors import InputError, unknown
 from bayes_cl.models.programs.call import ITEM, Signature
-from bayes_cl.task import Task, as_tensor, require_equal_lengths, require_finite
+from bayes_cl.task import Task
 
 _MOST_CASTS = 200
 
