@@ -3,11 +3,8 @@
 Names load on first use, so that `bayes-cl --help` does not wait for torch.
 """
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
-
-from bayes_cl.moved import Forwarder
 
 if TYPE_CHECKING:
     from bayes_cl import data as data
@@ -99,8 +96,6 @@ _HOMES = {
 _NAMES = {name: home for home, names in _HOMES.items() for name in names}
 
 __all__ = sorted([*_MODULES, *_NAMES])
-
-sys.meta_path.append(Forwarder())
 
 
 def __getattr__(name: str) -> Any:
