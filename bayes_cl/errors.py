@@ -1,6 +1,11 @@
-"""Errors that a user can cause, and the library's warning."""
+"""Errors that a user can cause, and the library's warnings."""
 
-from collections.abc import Iterable
+from __future__ import annotations
+
+import inspect
+import traceback
+import warnings
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 
 # The largest value of each count, by the name of its setting. docs/limits.md lists them.
@@ -14,6 +19,7 @@ LIMITS = {
     "batch_size": 2**63 - 1,  # a huge batch is a way to ask for all the rows, and costs nothing
 }
 OTHER_LIMIT = 10**9
+_MUCH_WORSE = 3.0  # a doubt of a kind that was raised is raised again at this many times its size
 
 
 class InputError(ValueError):
@@ -26,6 +32,50 @@ class DivergenceError(InputError):
 
 class InferenceWarning(UserWarning):
     """An update finished, but its posterior should not be trusted as it is."""
+
+
+class Doubt(str):
+    """A reason to distrust a result: a sentence for people, and three facts for code.
+
+    Attributes:
+        kind: such as "not converged". A sentence that is given alone is its own kind.
+        site: the site that it is about, if any.
+        size: how bad it is, as a multiple of the least that is warned of; 1 if it has no measure.
+    """
+
+    kind: str
+    site: str | None
+    size: float
+
+    def __new__(
+        cls, text: str, kind: str | None = None, site: str | None = None, size: float = 1.0
+    ) -> Doubt:
+        doubt = super().__new__(cls, text)
+        vars(doubt).update(kind=kind or str(text), site=site, size=float(size))
+        return doubt
+
+    def advising(self, advice: str) -> Doubt:
+        return Doubt(f"{self}. {advice}", self.kind, self.site, self.size)
+
+
+def warn(message: str) -> None:
+    """Raise an `InferenceWarning` at the line that called the library."""
+    modules = [
+        frame.f_globals.get("__name__", "")
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    ]
+    depth = max(index for index, name in enumerate(modules) if name.split(".")[0] == "bayes_cl")
+    warnings.warn(message, InferenceWarning, stacklevel=depth + 2)
+
+
+def warn_of_new(doubts: Iterable[Doubt], raised: Mapping[str, float]) -> dict[str, float]:
+    """Warn of each doubt whose kind is new, or much worse. `raised` has each kind's last size."""
+    sizes = dict(raised)
+    for doubt in doubts:
+        if doubt.size > _MUCH_WORSE * raised.get(doubt.kind, -1):
+            warn(doubt)
+            sizes[doubt.kind] = max(doubt.size, sizes.get(doubt.kind, 0))
+    return sizes
 
 
 def unknown(kind: str, name: object, known: Iterable[object]) -> InputError:

@@ -142,6 +142,15 @@ class Task:
             "weights": self.weights,
         }
 
+    def weighted(self, factor: float) -> Task:
+        """The task with each row's weight multiplied by `factor`: its likelihood to that power."""
+        if factor == 1:
+            return self
+        if self.weights is not None:
+            return self.replace(weights=factor * self.weights)
+        like = next(iter(self.rows.values()))
+        return self.replace(weights=like.new_full((len(self),), factor, dtype=torch.float64))
+
     def copy(self) -> Task:
         """In memory of its own, so that the caller may reuse its arrays."""
         return self.replace(rows={name: values.clone() for name, values in self.rows.items()})

@@ -14,6 +14,7 @@ from bayes_cl.errors import InputError
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL, one_draw
 from bayes_cl.posteriors import Gaussian, Particles, Sites
+from bayes_cl.posteriors.particles import DRAWS_A_VALUE
 from bayes_cl.task import Task
 
 _LEAST_DRAWS = 10
@@ -69,10 +70,10 @@ def as_particles(model: Model, draws: Sites, tasks: Sequence[Task], whole: bool)
 
 def as_gaussian(particles: Particles) -> Gaussian:
     size = particles.layout.size
-    if size <= SMALL and len(particles) <= 2 * size:
+    if size <= SMALL and not particles.suffice:
         raise InputError(
             f"{len(particles)} draws are too few for the covariance of {size} values; "
-            f"give more than {2 * size}"
+            f"give {DRAWS_A_VALUE * size} or more"
         )
     return particles.gaussian(full=size <= SMALL)
 

@@ -67,6 +67,11 @@ class StreamedTask(Task):
         task._survey()
         return task
 
+    def weighted(self, factor: float) -> Task:
+        task = copy.copy(self)
+        task.read = lambda x, y: self.read(x, y).weighted(factor)
+        return task
+
     def batches(self, size: int, shuffle: bool = False) -> Iterator[Task]:
         sizes = chain(even_sizes(len(self), size) if shuffle else [], repeat(size))
         wanted = next(sizes)

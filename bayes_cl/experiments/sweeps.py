@@ -25,6 +25,7 @@ from bayes_cl.experiments.inputs.sweep_files import ModelSection, SweepFile, rea
 from bayes_cl.experiments.results import Results
 from bayes_cl.experiments.storage.folder import Folder
 from bayes_cl.experiments.storage.spreadsheets import write_csv
+from bayes_cl.schemes import traits_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,7 +143,7 @@ def _candidates(plan: SweepFile, seeds: list[int]) -> dict[str, dict[str, Arm]]:
             choice = dict(zip(grid, values, strict=True))
             scheme = specs.parse_scheme(spec, choice)
             words = ",".join(f"{key}={value}" for key, value in choice.items())
-            if coreset or getattr(scheme, "carries", True):
+            if coreset or traits_of(scheme).carries:
                 arms[spec + ("," if "=" in spec else ":") * bool(words) + words + ending] = Arm(
                     scheme, coreset
                 )

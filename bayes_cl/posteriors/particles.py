@@ -14,6 +14,8 @@ from bayes_cl.posteriors.precision import Diagonal, Full
 from bayes_cl.posteriors.storable import Storable
 from bayes_cl.task import Task
 
+DRAWS_A_VALUE = 4  # the fewest from which a full covariance is estimated
+
 
 @dataclass(frozen=True, eq=False)
 class Particles(Storable):
@@ -90,6 +92,11 @@ class Particles(Storable):
     def sample(self, count: int) -> Sites:
         """{name: (count, *shape)}: equally weighted draws, from torch's global generator."""
         return self.take(systematic_resample(self.weights, count)[torch.randperm(count)])
+
+    @property
+    def suffice(self) -> bool:
+        """Whether they are enough for a full covariance. With fewer, some axes are too narrow."""
+        return len(self) >= DRAWS_A_VALUE * self.layout.only(self.values).size
 
     def gaussian(self, full: bool = True) -> Gaussian:
         """The Gaussian with the moments of `values`."""

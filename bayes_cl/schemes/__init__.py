@@ -1,7 +1,7 @@
 """How belief is updated: one file for each scheme, and the baselines."""
 
 from bayes_cl.schemes.adf import ADF
-from bayes_cl.schemes.base import Info, Scheme
+from bayes_cl.schemes.base import Info, Scheme, Traits, traits_of
 from bayes_cl.schemes.baselines import EWC, SI, CoresetOnly, FineTune, Joint
 from bayes_cl.schemes.laplace import Laplace
 from bayes_cl.schemes.nuts import NUTS
@@ -39,4 +39,6 @@ __all__ = [
     "Joint",
     "Laplace",
     "Scheme",
+    "Traits",
+    "traits_of",
 ]

@@ -6,15 +6,17 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
-from bayes_cl.errors import InputError, require_positive
-from bayes_cl.models import Model
+from bayes_cl.errors import Doubt, InputError, require_positive
+from bayes_cl.models import Model, Target
 from bayes_cl.posteriors import Layout, Posterior
 from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
+
+NOT_CONVERGED = "not converged"  # a kind of doubt, which explains any error that a check then finds
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,8 @@ class Info:
         evidence: an estimate of log p(this data | earlier data), if the scheme has one.
         evidence_kind: which estimate that is.
         details: plain numbers and words: settings, tempering, jitter, diagnostics.
-        warnings: reasons to distrust the posterior. Each kind is raised as an `InferenceWarning`
-            once for a learner.
+        warnings: reasons to distrust the posterior: sentences, which each become a `Doubt`. A
+            learner raises each kind as an `InferenceWarning` once, and again if it is much worse.
         note: a few words that every table must show beside the scheme's name.
         stored: the rows of data held after the update. Set by the learner.
         seconds: the time taken. Set by the learner.
@@ -66,6 +68,42 @@ class Info:
     seconds: float = field(default=0.0, compare=False)
     check: Check | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "warnings", self.doubts)
+
+    @property
+    def doubts(self) -> tuple[Doubt, ...]:
+        return tuple(one if isinstance(one, Doubt) else Doubt(one) for one in self.warnings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What a learner must know of a scheme. The defaults suit one that carries a Gaussian.
+
+    Attributes:
+        forgetting: γ, the power to which an update raises the past.
+        keeps_rows: whether it fits all the rows again, which the learner then keeps for it.
+        carries: False if it learns from a coreset alone.
+        takes_weights: whether it fits weighted rows, and has a spread by which to choose them.
+        aims_at_posterior: False if it is a penalty or is tempered, so that nothing checks it.
+        row_latents: what it does with the latents of each row, or None if it cannot infer them.
+        trains_points: whether it trains a program's point estimates.
+        particles: how many it holds, if that is fixed.
+        target: (model, prior, tasks) → the density that it approximates, if not the usual one.
+        idle_options: (model, tasks) → the settings that have no effect there, each with the reason.
+    """
+
+    forgetting: float = 1.0
+    keeps_rows: bool = False
+    carries: bool = True
+    takes_weights: bool = True
+    aims_at_posterior: bool = True
+    row_latents: Literal["integrated", "sampled"] | None = "integrated"
+    trains_points: bool = False
+    particles: int | None = None
+    target: Callable[[Model, Posterior, Sequence[Task]], Target] | None = None
+    idle_options: Callable[[Model, Sequence[Task]], dict[str, str]] | None = None
+
 
 class Scheme(Protocol):
     """A frozen configuration with one method, the projection  q_t = proj[q_{t-1} · p(D_t | θ)].
@@ -74,11 +112,20 @@ class Scheme(Protocol):
     and with new sites under their declared Gaussian priors. Sites that it lacks have their
     declared priors.
     `tasks` holds one task for each head; there are several only with a coreset.
+    It may declare its `Traits` as an attribute `traits`.
     """
 
     def update(
         self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
     ) -> tuple[Posterior, Info]: ...
+
+
+def traits_of(scheme: Any) -> Traits:
+    """A scheme that declares none has the defaults, with its own `forgetting` and `target`."""
+    if hasattr(scheme, "traits"):
+        return scheme.traits
+    own = (name for name in ("forgetting", "target") if hasattr(scheme, name))
+    return Traits(**{name: getattr(scheme, name) for name in own})
 
 
 def reproducible(update: Callable[..., tuple[Any, Info]]) -> Callable[..., tuple[Any, Info]]:
@@ -94,14 +141,18 @@ def reproducible(update: Callable[..., tuple[Any, Info]]) -> Callable[..., tuple
     return seeded_update
 
 
-def idle_warnings(scheme: Any, model: Model, tasks: Sequence[Task]) -> tuple[str, ...]:
-    """A warning for each option that was given, and that the scheme's `idle_options` lists.
+def idle_warnings(scheme: Any, model: Model, tasks: Sequence[Task]) -> tuple[Doubt, ...]:
+    """A warning for each option that was given, and that is among the scheme's `idle_options`.
 
     It is no error, since one scheme may serve several models, as it does in a comparison.
     """
-    idle = scheme.idle_options(model, tasks) if hasattr(scheme, "idle_options") else {}
+    idle_options = traits_of(scheme).idle_options
+    idle = idle_options(model, tasks) if idle_options else {}
     return tuple(
-        f"{type(scheme).__name__}({option.name}=…) has no effect here: {idle[option.name]}"
+        Doubt(
+            f"{type(scheme).__name__}({option.name}=…) has no effect here: {idle[option.name]}",
+            f"idle {option.name}",
+        )
         for option in (fields(scheme) if idle else ())
         if option.name in idle and getattr(scheme, option.name) != option.default
     )

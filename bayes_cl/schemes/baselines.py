@@ -1,18 +1,19 @@
 """What the Bayesian schemes are compared with. All but `CoresetOnly` predict from one point."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from bayes_cl.errors import require_positive
 from bayes_cl.models import Model, Target
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
-from bayes_cl.schemes.base import Info, Scheme, reproducible, require_forgetting
+from bayes_cl.schemes.base import Info, Scheme, Traits, reproducible, require_forgetting, traits_of
 from bayes_cl.schemes.shared.descent import Descent, ModeSearch
 from bayes_cl.schemes.shared.gaussians import discounted, sharpened
 from bayes_cl.task import Task, merge_by_head
+
+_POINT = Traits(takes_weights=False, aims_at_posterior=False, trains_points=True)
 
 
 def _point_fit(
@@ -32,6 +33,10 @@ def _point_fit(
 class FineTune(ModeSearch):
     """Train on each task from the last weights, with no protection: the lower reference."""
 
+    @property
+    def traits(self) -> Traits:
+        return replace(_POINT, idle_options=self.idle_options)
+
     @reproducible
     def update(
         self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
@@ -47,6 +52,10 @@ class FineTune(ModeSearch):
 @dataclass(frozen=True, kw_only=True)
 class Joint(ModeSearch):
     """Keep all the data, and train on all of it after each task: the upper reference."""
+
+    @property
+    def traits(self) -> Traits:
+        return replace(_POINT, keeps_rows=True, trains_points=False, idle_options=self.idle_options)
 
     @reproducible
     def update(
@@ -81,6 +90,10 @@ class EWC(ModeSearch):
         require_positive(strength=self.strength)
         require_forgetting(self.forgetting)
 
+    @property
+    def traits(self) -> Traits:
+        return replace(_POINT, forgetting=self.forgetting, idle_options=self.idle_options)
+
     @reproducible
     def update(
         self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
@@ -111,6 +124,10 @@ class SI(Descent):
         super().__post_init__()
         require_positive(strength=self.strength, damping=self.damping)
         require_forgetting(self.forgetting)
+
+    @property
+    def traits(self) -> Traits:
+        return replace(_POINT, forgetting=self.forgetting)
 
     @reproducible
     def update(
@@ -146,7 +163,13 @@ class CoresetOnly:
     """Learn from the learner's coreset alone, from the declared prior, with `scheme`."""
 
     scheme: Scheme = field(default_factory=FineTune)
-    carries: ClassVar[bool] = False  # the learner gives it no data but the coreset
+
+    @property
+    def traits(self) -> Traits:
+        own = traits_of(self.scheme)
+        return replace(
+            own, carries=False, takes_weights=False, trains_points=False, idle_options=None
+        )
 
     def update(
         self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bayes_cl.continual import coresets
 from bayes_cl.continual.state import State
-from bayes_cl.errors import InputError
+from bayes_cl.errors import Doubt, InputError
 from bayes_cl.posteriors import (
     Block,
     Chains,
@@ -34,6 +34,7 @@ _CLASSES: dict[str, type] = {
     "weighted": coresets.Weighted,
     "state": State,
     "info": Info,
+    "doubt": Doubt,
     "check": Check,
     "task": Task,
     "roles": Roles,
@@ -63,6 +64,8 @@ def encode(value: Any, tensors: dict[str, Tensor], whole: bool = True) -> Any:
 
     if isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, Doubt):
+        return {"class": "doubt", "fields": {"text": str(value), **vars(value)}}
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":

@@ -82,7 +82,7 @@ def _deviations(posterior: Posterior, count: int) -> Tensor:
     deviations = layout.flatten(posterior.sample(count)) - mean
     if not isinstance(posterior, Particles):
         return deviations
-    smooth = posterior.gaussian(full=len(posterior) >= 4 * layout.size)
+    smooth = posterior.gaussian(full=posterior.suffice)
     return deviations + _BLUR * (layout.flatten(posterior.fixed | smooth.sample(count)) - mean)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from bayes_cl.errors import Doubt
 from bayes_cl.posteriors import Gaussian
 
 
@@ -40,4 +41,4 @@ class Fit:
     losses: Tensor  # each step's negative ELBO
     plan: Plan
     path: str  # which implementation ran
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Doubt, ...] = ()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bayes_cl.errors import InputError, require_choice, require_positive, unknown
+from bayes_cl.errors import Doubt, InputError, require_choice, require_positive, unknown
 from bayes_cl.models.networks.heads import GrowingLinear
 from bayes_cl.models.networks.likelihoods import Likelihood
 
@@ -107,10 +107,11 @@ def falls_under(site: str, pattern: str) -> bool:
     return fnmatchcase(site, pattern) or site.startswith(f"{pattern}.")
 
 
-def erasure_warning(evidence: str) -> str:
-    return (
+def erasure_warning(evidence: str) -> Doubt:
+    return Doubt(
         f"{evidence}, but the prior is centred on zero, and pulls those weights towards it; "
-        'to keep them, use from_module(…, prior_mean="weights")'
+        'to keep them, use from_module(…, prior_mean="weights")',
+        "erased weights",
     )
 
 

@@ -12,12 +12,12 @@ from typing import Any, Protocol
 
 import torch
 
-from bayes_cl.errors import InputError, require_choice, require_count
+from bayes_cl.errors import Doubt, InputError, require_choice, require_count
 from bayes_cl.models import Model, Target
 from bayes_cl.models.base import SMALL, require_dense
 from bayes_cl.posteriors import Full, Gaussian, Particles, Posterior
 from bayes_cl.schemes.adf.filters import GaussianFilter, MatrixFilter
-from bayes_cl.schemes.base import Info, reproducible, require_forgetting, require_unweighted
+from bayes_cl.schemes.base import Info, Traits, reproducible, require_forgetting, require_unweighted
 from bayes_cl.schemes.shared.gaussians import (
     COVARIANCES,
     default_structure,
@@ -29,6 +29,7 @@ from bayes_cl.task import Task, count_rows
 
 _PRIOR_DRAWS = 2**15
 _RELIABLE_DIMENSIONS = 50
+_MOST_SKIPPED = 0.01  # of the rows
 _STREAMED_ROWS = 1024
 
 
@@ -53,6 +54,15 @@ class ADF:
         require_choice("covariance", self.covariance, None, *COVARIANCES)
         require_count(passes=self.passes)
         require_forgetting(self.forgetting)
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(
+            forgetting=self.forgetting,
+            takes_weights=False,
+            aims_at_posterior=self.passes == 1,
+            row_latents=None,
+        )
 
     @reproducible
     def update(
@@ -91,15 +101,12 @@ class ADF:
             evidence = sum(filter(None, log_masses))
             details["skipped"] = log_masses.count(None)
             details |= row_filter.details()
-        if details["skipped"] > 0.01 * self.passes * count_rows(tasks):
-            warnings += (
-                f"ADF skipped {details['skipped']} rows whose moments it could not resolve",
-            )
-        if details.get("dimensions", 0) > _RELIABLE_DIMENSIONS:
-            warnings += (
-                f"ADF integrated over {details['dimensions']} dimensions, "
-                "where its moments are noisy",
-            )
+        if (share := details["skipped"] / (self.passes * count_rows(tasks))) > _MOST_SKIPPED:
+            text = f"ADF skipped {details['skipped']} rows whose moments it could not resolve"
+            warnings += (Doubt(text, "skipped rows", size=share / _MOST_SKIPPED),)
+        if (dimensions := details.get("dimensions", 0)) > _RELIABLE_DIMENSIONS:
+            text = f"ADF integrated over {dimensions} dimensions, where its moments are noisy"
+            warnings += (Doubt(text, "noisy moments", size=dimensions / _RELIABLE_DIMENSIONS),)
         return posterior, Info(
             f"{structure} Gaussian with each row's tilted moments, by {method}",
             prediction="linearised" if model.anatomy(tasks).linear else "sampled",

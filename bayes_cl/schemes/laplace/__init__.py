@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from bayes_cl.errors import InputError, require_choice, require_positive
+from bayes_cl.errors import Doubt, InputError, require_choice, require_positive
 from bayes_cl.models import Model, Target
 from bayes_cl.models.base import require_dense
 from bayes_cl.models.mixtures import MIXTURES
 from bayes_cl.posteriors import Gaussian, Posterior, Sites
-from bayes_cl.schemes.base import Info, reproducible, require_forgetting
+from bayes_cl.schemes.base import NOT_CONVERGED, Info, Traits, reproducible, require_forgetting
 from bayes_cl.schemes.laplace.hierarchy import group_effects, linked
 from bayes_cl.schemes.laplace.marginal import Marginal
 from bayes_cl.schemes.laplace.noise_level import with_marginal_noise
@@ -62,6 +62,16 @@ class Laplace(ModeSearch):
         require_forgetting(self.forgetting)
         if not isinstance(self.integrate, list | tuple | None):
             raise InputError(f"integrate must be a list of sites, not {self.integrate!r}")
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(
+            forgetting=self.forgetting,
+            aims_at_posterior=self.curvature_weight == 1,
+            trains_points=True,
+            target=self.target,
+            idle_options=self.idle_options,
+        )
 
     def target(self, model: Model, prior: Posterior, tasks: Sequence[Task]) -> Target:
         """The density that an update approximates."""
@@ -110,10 +120,11 @@ class Laplace(ModeSearch):
                 lambda at: sharpened(target, at, structure, self.curvature_weight)[0],
             )
         if jitter > 1e-6:
-            warnings += (
+            text = (
                 "the curvature was not positive definite; "
-                f"its diagonal was raised by {jitter:g} of itself",
+                f"its diagonal was raised by {jitter:g} of itself"
             )
+            warnings += (Doubt(text, "jitter", size=jitter / 1e-6),)
         log_peak = float(target.log_prob(target.layout.flatten(posterior.loc)[None]).detach())
         curvature = _curvature_name(target, structure)
         weighted = "" if self.curvature_weight == 1 else ", with weighted curvature"
@@ -162,13 +173,14 @@ class Laplace(ModeSearch):
                 f"Laplace could not integrate out {sites}, because {cause}; if they are group "
                 f"effects, their scale is wrong at the joint mode. Try {advice}"
             )
-            return mode, None, (*warnings, warning)
+            return mode, None, (*warnings, Doubt(warning, "joint mode", effects[0]))
         point, volume_curvature, converged = found
         warning = (
             f"the search for a mode has not converged, with {sites} integrated out; "
             "there may be none. Try bcl.SMC()"
         )
-        return target.layout.unflatten(point), volume_curvature, () if converged else (warning,)
+        doubts = () if converged else (Doubt(warning, NOT_CONVERGED),)
+        return target.layout.unflatten(point), volume_curvature, doubts
 
 
 def _usual_prediction(target: Target) -> str:

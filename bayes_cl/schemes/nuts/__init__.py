@@ -17,7 +17,7 @@ from bayes_cl.memory import require_memory
 from bayes_cl.models import Model, Target
 from bayes_cl.models.base import SMALL
 from bayes_cl.posteriors import Chains, Particles, Posterior
-from bayes_cl.schemes.base import Info, reproducible, require_forgetting
+from bayes_cl.schemes.base import Info, Traits, reproducible, require_forgetting
 from bayes_cl.schemes.nuts.latents import JointTarget, require_few_latents
 from bayes_cl.schemes.nuts.mixing import Mixing, judge_mixing
 from bayes_cl.schemes.nuts.starts import cold_start, warm_start
@@ -54,6 +54,10 @@ class NUTS:
             raise InputError("NUTS needs 2 or more chains of 10 or more draws, to have an R-hat")
         if self.acceptance >= 1:
             raise InputError(f"acceptance must lie between 0 and 1, not {self.acceptance!r}")
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(forgetting=self.forgetting, keeps_rows=self.keep_data, row_latents="sampled")
 
     @reproducible
     def update(

@@ -7,6 +7,7 @@ from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
 
 from bayes_cl.engines.nuts import Sampled
+from bayes_cl.errors import Doubt
 from bayes_cl.models import Target
 
 MOST_R_HAT = 1.01
@@ -19,18 +20,21 @@ class Mixing(NamedTuple):
     ess: float  # the least, in the bulk
     divergences: int
 
-    def warnings(self) -> tuple[str, ...]:
+    def warnings(self) -> tuple[Doubt, ...]:
         found = []
-        if self.r_hat > MOST_R_HAT or self.ess < LEAST_ESS:
-            found.append(
+        size = max((self.r_hat - 1) / (MOST_R_HAT - 1), LEAST_ESS / max(self.ess, 1))
+        if size > 1:
+            text = (
                 f"the chains have not mixed: R-hat is {self.r_hat:.3f} and ESS is {self.ess:.0f}, "
                 f"where {MOST_R_HAT} and {LEAST_ESS} are needed; raise draws, or reparameterise"
             )
+            found.append(Doubt(text, "not mixed", size=size))
         if self.divergences:
-            found.append(
+            text = (
                 f"NUTS diverged in {self.divergences} transitions, so it may miss a narrow region; "
                 "raise acceptance towards 1, or reparameterise"
             )
+            found.append(Doubt(text, "divergences", size=self.divergences))
         return tuple(found)
 
 

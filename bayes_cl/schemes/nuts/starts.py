@@ -32,6 +32,6 @@ def warm_start(target: Target, last: Particles, chains: int) -> Launch:
     if isinstance(last, Chains) and count_draws(last.root) == len(known):  # no class has arrived
         root[known[:, None], known] = layout.only(last.values).flatten(last.root).T
         return Launch.at(points, root, last.step_size)
-    fitted = last.gaussian(full=len(last) >= 4 * len(known))
+    fitted = last.gaussian(full=last.suffice)
     root[known[:, None], known] = Full(fitted.dense_precision()).root.to(root)
     return Launch.at(points, root)

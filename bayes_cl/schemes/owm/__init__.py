@@ -14,7 +14,7 @@ from bayes_cl.errors import InputError
 from bayes_cl.models import Model, NetworkModel
 from bayes_cl.models.base import require_dense
 from bayes_cl.posteriors import Gaussian, Posterior
-from bayes_cl.schemes.base import Info, reproducible, require_unweighted
+from bayes_cl.schemes.base import Info, Traits, reproducible, require_unweighted
 from bayes_cl.schemes.owm.deep import Training
 from bayes_cl.schemes.owm.readout import regress, solvable_readouts
 from bayes_cl.schemes.owm.settings import Settings
@@ -47,6 +47,16 @@ class OWM(Settings):
         clip: the largest norm of a step's projected gradient.
         forgetting: γ in (0, 1]; each update starts from γΦ + (1 − γ)αI.
     """
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(
+            forgetting=self.forgetting,
+            takes_weights=False,
+            aims_at_posterior=False,
+            row_latents=None,
+            idle_options=self.idle_options,
+        )
 
     @reproducible
     @torch.no_grad()

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from bayes_cl.engines.adam import decay, without_denormals
-from bayes_cl.errors import DivergenceError
+from bayes_cl.errors import DivergenceError, Doubt
 from bayes_cl.models import NetworkModel, Target
 from bayes_cl.models.networks.curvature import Sensitivity
 from bayes_cl.models.networks.layers import Layer, join_matrix, split_matrix
 from bayes_cl.posteriors import Gaussian
+from bayes_cl.schemes.base import NOT_CONVERGED
 from bayes_cl.schemes.owm.projection import Projector
 from bayes_cl.schemes.owm.readout import known_variance
 from bayes_cl.schemes.owm.settings import Settings, by_layer
@@ -88,7 +89,7 @@ class Training:
         if not end.stopped_short(self.rows):
             return ()
         advice = more_epochs("OWM", self.tasks, self.batch_size, steps)
-        return (f"OWM's projected steps have not converged: {end}. {advice}",)
+        return (Doubt(f"OWM's projected steps have not converged: {end}. {advice}", NOT_CONVERGED),)
 
     def record(self, posterior: Gaussian, readouts: Sequence[Layer]) -> Gaussian:
         """`posterior` with the trained weights and the new Φ of each layer but `readouts`."""

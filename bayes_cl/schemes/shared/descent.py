@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from bayes_cl.errors import require_count, require_positive
+from bayes_cl.errors import Doubt, require_count, require_positive
 from bayes_cl.models import Model, Target
 from bayes_cl.models.base import SMALL
 from bayes_cl.posteriors import Sites
-from bayes_cl.schemes.base import worst_site
+from bayes_cl.schemes.base import NOT_CONVERGED, worst_site
 from bayes_cl.schemes.shared.loss import End, Loss, Observer
 from bayes_cl.task import Task, count_rows
 
@@ -104,14 +104,13 @@ class Descent:
         point = target.layout.unflatten(end.point)
         if not end.stopped_short(rows):
             return point, ()
+        fault = f"{end}. {more_epochs(type(self).__name__, target.tasks, batch_size, taken)}"
         if self.epochs is None and _noise_is_falling(target, end):
-            return point, (
-                f"the search for a mode has not converged: {end.moving!r} is still falling, as it "
-                "does when a network can fit every row. Try bcl.VCL(), or a likelihood with a "
-                "known scale",
+            fault = (
+                f"{end.moving!r} is still falling, as it does when a network can fit every row. "
+                "Try bcl.VCL(), or a likelihood with a known scale"
             )
-        advice = more_epochs(type(self).__name__, target.tasks, batch_size, taken)
-        return point, (f"the search for a mode has not converged: {end}. {advice}",)
+        return point, (_not_converged(fault, end.moving),)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,10 +128,15 @@ def _noise_is_falling(target: Target, end: End) -> bool:
     return network is not None and end.moving in network.likelihood.sites
 
 
-def _no_mode(target: Target, point: Tensor) -> str:
+def _no_mode(target: Target, point: Tensor) -> Doubt:
     gradient = target.value_and_grad(point[None])[1][0]
     site = worst_site(target.layout, gradient.abs())
-    return (
-        f"the search for a mode has not converged: the density is steepest in {site!r}, and there "
-        "may be no mode, if a scale can shrink to zero. Try bcl.SMC()"
+    fault = (
+        f"the density is steepest in {site!r}, and there may be no mode, if a scale can shrink to "
+        "zero. Try bcl.SMC()"
     )
+    return _not_converged(fault, site)
+
+
+def _not_converged(fault: str, site: str) -> Doubt:
+    return Doubt(f"the search for a mode has not converged: {fault}", NOT_CONVERGED, site)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from bayes_cl.errors import InputError
+from bayes_cl.errors import Doubt, InputError
 from bayes_cl.models import Model, Target
 from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Kronecker, Posterior, Sites
 from bayes_cl.task import Task
@@ -65,9 +65,13 @@ def sharpened(
 def hierarchy_warnings(model: Model, tasks: Sequence[Task], structure: str) -> tuple[str, ...]:
     """A diagonal posterior has no link through which later data could reach a hyperparameter."""
     return tuple(
-        f"a diagonal covariance cuts {site!r} loose from its hyperparameter {', '.join(parents)}: "
-        "what later tasks teach about the first cannot reach the second; "
-        'use covariance="full", or SMC'
+        Doubt(
+            f"a diagonal covariance cuts {site!r} loose from its hyperparameter "
+            f"{', '.join(parents)}: what later tasks teach about the first cannot reach the "
+            'second; use covariance="full", or SMC',
+            "diagonal hierarchy",
+            site,
+        )
         for site, parents in model.hyperparameters(tasks).items()
         if structure == "diagonal"
     )

@@ -27,7 +27,7 @@ def fitted_past(
 ) -> Gaussian:
     """The Gaussian with the prior's moments. Too few particles give only its diagonal."""
     if isinstance(prior, Particles):
-        prior = prior.gaussian(full=len(prior) >= 4 * prior.layout.only(prior.values).size)
+        prior = prior.gaussian(full=prior.suffice)
     return discounted(model, prior, tasks, forgetting)
 
 

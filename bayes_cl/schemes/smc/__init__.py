@@ -14,13 +14,13 @@ from typing import Any
 
 import torch
 
-from bayes_cl.errors import DivergenceError, InputError, require_count, require_positive
+from bayes_cl.errors import DivergenceError, Doubt, InputError, require_count, require_positive
 from bayes_cl.memory import require_memory
 from bayes_cl.models import Model, Target
 from bayes_cl.models.base import SMALL
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.posteriors.particles import systematic_resample
-from bayes_cl.schemes.base import Info, reproducible, require_forgetting
+from bayes_cl.schemes.base import Info, Traits, reproducible, require_forgetting
 from bayes_cl.schemes.shared.descent import OPTIONS, Descent
 from bayes_cl.schemes.shared.past import Past, fitted_past, remembered, unkept_past
 from bayes_cl.schemes.shared.tempering import ess_fraction, largest_power
@@ -63,6 +63,16 @@ class SMC(Descent):
         require_forgetting(self.forgetting)
         if self.ess >= 1 or (self.particles or 10) < 10:
             raise InputError("SMC needs 10 or more particles, and an ess fraction between 0 and 1")
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(
+            forgetting=self.forgetting,
+            keeps_rows=self.keep_data,
+            row_latents=None,
+            particles=self.particles,
+            idle_options=self.idle_options,
+        )
 
     @reproducible
     def update(
@@ -199,17 +209,13 @@ class SMC(Descent):
     def _info(self, posterior: Particles, stages: list[Stage], select: Any, size: int) -> Info:
         count = len(posterior)
         distinct = posterior.distinct
-        warnings: tuple[str, ...] = ()
+        doubts = []
         if distinct < count / 2:
-            warnings = (
-                f"the particles have collapsed: {distinct} of {count} are distinct; "
-                "raise moves, or select less",
-            )
+            text = f"the particles have collapsed: {distinct} of {count} are distinct"
+            doubts.append(Doubt(text, "collapsed", size=count / 2 / distinct))
         elif stages[-1]["correlation"] > 0.9 and size > 10:
-            warnings = (
-                "the particles have probably collapsed: the moves hardly separate copies; "
-                "raise moves, or select less",
-            )
+            text = "the particles have probably collapsed: the moves hardly separate copies"
+            doubts.append(Doubt(text, "collapsed"))
         notes = ["keeps data" if self.keep_data else "Gaussian past"]
         if posterior.fixed:
             notes.insert(0, "last layer only" if select == "last" else f"{select} only")
@@ -230,7 +236,7 @@ class SMC(Descent):
                 },
                 "gradients": sum(stage["gradients"] for stage in stages),
             },
-            warnings=warnings,
+            warnings=tuple(doubt.advising("Raise moves, or select less") for doubt in doubts),
             note=", ".join(notes),
         )
 

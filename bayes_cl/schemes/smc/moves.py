@@ -63,10 +63,8 @@ def _mass(target: Target, particles: Tensor) -> Diagonal | Full:
     count, size = particles.shape
     if target.model.network and target.model.is_small(target.tasks) and count < 20 * size:
         return Full(target.precision(particles.mean(0))).repaired()[0]
-    fitted = Particles({"all": particles}, particles.new_zeros(count)).gaussian(
-        full=count >= 10 * size
-    )
-    precision = fitted.blocks[0].precision
+    population = Particles({"all": particles}, particles.new_zeros(count))
+    precision = population.gaussian(full=population.suffice).blocks[0].precision
     assert isinstance(precision, Diagonal | Full)
     return precision
 

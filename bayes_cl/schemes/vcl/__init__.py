@@ -25,7 +25,7 @@ from bayes_cl.errors import (
 from bayes_cl.models import Model, Target
 from bayes_cl.models.base import SMALL, require_dense
 from bayes_cl.posteriors import Gaussian, Posterior
-from bayes_cl.schemes.base import Info, reproducible, require_forgetting, require_unweighted
+from bayes_cl.schemes.base import Info, Traits, reproducible, require_forgetting, require_unweighted
 from bayes_cl.schemes.shared.descent import count_steps, is_regression, more_epochs
 from bayes_cl.schemes.shared.gaussians import COVARIANCES, discounted, hierarchy_warnings, sharpened
 from bayes_cl.schemes.vcl.convergence import (
@@ -103,6 +103,15 @@ class VCL:
                 "reference=True has a mean-field guide: leave out guide and covariance"
             )
 
+    @property
+    def traits(self) -> Traits:
+        return Traits(
+            forgetting=self.forgetting,
+            aims_at_posterior=self.kl_weight == 1,
+            trains_points=True,
+            idle_options=self.idle_options,
+        )
+
     @reproducible
     def update(
         self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
@@ -117,7 +126,7 @@ class VCL:
             raise InputError('start="fresh" would throw away what prior_mean="weights" keeps')
         fit = self._fit(target)
         advice = more_epochs("VCL", tasks, fit.plan.batch_size, len(fit.losses))
-        unfinished = tuple(f"{fault}. {advice}" for fault in fit.warnings)
+        unfinished = tuple(fault.advising(advice) for fault in fit.warnings)
         tail = fit.losses[-max(1, len(fit.losses) // 20) :]
         how = "with the moments of your guide" if self.guide else "that maximises the ELBO"
         return fit.posterior, Info(

@@ -5,8 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from bayes_cl.errors import Doubt
 from bayes_cl.models import Target
 from bayes_cl.posteriors import Diagonal, Full, Gaussian
+from bayes_cl.schemes.base import NOT_CONVERGED
 
 _LEAST_STEPS = 100  # with fewer, annealing levels the ELBO however far from its peak it is
 
@@ -44,17 +46,17 @@ def unsettled_sites(target: Target, guide: Gaussian, pairs: int = 256) -> list[s
     return sorted((name for name in worst if worst[name] > 0), key=lambda name: -worst[name])
 
 
-def not_converged(unsettled: list[str]) -> tuple[str, ...]:
+def not_converged(unsettled: list[str]) -> tuple[Doubt, ...]:
     if not unsettled:
         return ()
-    sites = ", ".join(unsettled)
-    return (f"VCL has not converged: the ELBO's gradient is not zero in {sites}",)
+    text = f"VCL has not converged: the ELBO's gradient is not zero in {', '.join(unsettled)}"
+    return (Doubt(text, NOT_CONVERGED, unsettled[0]),)
 
 
-def still_rising(losses: Tensor, by: float = 0.5) -> tuple[str, ...]:
+def still_rising(losses: Tensor, by: float = 0.5) -> tuple[Doubt, ...]:
     """A warning if the ELBO was not level `by` that share of the steps. Annealing comes later."""
     if len(losses) < _LEAST_STEPS:
-        return (f"VCL took only {len(losses)} steps, too few to converge",)
+        return (Doubt(f"VCL took only {len(losses)} steps, too few to converge", NOT_CONVERGED),)
     before, after = losses[int((by - 0.25) * len(losses)) : int(by * len(losses))].tensor_split(2)
     gain = float(before.mean() - after.mean())
     error = math.sqrt(before.var() / len(before) + after.var() / len(after))
@@ -63,5 +65,6 @@ def still_rising(losses: Tensor, by: float = 0.5) -> tuple[str, ...]:
     # At a steady pace the gain would be a tenth of the whole or more, even while annealing.
     steady = gain > max(0.3 * (1 - by) * whole_gain, 4 * error + 1)
     if steep or steady:
-        return (f"VCL has not converged: the ELBO was still rising after {by:.0%} of the steps",)
+        text = f"VCL has not converged: the ELBO was still rising after {by:.0%} of the steps"
+        return (Doubt(text, NOT_CONVERGED),)
     return ()

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bayes_cl.errors import Doubt
 from bayes_cl.models.base import Model, Moments, require_dense
 from bayes_cl.models.programs.latents.factors import fit_factors
 from bayes_cl.models.programs.latents.rows import RowJoint
@@ -111,11 +112,13 @@ def doubts(joint: RowJoint) -> tuple[str, ...]:
     wrong = gaps > 0.05 + 3 * error
     if wrong.float().mean() <= 0.05:
         return ()
-    return (
+    gap = float(gaps[wrong].mean())
+    text = (
         f"the latents {', '.join(joint.layout)} are far from Gaussian given their rows: the "
-        f"integral over them is off by {float(gaps[wrong].mean()):.2g} nats in "
-        f"{float(wrong.float().mean()):.0%} of the rows that were tried. Try bcl.NUTS()",
+        f"integral over them is off by {gap:.2g} nats in "
+        f"{float(wrong.float().mean()):.0%} of the rows that were tried. Try bcl.NUTS()"
     )
+    return (Doubt(text, "rough integral", next(iter(joint.layout)), gap / 0.05),)
 
 
 @cache
