@@ -70,6 +70,13 @@ def read_pair(given: Arguments, like: Task | None) -> Task:
     return task
 
 
+def given_as_pair(task: Task) -> bool:
+    """Whether the user calls these rows x and y, and gave nothing beside them."""
+    x, y = (task.roles.aliases.get(name, name) for name in "xy")
+    others = task.constants or task.roles.counts
+    return task.rows.keys() == {x, y} and task.roles.outcomes == (y,) and not others
+
+
 def read_rows(values: Mapping[str, Any], head: Head, like: Task | None, count: int = 1) -> Task:
     """These arrays as rows, with the roles of `like`, and placeholders for its other rows.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cloudpickle
@@ -32,6 +32,9 @@ class Roles:
         ranges: the least and the greatest value so far of each array of indices into a plate.
         padding: for rows that are padded sequences, the value that makes them longer.
         classes: where classes arrive, the labels so far. The outcome holds places in this list.
+        aliases: the rows that `update(x, y)` filled, if x and y are not their own names.
+        seen: how many rows of this head have been read, this task's among them.
+        checked: how many had been when they were last shown to be independent.
     """
 
     outcomes: tuple[str, ...] = ("y",)
@@ -41,6 +44,9 @@ class Roles:
     ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
     padding: dict[str, int] = field(default_factory=dict)
     classes: tuple[Label, ...] = ()
+    aliases: dict[str, str] = field(default_factory=dict)
+    seen: int = 0
+    checked: int = 0
 
 
 class Constants(dict[str, Any]):
@@ -108,12 +114,6 @@ class Task:
         """The one outcome, or else all of them side by side: (N, ·)."""
         return self._side_by_side(self.outcomes)
 
-    @property
-    def is_pair(self) -> bool:
-        """Whether this is no more than inputs x and targets y."""
-        named = self.constants or self.roles.counts
-        return self.rows.keys() == {"x", "y"} and self.roles.outcomes == ("y",) and not named
-
     def __len__(self) -> int:
         return next(iter(self.rows.values())).shape[0]
 
@@ -150,6 +150,20 @@ class Task:
             return self.replace(weights=factor * self.weights)
         like = next(iter(self.rows.values()))
         return self.replace(weights=like.new_full((len(self),), factor, dtype=torch.float64))
+
+    def renamed(self, names: Mapping[str, str]) -> Task:
+        """With the rows that `update(x, y)` gave under other names, as {"x": "dose"} says."""
+        own = {name: names.get(name, name) for name in self.rows}
+        if all(old == new for old, new in own.items()):
+            return self
+        roles = replace(
+            self.roles,
+            outcomes=tuple(own[name] for name in self.roles.outcomes),
+            blank=tuple(own[name] for name in self.roles.blank),
+            columns={own[name]: columns for name, columns in self.roles.columns.items()},
+            aliases={old: new for old, new in own.items() if old != new},
+        )
+        return self.replace(rows={own[name]: self.rows[name] for name in own}, roles=roles)
 
     def copy(self) -> Task:
         """In memory of its own, so that the caller may reuse its arrays."""

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bayes_cl.arguments import given_as_pair
 from bayes_cl.errors import InputError, unknown
 from bayes_cl.export.wiring import hidden_layers
 from bayes_cl.models import Model
@@ -60,7 +61,7 @@ def select(
     names = {
         site: [f"{site}_dim_{axis}" for axis in range(len(shape))] for site, shape in shapes.items()
     }
-    if not templates[0].is_pair:
+    if not given_as_pair(templates[0]):
         _name_plates(names, shapes, model.plates(templates), model.layout(templates))
     layer_dims = _network_dims(model.network, templates) if model.network else {}
     for site, leading in layer_dims.items():

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from bayes_cl.arguments import given_as_pair
 from bayes_cl.arrays import is_frame
 from bayes_cl.errors import InputError
 from bayes_cl.export.snapshots import LearnerLike
@@ -24,7 +25,7 @@ def read_rows(
 ) -> list[Task]:
     """The rows as the model takes them. Outcomes that are not given are blank."""
     if x is None and not data:
-        if y is not None and learner.template(head).is_pair:
+        if y is not None and given_as_pair(learner.template(head)):
             raise InputError("y needs its inputs x")
         if y is None:
             return []
@@ -63,8 +64,8 @@ class RowNames:
         sites = model.observables(task)
         observed = {name: name for name, site in sites.items() if site.observed}
         derived = {name: name for name in sites if name not in observed}
-        if task.is_pair:
-            plain = [name for name in observed if sites[name].column == "y"]
+        if given_as_pair(task):
+            plain = [name for name in observed if sites[name].column in task.outcomes]
             return cls("row", observed | dict.fromkeys(plain[-1:], "y"), derived)
         plates = model.plates([task])
         names = [plates[name][0] for name in observed if 0 in plates.get(name, {})]
@@ -96,11 +97,12 @@ def constant_data(tasks: Sequence[Task], names: RowNames) -> tuple[Variables, di
     first = tasks[0]
     for name in (name for name in first.inputs if name not in first.roles.blank):
         values = torch.cat([task.rows[name] for task in tasks]).cpu().numpy()
-        variables[name] = names.dims(name, values.ndim), values
+        shown = "x" if given_as_pair(first) else name
+        variables[shown] = names.dims(shown, values.ndim), values
     if len(tasks) > 1:
         origins = np.repeat(np.arange(len(tasks)), [len(task) for task in tasks])
         variables["from_task"] = [names.dim], origins
-    columns = {} if first.is_pair else first.roles.columns
+    columns = {} if given_as_pair(first) else first.roles.columns
     return variables, {f"{name}_dim_0": list(own) for name, own in columns.items()}
 
 

@@ -24,6 +24,7 @@ from bayes_cl.models.networks.anatomy import Anatomy
 from bayes_cl.models.networks.layers import Hook
 from bayes_cl.models.networks.likelihoods import Likelihood
 from bayes_cl.models.networks.priors import Scale
+from bayes_cl.models.programs.call import Signature
 from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Layout, Posterior, Sites
 from bayes_cl.posteriors.growth import Growth
 from bayes_cl.task import Head, Rows, Task, as_task
@@ -52,6 +53,7 @@ class Model(ABC):
 
     device = torch.device("cpu")  # where a loaded checkpoint goes
     jax: Any = None  # the same density as a JAX function, if the model offers one: a `JaxDensity`
+    signature: Signature | None = None  # a program's arguments
     growth = Growth(Layout({}), Layout({}))  # which sites it holds in two parts; see `growing`
 
     # Whether it is a program with a guide or modules, which is fitted by minibatches alone.

@@ -227,7 +227,7 @@ def predict(
 
     def log_prob(y: Any) -> Tensor:
         labelled = model.with_outcome(task, y)
-        if probs is not None and probs.dim() == 2 and (labelled.is_pair or model.network):
+        if probs is not None and probs.dim() == 2 and model.network:
             chosen = probs.gather(1, labelled.y.long().reshape(-1, 1))[:, 0]
             if chosen.min() > 1e-30:  # no second pass, unless a probability has underflowed
                 return chosen.log()

@@ -1,16 +1,51 @@
 """Several tasks of one model, made to agree in names, dtypes and sizes of plates."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from bayes_cl.arguments import Arguments, conform
 from bayes_cl.arrays import require_finite
+from bayes_cl.errors import InputError
 from bayes_cl.models.base import Model
 from bayes_cl.task import Head, Task
 
 
+def by_name(
+    model: Model, places: Sequence[Any], named: Mapping[str, Any], usual: Sequence[str]
+) -> tuple[Any, Any, Any, dict[str, Any]]:
+    """A call's x, y, head and other data.
+
+    Values that are given by position take the `usual` names, such as x, y and head. Where those do
+    not fit, they are a program's own arguments, in its order.
+    """
+    names = usual
+    if (own := model.signature) is not None:
+        head = dict(zip(usual, places, strict=False)).get("head")
+        is_head = head is None or ((own.has_heads or own.any_head) and np.ndim(head) == 0)
+        fits = len(places) <= len(usual) and is_head and not named.keys() & usual[: len(places)]
+        if not fits and (len(places) <= len(own.ordered) or len(places) > len(usual)):
+            names = own.ordered
+    if len(places) > len(names):
+        raise InputError(
+            f"{len(places)} values are given by position, but the model takes {', '.join(names)}"
+        )
+    data = dict(zip(names, places, strict=False))
+    if twice := data.keys() & named.keys():
+        raise InputError(f"{min(twice)} is given twice: by position, and by name")
+    data |= named
+    return data.pop("x", None), data.pop("y", None), data.pop("head", None), data
+
+
+def with_own_names(model: Model, task: Task) -> Task:
+    """`Task(x, y)` under the names that a program has for x and y."""
+    return task if model.signature is None else model.signature.named(task)
+
+
 def prepare_like(model: Model, task: Task, like: Task | None) -> Task:
     """The task checked against the model, in the shapes and dtypes of an earlier one."""
+    task = with_own_names(model, task)
     task = model.prepare(task if like is None else conform(task, like))
     for name, values in task.rows.items():  # a narrower dtype can overflow
         require_finite(values, name, missing=True)

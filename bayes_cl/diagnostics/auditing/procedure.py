@@ -329,13 +329,14 @@ class Auditor:
         """Keep what the plots need: some draws and, with a single input, the predicted curve."""
         curve = None
         probe = evaluator.probes[0]
-        single = probe.is_pair and probe.x[0].numel() == 1 and probe.x.is_floating_point()
-        if single and probe.head is None:
+        single = len(probe.inputs) == len(probe.outcomes) == probe.x[0].numel() == 1
+        if single and probe.x.is_floating_point() and probe.head is None:
             inputs = torch.cat([task.x for task in self.tasks])
             low = float(inputs.min())
             high = float(inputs.max())
             x = torch.linspace(low - (high - low) / 8, high + (high - low) / 8, 64).to(inputs)
-            grid = Task(x.view(-1, *inputs.shape[1:]), probe.y[[0] * len(x)])
+            grid = probe[torch.zeros(len(x), dtype=torch.long)]
+            grid.rows |= dict.fromkeys(probe.inputs, x.view(-1, *inputs.shape[1:]))
             prediction = predict(self.model, posterior, grid, method)
             parts = (x, prediction.mean, prediction.model_variance.sqrt())
             curve = np.stack([part.reshape(len(x), -1)[:, -1].numpy(force=True) for part in parts])

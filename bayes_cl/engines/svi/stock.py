@@ -13,6 +13,7 @@ from pyro.infer import ELBO, SVI, Trace_ELBO, TraceMeanField_ELBO
 from pyro.infer.autoguide import AutoGuide
 from torch import Tensor
 
+from bayes_cl.arguments import given_as_pair
 from bayes_cl.engines.svi import reference
 from bayes_cl.engines.svi.loop import FusedAdam, isolated, run
 from bayes_cl.engines.svi.pairs import Weighted, pair_for
@@ -109,7 +110,7 @@ def fit_own_guide(
 
 def _call(guide: Callable[..., Any], batch: Task) -> Any:
     """A user's guide takes the data as the user gave them."""
-    if batch.is_pair:
+    if given_as_pair(batch):
         return guide(batch.x, batch.y)
     return guide(**batch.rows, **batch.constants, **dict.fromkeys(batch.roles.counts, len(batch)))
 

@@ -73,7 +73,7 @@ def describe_model(source: Any, model: Model, stream: Stream) -> dict[str, Any]:
             f"the model does not fit {stream.name}: {own_code.one_line(error)}"
         ) from error
     # Counts, say, would have been renumbered as labels.
-    if stream.kind == "classification" and not classifies and rows.is_pair:
+    if stream.kind == "classification" and not classifies and len(rows.outcomes) == 1:
         raise InputError(
             "the target was read as classes, but the model gives no class probabilities; "
             "for a table of numbers or counts, use --kind regression --no-scale"

@@ -8,6 +8,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
+
+from bayes_cl.arguments import given_as_pair
 from bayes_cl.errors import InputError
 from bayes_cl.task import Head, Task
 
@@ -23,6 +26,7 @@ class Signature:
     Attributes:
         names: its arguments, less `head`.
         required: those that have no default.
+        ordered: those that can be given by position, `head` among them.
         pair: the two that take x and y in `update(x, y)`.
         any_head: whether heads differ by their point estimates, and so need no argument.
     """
@@ -42,11 +46,23 @@ class Signature:
         self.names = [one.name for one in named]
         self.required = [one.name for one in named if one.default is kinds.empty]
         self.positional = [one.name for one in named if one.kind == kinds.POSITIONAL_ONLY]
+        by_place = (kinds.POSITIONAL_ONLY, kinds.POSITIONAL_OR_KEYWORD)
+        self.ordered = [one.name for one in parameters.values() if one.kind in by_place]
         self.pair = self.names[:2]
         if {"x", "y"} <= set(self.names):
             self.pair = ["x", "y"]
         elif len(self.names) < 2 and len(named) + self.has_heads < len(parameters):
             self.pair = self.positional = [*self.names, *["x", "y"][len(self.names) :]]
+
+    def named(self, task: Task) -> Task:
+        """`Task(x, y)` under the names of the arguments that take x and y. Others are unchanged."""
+        if task.roles.aliases or not given_as_pair(task):
+            return task
+        if len(self.pair) < 2:
+            raise InputError("the program takes no y beside x; give its data by name")
+        if self.pair[0] == "y":
+            raise InputError("the program's first argument is y; give its data by name")
+        return task.renamed(dict(zip("xy", self.pair, strict=True)))
 
     def call(self, values: Mapping[str, Any], head: Head) -> Any:
         arguments: dict[str, Any] = {}
@@ -63,7 +79,7 @@ class Signature:
 
 def unhandled(fn: Any) -> Any:
     """The function that has the arguments: effect handlers wrap it in (*args, **kwargs)."""
-    if hasattr(fn, "forward"):
+    if isinstance(fn, nn.Module):
         return fn.forward
     wrapper = getattr(fn, "func", None)
     if isinstance(wrapper, functools.partial) and wrapper.args and callable(wrapper.args[-1]):
@@ -78,7 +94,6 @@ class Call:
 
     Attributes:
         counts: the arguments that take the number of rows.
-        pair: whether the rows are named x and y, whatever the function calls them.
         shapes: the global latent sites' unconstrained shapes, in the order of flat vectors.
         local: for each continuous latent site in the rows' plate, that of one row's entries.
         guided: whether the local sites' values come from a guide, in the model's own space.
@@ -95,7 +110,6 @@ class Call:
     signature: Signature
     head: Head
     counts: tuple[str, ...]
-    pair: bool
     constants: Mapping[str, Any] = field(compare=False)
     constants_key: tuple = ()
     shapes: tuple[tuple[str, Shape], ...] = ()
@@ -111,15 +125,11 @@ class Call:
     @classmethod
     def of(cls, signature: Signature, task: Task) -> Call:
         key = task.constants.key
-        return cls(signature, task.head, task.roles.counts, task.is_pair, task.constants, key)
+        return cls(signature, task.head, task.roles.counts, task.constants, key)
 
     def __call__(self, rows: Mapping[str, Any], array: Callable[[Any], Any]) -> Any:
         """Run the function on these rows. `array` makes a constant one of the engine's own."""
         count = len(next(iter(rows.values())))
         values = {name: rows[name] for name in rows if not name.startswith(SITE_VALUE)}
-        if self.pair and len(self.signature.pair) < 2:
-            raise InputError("the program takes no y beside x; give its data by name")
-        if self.pair:
-            values = dict(zip(self.signature.pair, (rows["x"], rows["y"]), strict=True))
         values |= {name: array(value) for name, value in self.constants.items()}
         return self.signature.call(values | dict.fromkeys(self.counts, count), self.head)

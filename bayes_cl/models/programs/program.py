@@ -51,7 +51,7 @@ class Program(Model):
             kind = self.describe()["kind"]
             raise InputError(f"from_{kind} needs the model's function, not {type(fn).__name__}")
         self.fn = fn
-        self.signature = Signature(fn, any_head)
+        self.signature: Signature = Signature(fn, any_head)
         self.has_heads = self.signature.has_heads
         self.reader = Reader(self.signature, self.runner, self.requirement, rows, constants)
         self._focus: str | None = None
@@ -67,7 +67,7 @@ class Program(Model):
         return self.reader.read(given, like, self.device)
 
     def prepare(self, task: Task) -> Task:
-        return self.reader.prepare(task, self.device)
+        return self.reader.prepare(self.signature.named(task), self.device)
 
     def widen(self, earlier: Task, task: Task) -> Task:
         return self.reader.widen(earlier, task)

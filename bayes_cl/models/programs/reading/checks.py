@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from bayes_cl.arguments import given_as_pair
 from bayes_cl.arrays import require_finite
 from bayes_cl.errors import InputError
 from bayes_cl.models.programs.call import SITE_VALUE
@@ -39,7 +40,7 @@ def check_rows(structure: Structure, task: Task, tried: bool = False) -> None:
     stretched = with_trial_latents(task[origins], structure.call, structure.runner.dtype)
     for name, values in task.rows.items():
         require_finite(values, name, missing=name in task.roles.outcomes)
-        if values.dtype == torch.long and values.dim() == 1 and not task.is_pair:
+        if values.dtype == torch.long and values.dim() == 1 and not given_as_pair(task):
             _require_indices(values, name)
     point = _point(structure, task)
     whole = structure.report(point, stretched.rows)

@@ -54,22 +54,12 @@ class Reader:
         return any(structure.call.local for structure in self._structures.values())
 
     def read(self, given: Arguments, like: Task | None, device: torch.device) -> Task:
-        own = like
-        if like is not None and like.is_pair:
-            own = self._renamed(like, ["x", "y"], self.signature.pair)
-        values = roles.by_argument(
-            self.signature, given, own, named=like is not None and not like.is_pair
-        )
-        roles.require_arguments(self.signature, values, own, given.outcomes == "required")
-        if like is not None and own is not None:
-            task = roles.like_earlier(values, given, own)
-            if like.is_pair and task.constants and self.signature.pair != ["x", "y"]:
-                raise InputError(f"{min(task.constants)} was not given in earlier tasks")
-            return self._renamed(task, self.signature.pair, ["x", "y"]) if like.is_pair else task
+        values = roles.by_argument(self.signature, given, like)
+        roles.require_arguments(self.signature, values, like, given.outcomes == "required")
+        if like is not None:
+            return roles.like_earlier(values, given, like)
         if given.x is not None and given.y is not None and not (given.named or self.constants):
-            if self.signature.pair[:1] == ["y"]:
-                raise InputError("the program's first argument is y; give its data by name")
-            return read_rows({"x": given.x, "y": given.y}, given.head, None)
+            return self.signature.named(read_rows({"x": given.x, "y": given.y}, given.head, None))
         return self._infer_roles(values, given, device)
 
     def prepare(self, task: Task, device: torch.device) -> Task:
@@ -247,16 +237,3 @@ class Reader:
         ]
         given = task.roles
         return task.head, *rows, given.outcomes, given.counts, task.constants.key
-
-    @staticmethod
-    def _renamed(task: Task, old: list[str], new: list[str]) -> Task:
-        names = dict(zip(old, new, strict=True))
-        renamed = replace(
-            task.roles,
-            outcomes=tuple(names[name] for name in task.roles.outcomes),
-            blank=tuple(names[name] for name in task.roles.blank),
-            columns={names[name]: columns for name, columns in task.roles.columns.items()},
-        )
-        return task.replace(
-            rows={names[name]: task.rows[name] for name in task.rows}, roles=renamed
-        )

@@ -22,10 +22,9 @@ from bayes_cl.task import Task
 _MOST_CASTS = 200
 
 
-def by_argument(
-    signature: Signature, given: Arguments, like: Task | None, named: bool
-) -> dict[str, Any]:
-    """All that is given, under the function's own names. `named`: earlier tasks went by name."""
+def by_argument(signature: Signature, given: Arguments, like: Task | None) -> dict[str, Any]:
+    """All that is given, under the function's own names."""
+    named = like is not None and not like.roles.aliases  # earlier tasks went by name
     values = dict(given.named)
     if _is_table(signature, given, like):
         values = columns_by_argument(signature, given.x, values)
@@ -42,7 +41,7 @@ def by_argument(
             raise unknown("argument", name, signature.names)
     flat: dict[str, Any] = {}
     for name, value in values.items():
-        if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        if isinstance(value, Mapping) and value and all(isinstance(key, str) for key in value):
             flat |= {f"{name}{ITEM}{key}": item for key, item in value.items()}
         elif value is not None or name in signature.required:
             flat[name] = value

@@ -165,7 +165,7 @@ def _nothing_observed(call: Call, task: Task) -> InputError:
 
 
 def _not_given(call: Call, task: Task) -> str:
-    given = call.signature.pair if call.pair else [*task.rows, *task.constants, *call.counts]
+    given = [*task.rows, *task.constants, *call.counts]
     left_out = [name for name in call.signature.names if name not in given]
     return f" (not given: {', '.join(left_out)})" if left_out else ""
 
