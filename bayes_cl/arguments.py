@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayes_cl.arrays import aligned, as_rows, is_frame, require_equal_lengths, require_finite
+from bayes_cl.arrays import as_cells, as_rows, require_equal_lengths, require_finite
 from bayes_cl.errors import InputError, unknown
+from bayes_cl.frames import aligned, as_frame, column_names, is_frame
 from bayes_cl.task import Head, Label, Roles, Task, as_head
 
 
@@ -44,6 +45,7 @@ class Arguments:
                 raise InputError(f"{min(twice)} is given twice: in the dict, and beside it")
             given = {**x, **keywords}
         head = as_head(given.pop("head", None))
+        given = {name: as_frame(value, name) for name, value in given.items()}
         return cls(given.pop("x", None), given.pop("y", None), head, given, outcomes)
 
 
@@ -54,10 +56,7 @@ def read_pair(given: Arguments, like: Task | None) -> Task:
     values = {"x": given.x, "y": given.y}
     y_is_input = like is not None and "y" in like.roles.columns.get("x", ())
     if is_frame(given.x) and given.y is None and "y" in given.x.columns and not y_is_input:
-        values = {
-            "x": given.x[[name for name in given.x.columns if name != "y"]],
-            "y": given.x["y"],
-        }
+        values = {"x": given.x.drop("y"), "y": given.x["y"]}
     if values["x"] is None:
         raise InputError("the inputs x are missing")
     if values["y"] is None and given.outcomes == "required":
@@ -66,7 +65,7 @@ def read_pair(given: Arguments, like: Task | None) -> Task:
         del values["y"]
     task = read_rows(values, given.head, like)
     for name, rows in task.rows.items():
-        require_finite(rows, name)
+        require_finite(rows, name, columns=task.roles.columns.get(name, ()))
     return task
 
 
@@ -87,9 +86,8 @@ def read_rows(values: Mapping[str, Any], head: Head, like: Task | None, count: i
     columns = dict(roles.columns)
     rows = {}
     for name, value in values.items():
-        if is_frame(value):
-            columns.setdefault(name, tuple(map(str, value.columns)))
-            value = aligned(value, columns[name], name)
+        if own := column_names(value):
+            value = aligned(value, columns.setdefault(name, own), name)
         rows[name] = as_rows(value, name, finite=False)
     require_equal_lengths(rows)
     count = next(map(len, rows.values()), count)
@@ -120,7 +118,10 @@ def conform(task: Task, like: Task) -> Task:
 
 def read_labels(values: Any) -> tuple[Tensor, tuple[Label, ...]]:
     """Each row's place among the distinct labels, and those labels in order."""
-    values = values.numpy(force=True) if isinstance(values, Tensor) else values
+    if isinstance(values, Tensor):
+        values = values.numpy(force=True)
+    elif not isinstance(values, list | tuple):  # NumPy would make text of numbers among text
+        values = as_cells(as_frame(values, "y"), "y")
     cells: Any = np.ma.asarray(values, dtype=object).filled(np.nan)
     if cells.ndim == 0 or cells.size != len(cells):
         raise InputError(f"y must hold one class label a row, but its shape is {cells.shape}")

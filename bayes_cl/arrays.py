@@ -2,53 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import datetime
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from numbers import Real
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
+import pandas as pd
+import scipy.sparse
 import torch
+from narwhals.dependencies import is_polars_series
 from torch import Tensor
 
 from bayes_cl.errors import InputError
+from bayes_cl.frames import as_frame
+from bayes_cl.memory import require_memory
 
-
-def is_frame(values: Any) -> bool:
-    """Whether these are a table whose columns have names, and not just pandas' 0, 1, 2, …"""
-    return hasattr(values, "columns") and list(values.columns) != [*range(len(values.columns))]
-
-
-def aligned(frame: Any, expected: Collection[str], name: str) -> Any:
-    found = [str(column) for column in frame.columns]
-    if found == list(expected):
-        return frame
-    missing = [column for column in expected if column not in found]
-    extra = [column for column in found if column not in expected]
-    if missing or extra:
-        faults = [f"lacks {column!r}" for column in missing] + [f"has {one!r}" for one in extra]
-        raise InputError(f"{name} must have the columns of earlier tasks, but {', '.join(faults)}")
-    if len(set(found)) < max(len(found), len(expected)):
-        raise InputError(f"{name} has two columns of one name, so they cannot be put in order")
-    labels = dict(zip(found, frame.columns, strict=True))
-    return frame[[labels[column] for column in expected]]
+_NUMBERS = (Real, Decimal, np.bool_)
+_DATES = (datetime.date, np.datetime64, pd.Period)
+_DURATIONS = (datetime.timedelta, np.timedelta64, datetime.time)
+_TO_DAYS = {  # by whether they are durations, and whether they are polars'
+    (False, False): (
+        '(pd.to_datetime(values, utc=True) - pd.Timestamp("2020-01-01", tz="UTC"))'
+        " / pd.Timedelta(days=1)"
+    ),
+    (False, True): 'values.dt.epoch("ms") / 86_400_000 - 18_262',
+    (True, False): "pd.to_timedelta(values) / pd.Timedelta(days=1)",
+    (True, True): "values.dt.total_milliseconds() / 86_400_000",
+}
 
 
 def as_tensor(values: Any, name: str) -> Tensor:
-    """From a tensor, an array, a data frame or nested lists. Masked and empty cells become NaN."""
+    """From a tensor, an array, a sparse matrix, a data frame, one of its columns or nested lists.
+
+    Masked and empty cells become NaN. The dtype is bool, or signed with 32 or 64 bits, so that no
+    arithmetic on it wraps round.
+    """
     if isinstance(values, Tensor):
-        return values.detach()
+        return _widened(values.detach().to_dense(), name)
+    if isinstance(frame := nw.from_native(as_frame(values, name), pass_through=True), nw.DataFrame):
+        return _side_by_side(frame, name)
+    return _numbers(as_cells(values, name), name)
+
+
+def as_cells(values: Any, name: str) -> np.ndarray:
+    """An array of numbers, text or gaps. Dates and durations, which have no unit, are refused."""
+    column = nw.from_native(values, allow_series=True, pass_through=True)
+    polars = isinstance(column, nw.Series) and is_polars_series(column.to_native())
+    if polars and column.dtype in (nw.Int128, nw.UInt128):  # NumPy has none
+        column = column.cast(nw.Decimal(38, 0))
     try:
-        if isinstance(values, list | tuple) and any(map(np.ma.isMaskedArray, values)):
-            values = np.ma.stack(values)
-        if np.ma.is_masked(values):
-            values = values.astype(float).filled(np.nan)
-        array = np.asarray(values)
-        if array.dtype == object and hasattr(values, "to_numpy"):
-            array = values.to_numpy(float, na_value=np.nan)
-        return torch.from_numpy(
-            np.array(array, float if array.dtype == object else None, order="C")
-        )
+        cells = column.to_numpy() if isinstance(column, nw.Series) else _as_array(values)
+        if cells.dtype == object and cells.size and np.ndim(cells.flat[0]):  # a column of vectors
+            cells = np.array(cells.tolist())
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be a rectangular array of numbers: {error}") from None
+    kinds = set(map(type, cells.flat)) if cells.dtype == object else {cells.dtype.type}
+    for durations, times in ((False, _DATES), (True, _DURATIONS)):
+        if any(issubclass(kind, times) for kind in kinds - {type(pd.NaT)}):
+            raise InputError(
+                f"{name} holds {'durations' if durations else 'dates'}, which have no unit as "
+                f"numbers; turn these values into days: {_TO_DAYS[durations, polars]}"
+            )
+    return cells
 
 
 def as_rows(values: Any, name: str, finite: bool = True) -> Tensor:
@@ -63,15 +81,40 @@ def as_rows(values: Any, name: str, finite: bool = True) -> Tensor:
     return values
 
 
-def require_finite(values: Tensor, name: str, missing: bool = False) -> None:
-    """With `missing`, NaN is let through."""
+def rounds(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Where a cast to these floats changes a value that lies beyond their last whole number.
+
+    In float32 that is 2²⁴, and a Unix time moves by up to a minute. Overflow does not count.
+    """
+    limit = 2 / torch.finfo(dtype).eps
+    harmless = values.dtype in (dtype, torch.bool) or not values.numel()
+    if harmless or -limit <= values.min().item() <= values.max().item() <= limit:
+        return values.new_zeros((), dtype=torch.bool).expand(values.shape)
+    cast = values.to(dtype)
+    return (cast.abs() >= limit) & cast.isfinite() & (cast.to(values.dtype) != values)
+
+
+def require_unrounded(
+    values: Tensor, dtype: torch.dtype, name: str, advice: str, columns: Sequence[str] = ()
+) -> None:
+    if (wrong := rounds(values, dtype)).any():
+        value, place = _first(values, wrong, columns)
+        raise InputError(
+            f"{name} has {value} in {place}, which {dtype} would round to "
+            f"{value.to(dtype).item():.0f}; {advice}"
+        )
+
+
+def require_finite(
+    values: Tensor, name: str, missing: bool = False, columns: Sequence[str] = ()
+) -> None:
+    """With `missing`, NaN is let through. `columns` are the names of a matrix's columns."""
     if values.sum().isfinite():
         return
     wrong = values.isinf() if missing else ~values.isfinite()
     if wrong.any():
-        place = wrong.nonzero()[0].tolist()
-        kind = "NaN" if values[tuple(place)].isnan() else "an infinite value"
-        raise InputError(f"{name} has {kind} in row {place[0]}")
+        value, place = _first(values, wrong, columns)
+        raise InputError(f"{name} has {'NaN' if value.isnan() else 'an infinite value'} in {place}")
 
 
 def require_equal_lengths(rows: Mapping[str, Tensor]) -> None:
@@ -79,3 +122,73 @@ def require_equal_lengths(rows: Mapping[str, Tensor]) -> None:
         *others, last = rows
         lengths = ", ".join(f"{len(values)} rows of {name}" for name, values in rows.items())
         raise InputError(f"{', '.join(others)} and {last} differ in length: {lengths}")
+
+
+def _first(values: Tensor, wrong: Tensor, columns: Sequence[str]) -> tuple[Tensor, str]:
+    """The first value that is wrong, and its place in words."""
+    place = wrong.nonzero()[0].tolist()
+    column = f", column {columns[place[1]]!r}" if columns and len(place) == 2 else ""
+    return values[tuple(place)], f"row {place[0]}{column}"
+
+
+def _as_array(values: Any) -> np.ndarray:
+    if scipy.sparse.issparse(values):
+        size = int(np.prod(values.shape, dtype=float)) * values.dtype.itemsize
+        require_memory(f"a sparse matrix of shape {values.shape}, filled in,", size, "send batches")
+        return values.toarray()
+    if isinstance(values, list | tuple) and any(map(np.ma.isMaskedArray, values)):
+        values = np.ma.stack(values)
+    if np.ma.is_masked(values) and values.dtype.kind not in "mM":
+        return values.astype(float if values.dtype.kind in "biuf" else object).filled(np.nan)
+    return np.asarray(values)
+
+
+def _side_by_side(frame: nw.DataFrame, name: str) -> Tensor:
+    """(N, columns), in the narrowest dtype that holds them all."""
+    named = {f"column {column.name!r} of {name}": column for column in frame.iter_columns()}
+    columns = {told: _numbers(as_cells(column, told), told) for told, column in named.items()}
+    if not columns or any(values.dim() > 1 for values in columns.values()):
+        raise InputError(f"{name} must have one or more columns, with a single number in each cell")
+    dtypes = {values.dtype for values in columns.values()}
+    whole = not any(dtype.is_floating_point for dtype in dtypes)
+    dtype = dtypes.pop() if len(dtypes) == 1 else torch.long if whole else torch.float64
+    for told, values in columns.items() if not whole else ():
+        require_unrounded(values, dtype, told, "subtract an origin from it")
+    return torch.stack([values.to(dtype) for values in columns.values()], 1)
+
+
+def _numbers(cells: np.ndarray, name: str) -> Tensor:
+    if cells.dtype.kind in "OSUT":
+        cells = _unboxed(cells.astype(object), name)
+    if cells.dtype.kind not in "biuc" and cells.dtype.type not in (np.float32, np.float64):
+        if not np.can_cast(cells.dtype, float, "same_kind"):
+            raise InputError(f"{name} must be a rectangular array of numbers, not of {cells.dtype}")
+        cells = cells.astype(np.float32 if cells.itemsize < 4 else float)
+    native = np.dtype(f"{cells.dtype.kind}{cells.itemsize}")
+    return _widened(torch.from_numpy(np.array(cells, native, order="C")), name)
+
+
+def _unboxed(cells: np.ndarray, name: str) -> np.ndarray:
+    """Python's own objects as numbers, whole ones if they all are."""
+    gaps = np.asarray(pd.isna(cells))
+    others = {kind for kind in set(map(type, cells[~gaps])) if not issubclass(kind, _NUMBERS)}
+    for place, cell in np.ndenumerate(cells) if others else ():
+        if type(cell) in others and not gaps[place]:
+            kind = "text" if isinstance(cell, str | bytes) else f"a {type(cell).__name__}"
+            row = f" in row {place[0]}" if place else ""
+            raise InputError(f"{name} has {kind}{row}, {str(cell)[:40]!r}, but must hold numbers")
+    numbers = np.array(np.where(gaps, np.nan, cells).tolist())
+    return numbers.astype(float) if numbers.dtype == object else numbers
+
+
+def _widened(values: Tensor, name: str) -> Tensor:
+    if values.is_complex():
+        raise InputError(f"{name} holds complex numbers; give the real and imaginary parts apart")
+    if values.is_floating_point():
+        return values if values.itemsize >= 4 else values.float()
+    if values.dtype in (torch.bool, torch.int32, torch.long):
+        return values
+    whole = values.to(torch.int32 if values.itemsize < 4 else torch.long)
+    if values.dtype == torch.uint64 and (whole < 0).any():
+        raise InputError(f"{name} holds whole numbers beyond 2⁶³; subtract an origin from it")
+    return whole

@@ -15,7 +15,6 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from bayes_cl.arguments import Arguments
-from bayes_cl.arrays import is_frame
 from bayes_cl.continual import checkpoints
 from bayes_cl.continual.coresets import Coreset, Weighted
 from bayes_cl.continual.coresets.weighted import Summary
@@ -35,6 +34,7 @@ from bayes_cl.errors import (
     unknown,
 )
 from bayes_cl.export import to_arviz
+from bayes_cl.frames import is_frame
 from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
 from bayes_cl.models.generation import generate, new_rows

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bayes_cl.arrays import is_frame
 from bayes_cl.continual import Learner
 from bayes_cl.continual.checkpoints import fingerprint
 from bayes_cl.continual.prior_scale import choose_scale, with_scale
@@ -25,6 +24,7 @@ from bayes_cl.experiments.report.audit import audit_page
 from bayes_cl.experiments.storage import configuration
 from bayes_cl.experiments.storage.spreadsheets import write_csv
 from bayes_cl.files import write_atomically
+from bayes_cl.frames import is_frame
 from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL

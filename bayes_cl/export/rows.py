@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from bayes_cl.arguments import given_as_pair
-from bayes_cl.arrays import is_frame
 from bayes_cl.errors import InputError
 from bayes_cl.export.snapshots import LearnerLike
+from bayes_cl.frames import is_frame
 from bayes_cl.models import Model
 from bayes_cl.posteriors import Sites
 from bayes_cl.task import Head, Task, as_task

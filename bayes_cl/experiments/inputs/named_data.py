@@ -12,12 +12,12 @@ import numpy as np
 import pandas as pd
 import torch
 
+from bayes_cl.columns import columns_by_argument
 from bayes_cl.data.stream import Stream, StreamTask, View
 from bayes_cl.data.tables import read_columns
 from bayes_cl.errors import InputError, unknown
 from bayes_cl.models.base import Model, one_draw
 from bayes_cl.models.programs.program import Program
-from bayes_cl.models.programs.reading.roles import columns_by_argument
 from bayes_cl.models.tasks import read_batches
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.randomness import seeded
@@ -95,7 +95,7 @@ def table_stream(
         raise unknown("argument", extra[0], signature.names)
     wanted = [name for name in signature.names if name not in constants]
     frames = read_columns(path, wanted, task_column, tasks, decimal=decimal, encoding=encoding)
-    batches = [columns_by_argument(signature, frame, dict(constants)) for frame in frames]
+    batches = [columns_by_argument(signature.names, frame, dict(constants)) for frame in frames]
     missing = [name for name in signature.required if name not in batches[0]]
     sizes = _find_sizes(program, pd.concat(frames), constants, missing) if missing else {}
     for index, batch in enumerate(batches):
@@ -150,7 +150,7 @@ def _find_sizes(
     values = {_ROWS: len(rows)} | {name: int(table[name].max()) + 1 for name in indices}
 
     def read(sizes: Mapping[str, int]) -> Task:
-        batch = columns_by_argument(program.signature, rows, {**constants, **sizes})
+        batch = columns_by_argument(program.signature.names, rows, {**constants, **sizes})
         return read_batches(program, [batch])[0]
 
     def is_needed(sizes: dict[str, int], name: str, column: str) -> bool:

@@ -190,11 +190,13 @@ class ModuleModel(NetworkModel):
         inputs, outputs = reading.fitted_inputs(
             task.inputs, like, lambda rows: view.run(weights, rows), bool(task.roles.padding)
         )
+        given = task
         task = task.replace(rows=inputs | {"y": task.y.to(like.device)})
         if view.growing:
             task = with_classes(task, ())
         survey = self._look_at(task)
         y = self._targets(task, view.arranged(outputs))
+        reading.require_same_numbers(given, inputs | {"y": y})
         view.classes = len(task.roles.classes) or view.classes
         roles = replace(task.roles, padding=survey.padding)
         return task.replace(rows=inputs | {"y": y}, roles=roles)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from bayes_cl.arguments import Arguments, read_labels, read_pair, read_rows
-from bayes_cl.arrays import require_finite
+from bayes_cl.arrays import require_finite, require_unrounded
 from bayes_cl.errors import InputError, unknown
+from bayes_cl.frames import column_names
 from bayes_cl.models.networks.anatomy.survey import MISFITS
 from bayes_cl.task import Rows, Task
 
@@ -24,15 +25,25 @@ def read(given: Arguments, like: Task | None, required: Sequence[str], grows: bo
     """`required` are the module's own arguments. If it `grows`, y holds labels of any kind."""
     given = _by_name(given, required)
     classes = () if like is None else like.roles.classes
-    if grows and given.y is None and not given.named and "y" in getattr(given.x, "columns", ()):
-        given = replace(given, x=given.x.drop(columns="y"), y=given.x["y"])
+    if grows and given.y is None and not given.named and "y" in column_names(given.x):
+        given = replace(given, x=given.x.drop("y"), y=given.x["y"])
     if grows and given.y is not None and given.outcomes != "unused":
         places, classes = read_labels(given.y)
         given = replace(given, y=places)
     task = _read_named(given, like) if given.named else read_pair(given, like)
     if missing := [name for name in task.roles.blank if name != "y"]:
         raise InputError(f"{missing[0]} is missing; it was given in earlier tasks")
+    if like is not None:
+        require_same_numbers(task, like.rows)
     return task.replace(roles=replace(task.roles, classes=classes))
+
+
+def require_same_numbers(given: Task, cast: Rows) -> None:
+    """Refuse rows that would lose whole units in the module's dtype, which is the user's choice."""
+    for name in (name for name in given.rows if name in cast and cast[name].is_floating_point()):
+        advice = "subtract an origin or take larger units, or use module.double()"
+        columns = given.roles.columns.get(name, ())
+        require_unrounded(given.rows[name], cast[name].dtype, name, advice, columns)
 
 
 def fitted_inputs(
@@ -41,12 +52,10 @@ def fitted_inputs(
     """The inputs in dtypes that the module takes, and its outputs for a few of them.
 
     A lone x of integers holds numbers, unless the module can only take indices. Named integers are
-    tried as indices first, and then each of them as numbers.
+    tried as indices first, and then each of them as numbers. Floats that are whole come last.
     """
-    whole = [name for name, values in rows.items() if not values.is_floating_point()]
-    choices = [whole, *([one for one in whole if one != name] for name in whole), []]
     failures = []
-    for indices in [[], whole][: 1 + len(whole)] if rows.keys() == {"x"} else choices:
+    for indices in _possible_indices(rows):
         dtypes = {name: _index_dtype(name, rows[name]) for name in indices}
         few = _extreme_rows([rows[name] for name in indices], padded)
         try:
@@ -88,8 +97,20 @@ def _read_named(given: Arguments, like: Task | None) -> Task:
         raise unknown("argument", strange[0], [*like.rows, "head"])
     task = read_rows(values, given.head, like)
     for name in values:
-        require_finite(task.rows[name], name)
+        require_finite(task.rows[name], name, columns=task.roles.columns.get(name, ()))
     return task
+
+
+def _possible_indices(rows: Rows) -> Iterator[list[str]]:
+    integers = [name for name, values in rows.items() if not values.is_floating_point()]
+    if rows.keys() == {"x"}:
+        yield from [[], integers][: 1 + len(integers)]
+    else:
+        yield from [integers, *([one for one in integers if one != name] for name in integers), []]
+    floats = [name for name in rows if name not in integers and (rows[name] % 1 == 0).all()]
+    yield from ([*integers, name] for name in floats)
+    if len(floats) > 1:
+        yield integers + floats
 
 
 def _index_dtype(name: str, values: Tensor) -> torch.dtype:

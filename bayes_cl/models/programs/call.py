@@ -26,6 +26,7 @@ class Signature:
     Attributes:
         names: its arguments, less `head`.
         required: those that have no default.
+        valued: those whose default is not None.
         ordered: those that can be given by position, `head` among them.
         pair: the two that take x and y in `update(x, y)`.
         any_head: whether heads differ by their point estimates, and so need no argument.
@@ -45,6 +46,8 @@ class Signature:
         ]
         self.names = [one.name for one in named]
         self.required = [one.name for one in named if one.default is kinds.empty]
+        defaults = {one.name: one.default for one in named if one.name not in self.required}
+        self.valued = [name for name, default in defaults.items() if default is not None]
         self.positional = [one.name for one in named if one.kind == kinds.POSITIONAL_ONLY]
         by_place = (kinds.POSITIONAL_ONLY, kinds.POSITIONAL_OR_KEYWORD)
         self.ordered = [one.name for one in parameters.values() if one.kind in by_place]

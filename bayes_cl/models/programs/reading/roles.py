@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from difflib import get_close_matches
 from itertools import combinations, islice
 from typing import Any
 
@@ -14,8 +12,10 @@ import torch
 from torch import Tensor
 
 from bayes_cl.arguments import Arguments, read_rows
-from bayes_cl.arrays import as_tensor, is_frame, require_equal_lengths, require_finite
+from bayes_cl.arrays import as_tensor, require_equal_lengths, require_finite
+from bayes_cl.columns import columns_by_argument
 from bayes_cl.errors import InputError, unknown
+from bayes_cl.frames import is_frame
 from bayes_cl.models.programs.call import ITEM, Signature
 from bayes_cl.task import Task
 
@@ -27,7 +27,8 @@ def by_argument(signature: Signature, given: Arguments, like: Task | None) -> di
     named = like is not None and not like.roles.aliases  # earlier tasks went by name
     values = dict(given.named)
     if _is_table(signature, given, like):
-        values = columns_by_argument(signature, given.x, values)
+        valued = [*signature.valued, *(() if like is None else like.roles.counts)]
+        values = columns_by_argument(signature.names, given.x, values, valued)
     else:
         for index, (name, value) in enumerate({"x": given.x, "y": given.y}.items()):
             if value is None:
@@ -46,30 +47,6 @@ def by_argument(signature: Signature, given: Arguments, like: Task | None) -> di
         elif value is not None or name in signature.required:
             flat[name] = value
     return flat
-
-
-def columns_by_argument(signature: Signature, frame: Any, others: dict[str, Any]) -> dict[str, Any]:
-    """A column is the argument of its name, and `lag1`, `lag2`, … together are the matrix `lag`."""
-    columns = {str(column): column for column in frame.columns}
-    values = {}
-    for name in signature.names:
-        numbered = {
-            int(match[1]): label
-            for column, label in columns.items()
-            if (match := re.fullmatch(rf"{re.escape(name)}_?(\d+)", column))
-            and column not in signature.names
-        }
-        if name in columns and name in others:
-            raise InputError(f"{name} is given twice: as a column, and beside the data frame")
-        if name in columns:
-            values[name] = frame[columns[name]]
-        elif numbered and name not in others:
-            values[name] = frame[[numbered[number] for number in sorted(numbered)]]
-    spare = [column for column in columns if column not in signature.names]
-    for name in (name for name in signature.names if name not in values | others):
-        if near := get_close_matches(name, spare, 1, cutoff=0.8):
-            raise InputError(f"the program takes {name}, but the data frame has {near[0]!r}")
-    return values | others
 
 
 def require_arguments(
