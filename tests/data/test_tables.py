@@ -2,6 +2,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import torch
 from hypothesis import given, settings
@@ -10,7 +11,7 @@ from torch import nn
 
 import bayes_cl as bcl
 from bayes_cl.data import table
-from bayes_cl.data.tables import read_columns
+from bayes_cl.data.tables.named_columns import read_columns
 from bayes_cl.experiments.storage.configuration import describe_stream, digest
 
 silent = pytest.mark.filterwarnings("error")
@@ -435,27 +436,45 @@ def test_named_columns_are_unscaled_and_cut_as_a_table_is(tmp_path):
     path = written(tmp_path, frame, sep=";", decimal=",")
     for cut in (("site", None), (None, 7)):
         stream = table(path, "y", *cut)
-        parts = read_columns(path, ["Dose", "count", "on", "n_groups"], *cut)
-        for task, part in zip(stream, parts, strict=True):
+        columns = read_columns(path, ["Dose", "count", "on", "n_groups"], cut[0])
+        for task, (name, places) in zip(stream, columns.cut(cut[1]).items(), strict=True):
+            part = columns.numbers().iloc[places]
             rows = torch.cat([task.train.rows, task.test.rows]).sort().values.tolist()
-            assert part.attrs["name"] == task.name
+            assert name == task.name
             assert part.dtypes.to_dict() == {"Dose": "float64", "count": "int64", "on": "int64"}
             np.testing.assert_array_equal(
                 part, frame.loc[rows, ["dose", "count", "on"]].astype(float)
             )
 
 
+@pytest.mark.parametrize("convert", [pl.DataFrame, pl.LazyFrame, lambda one: one.to_arrow()])
+def test_a_frame_of_any_library_is_the_same_table(convert):
+    frame = clinic().round(3)
+    other = pl.from_pandas(frame).cast({"dose": pl.Decimal(8, 3), "sex": pl.Categorical})
+    stream, expected = table(convert(other), "y", "site"), table(frame, "y", "site")
+    assert stream.columns == expected.columns
+    torch.testing.assert_close(stream[2].x, expected[2].x)
+    torch.testing.assert_close(stream.encode(convert(other)), expected.encode(frame))
+
+
+def test_an_unscaled_unix_time_keeps_its_seconds():
+    frame = clinic().assign(time=1_700_000_001 + 7 * np.arange(60))
+    task = table(frame, "y", "site", features=["time"], scale=False)[0]
+    assert task.x[:, 0].tolist() == frame.time[task.train.rows.numpy()].tolist()
+
+
 def test_named_columns_under_a_header_in_words_and_a_row_of_dashes(tmp_path):
     path = tmp_path / "homes.csv"
     path.write_text("Floor,Log Radon\n-,-\n0,1.5\n1,-\n1,0.25\n")
-    [part] = read_columns(path, ["floor", "log_radon"], tasks=1)
+    columns = read_columns(path, ["floor", "log_radon"])
     expected = pd.DataFrame({"floor": [0, 1, 1], "log_radon": [1.5, np.nan, 0.25]})
-    pd.testing.assert_frame_equal(part.reset_index(drop=True), expected)
-    assert any("dropped 1 row of gaps" in note for note in part.attrs["notes"])
+    pd.testing.assert_frame_equal(columns.numbers().reset_index(drop=True), expected)
+    assert any("dropped 1 row of gaps" in note for note in columns.table.notes)
 
 
 def test_named_columns_allow_single_rows_and_tell_names_apart_by_case():
-    parts = read_columns({"n": [3, 4]}, ["N", "n"], tasks=2)
+    columns = read_columns({"n": [3, 4]}, ["N", "n"])
+    parts = [columns.numbers().iloc[rows] for rows in columns.cut(2).values()]
     assert [part.to_dict("list") for part in parts] == [{"n": [3]}, {"n": [4]}]
 
 
@@ -469,7 +488,7 @@ def test_named_columns_allow_single_rows_and_tell_names_apart_by_case():
 )
 def test_named_columns_that_cannot_be_read_are_refused(names, task, message):
     with pytest.raises(bcl.InputError, match=message):
-        read_columns(clinic(), names, task)
+        read_columns(clinic(), names, task).numbers()
 
 
 @pytest.mark.parametrize(

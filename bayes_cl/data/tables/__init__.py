@@ -1,6 +1,5 @@
 """A user's table as tasks: its file, what its cells mean, its columns, tasks and scaling."""
 
-from bayes_cl.data.tables.named_columns import read_columns
 from bayes_cl.data.tables.stream import TableStream, table
 
-__all__ = ["TableStream", "read_columns", "table"]
+__all__ = ["TableStream", "table"]

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_float
 
-from bayes_cl.data.tables.files import TEXT, fold, fold_name
+from bayes_cl.columns import fold, fold_name
+from bayes_cl.data.tables.files import TEXT
 from bayes_cl.errors import InputError, require_choice, unknown
 
 _MISSING = ["", "na", "n/a", "#n/a", "nan", "-nan", "null", "<na>", "?"]

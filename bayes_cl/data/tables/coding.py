@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from bayes_cl.columns import fold
 from bayes_cl.data.tables import dates
 from bayes_cl.data.tables.cells import Column, Table, count_rows, some
-from bayes_cl.data.tables.files import fold, require_size
+from bayes_cl.data.tables.files import require_size
 from bayes_cl.errors import InferenceWarning, InputError
 
 MAX_LEVELS = 100  # of a text column that was not asked for by name
@@ -53,6 +54,8 @@ def choose_features(table: Table, names: list[str], rows_read: int | None) -> li
         elif dates.holds_dates(column):
             features.append(Feature(column.name, date_readings=tuple(dates.days(column))))
         else:
+            if column.cells.dtype.kind == "m" and not column.exact:
+                column.refuse(~column.blank, "is a duration; divide it by pd.Timedelta(days=1)")
             levels = () if column.holds_numbers else _levels(column.labels())
             features.append(Feature(column.name, levels, column.exact))
             if not column.exact and (doubt := _doubt(column.name, levels)):

@@ -3,7 +3,6 @@
 import csv
 import io
 import os
-import unicodedata
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,23 +16,15 @@ import pyarrow.parquet
 from charset_normalizer import from_bytes
 from pandas.io.common import get_handle
 
+from bayes_cl.columns import fold_name
 from bayes_cl.errors import InputError
+from bayes_cl.frames import as_frame, is_frame
 
 MAX_BYTES = 2**30
 MAX_COLUMNS = 20_000
 MAX_CELLS = 250_000_000
 TEXT = pd.StringDtype("pyarrow")
 Row = tuple[int, list[Any]]  # its line in the file, and its cells
-
-
-def fold(text: object) -> str:
-    """What is left of a name or label when letter case and stray spaces do not count."""
-    return " ".join(unicodedata.normalize("NFKC", str(text)).split()).casefold()
-
-
-def fold_name(name: object) -> str:
-    """As `fold`, and an argument's underscores are a header's spaces."""
-    return fold(str(name).replace("_", " "))
 
 
 def require_size(rows: int = 0, columns: int = 0, size: int = 0) -> None:
@@ -64,6 +55,8 @@ def read(source: Any, known: Iterable[str], encoding: str | None = None) -> pd.D
 
 
 def _as_frame(source: Any) -> pd.DataFrame:
+    if not isinstance(source, pd.DataFrame) and is_frame(source):
+        source = as_frame(source, "it").to_pandas()
     frame = pd.DataFrame(source)
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     return (frame.reset_index(named) if named else frame).reset_index(drop=True)

@@ -1,67 +1,95 @@
 """A table's columns by name and unscaled, for programs that take them as arguments."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from bayes_cl.data.tables.cells import Column, Table
-from bayes_cl.data.tables.files import fold_name, read
+from bayes_cl.columns import fold_name, match_columns
+from bayes_cl.data.tables.cells import Column, Table, some
+from bayes_cl.data.tables.files import read
 from bayes_cl.data.tables.tasks import cut, usable_rows
 from bayes_cl.errors import InputError
+
+_TRUTHS = dict.fromkeys(["true", "t", "yes", "y"], 1.0) | dict.fromkeys(
+    ["false", "f", "no", "n"], 0.0
+)
+
+
+@dataclass(frozen=True)
+class NamedColumns:
+    """The columns that a program takes.
+
+    Attributes:
+        headers: each one's name in the table, by the name under which the program finds it.
+        arguments: the argument of each, by that name too. A matrix has several columns.
+    """
+
+    table: Table
+    headers: dict[str, str]
+    arguments: dict[str, str]
+    task: str | None
+
+    def __getitem__(self, name: str) -> Column:
+        return self.table[self.headers[name]]
+
+    def numbers(self) -> pd.DataFrame:
+        """With NaN for gaps, and the rows' numbers as the index."""
+        return with_integers(pd.DataFrame({name: _numbers(self[name]) for name in self.headers}))
+
+    def without_gaps(self, name: str) -> Self:
+        reason = f"with no {self.headers[name]!r}"
+        return replace(self, table=self.table.without(self[name].missing, reason))
+
+    def cut(self, count: int | None) -> dict[str, np.ndarray]:
+        """The places of each task's rows, as in `table`, but a task may have a single row."""
+        return cut(self.table, self.task, count, least=1)
 
 
 def read_columns(
     source: Any,
     names: Sequence[str],
     task: str | None = None,
-    tasks: int | None = None,
     *,
+    valued: Collection[str] = (),
     decimal: str | None = None,
     encoding: str | None = None,
-) -> list[pd.DataFrame]:
-    """A frame for each task, with those of the `names` that the table has, spelt as in `names`.
-
-    Columns such as `lag1` and `lag2` count as the name `lag`.
-    A column of whole numbers with no gap is int64, and any other is float64 with NaN for gaps.
-    `task` and `tasks` cut the rows as in `table`, but a task may have a single row. A frame's
-    `attrs` hold its task's "name" and the table's "notes", and its index the rows' numbers.
-    """
+) -> NamedColumns:
+    """The columns that `match_columns` finds for these arguments. A note names the others."""
     required = [] if task is None else [task]
     frame = read(source, [*names, *required], encoding)
     table = Table(frame, [*frame.attrs["notes"]], decimal)
-    # A program may take both `n` and `N`, and then a column goes to its own spelling alone.
-    unclaimed = {fold_name(name) for name in frame.columns if name not in names}
-    found = [name for name in names if name in frame.columns or fold_name(name) in unclaimed]
-    found += [
-        column for column in frame.columns if _numbered(column, names) and column not in found
-    ]
-    if not found:
+    cuts_only = [table.find(one) for one in required if fold_name(one) not in map(fold_name, names)]
+    offered = [column for column in frame if column not in cuts_only]
+    headers = {}
+    arguments = {}
+    for argument, found in match_columns(names, offered, valued).items():
+        own = {argument: found} if isinstance(found, str) else {one: one for one in found}
+        headers |= own
+        arguments |= dict.fromkeys(own, argument)
+    if not (used := list(headers.values())):
         raise InputError(
             f"the table has none of the columns {', '.join(names)}; "
             f"it has {', '.join(frame.columns[:20])}"
         )
-    table = usable_rows(table, required, found)
-    table = table.without(np.all([table[name].missing for name in found], axis=0), "of gaps alone")
-    numbers = pd.DataFrame({name: _numbers(table[name]) for name in found})
-    parts = []
-    for name, rows in cut(table, task, tasks, least=1).items():
-        parts.append(numbers.iloc[rows])
-        parts[-1].attrs = {"name": name, "notes": tuple(table.notes)}
-    return parts
+    if spare := [repr(column) for column in offered if column not in used]:
+        table.notes.append(f"left out what the program does not take: {some(spare)}")
+    table = usable_rows(table, required, used)
+    table = table.without(np.all([table[name].missing for name in used], axis=0), "of gaps alone")
+    return NamedColumns(table, headers, arguments, task)
 
 
-def _numbered(column: str, names: Sequence[str]) -> bool:
-    stem = column.rstrip("0123456789")
-    return stem != column and (stem in names or stem.removesuffix("_") in names)
+def with_integers(numbers: pd.DataFrame) -> pd.DataFrame:
+    """A column of whole numbers with no gap as int64, so that it can be an index."""
+    whole = ((numbers % 1 == 0) & (numbers.abs() <= 2**53)).all()
+    return numbers.astype(dict.fromkeys(numbers.columns[whole], "int64"))
 
 
 def _numbers(column: Column) -> pd.Series:
     if column.holds_numbers or column.blank.all():
-        values = pd.Series(column.numbers(), column.cells.index)
-    else:
-        values = column.text.str.lower().map({"false": 0.0, "true": 1.0}).astype(float)
-        column.refuse(~column.blank & values.isna(), "is text, but the model needs numbers")
-    whole = (values % 1 == 0) & (values.abs() <= 2**53)
-    return values.astype("int64") if whole.all() else values
+        return pd.Series(column.numbers(), column.cells.index)
+    values = column.text.str.lower().map(_TRUTHS).astype(float)
+    column.refuse(~column.blank & values.isna(), "is text, but the model needs numbers or yes/no")
+    return values

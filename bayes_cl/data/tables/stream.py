@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from bayes_cl.arrays import rounds
 from bayes_cl.data.scenarios import SCENARIOS
 from bayes_cl.data.stream import Stream, StreamTask, View
 from bayes_cl.data.tables import coding, scaling
@@ -89,7 +90,10 @@ class TableStream(Stream):
 
 
 def _tensor(values: np.ndarray) -> torch.Tensor:
-    tensor = torch.tensor(np.ascontiguousarray(values), dtype=torch.get_default_dtype())
+    """In torch's default dtype, unless that would lose whole units, as of an unscaled Unix time."""
+    tensor = torch.tensor(np.ascontiguousarray(values))
+    if not rounds(tensor, torch.get_default_dtype()).any():
+        tensor = tensor.to(torch.get_default_dtype())
     if not tensor.isfinite().all():
         raise InputError(f"the table holds numbers too large for {tensor.dtype}; change the units")
     return tensor

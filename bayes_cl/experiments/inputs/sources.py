@@ -8,10 +8,18 @@ from typing import Any
 from bayes_cl import data
 from bayes_cl.data.named import NAMES
 from bayes_cl.errors import InputError, require_count, unknown
-from bayes_cl.experiments.inputs.named_data import table_stream
 from bayes_cl.experiments.inputs.own_models import as_program
+from bayes_cl.experiments.inputs.program_tables import table_stream
 
-_PROGRAM_SETTINGS = ("tasks", "task_column", "target", "test_fraction", "decimal", "encoding")
+_PROGRAM_SETTINGS = (
+    "tasks",
+    "task_column",
+    "target",
+    "test_fraction",
+    "missing",
+    "decimal",
+    "encoding",
+)
 _NAMED_SETTINGS = ("data_dir", "scenario", "tasks")
 
 
