@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bayes_cl.arrays import as_tensor
 from bayes_cl.errors import InputError
+from bayes_cl.export.dimensions import exported_name
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL, one_draw
 from bayes_cl.posteriors import Gaussian, Particles, Sites
@@ -39,6 +40,8 @@ def read_draws(draws: Any) -> Sites:
 def as_particles(model: Model, draws: Sites, tasks: Sequence[Task], whole: bool) -> Particles:
     """In unconstrained space. Unless `whole`, the tasks may have groups that the draws lack."""
     layout = model.layout(tasks)
+    own_names = {exported_name(name): name for name in layout if name not in draws}
+    draws = {own_names.get(name, name): values for name, values in draws.items()}
     if missing := [name for name in layout if name not in draws]:
         raise InputError(f"the draws lack the site {missing[0]!r}; they have {', '.join(draws)}")
     examples = model.constrain(one_draw(model.initial(Gaussian(), tasks)), tasks)

@@ -24,17 +24,30 @@ RESERVED = ("chain", "draw", "task", "row")
 
 @dataclass(frozen=True)
 class Selection:
-    """What is exported: the names of each site's axes, and each axis's kept indices and labels."""
+    """What is exported: the names of each site's axes, and each axis's size and kept indices."""
 
     dims: dict[str, list[str]]
+    sizes: dict[str, int]
     indices: dict[str, np.ndarray]
-    coords: dict[str, np.ndarray]
 
     @property
     def layout(self) -> Layout:
         return Layout(
             {site: [len(self.indices[dim]) for dim in dims] for site, dims in self.dims.items()}
         )
+
+    def labels(self, coords: Mapping[str, Any], outer: Mapping[str, list[int]]) -> dict[str, Any]:
+        """The user's `coords` of what is kept, or else numbers. `outer` axes are no site's own."""
+        usual = {dim: range(size) for dim, size in self.sizes.items()} | dict(outer)
+        if strange := [dim for dim in coords if dim not in usual]:
+            raise unknown("dimension", strange[0], usual)
+        labels = {dim: np.asarray(coords.get(dim, numbers)) for dim, numbers in usual.items()}
+        for dim, own in labels.items():
+            if own.shape != (size := len(usual[dim]),):
+                raise InputError(
+                    f"dimension {dim!r} has size {size}, but coords gives it {own.size} labels"
+                )
+        return labels | {dim: labels[dim][kept] for dim, kept in self.indices.items()}
 
     def pick(self, draws: Sites) -> Sites:
         return {site: self._pick(draws[site], dims) for site, dims in self.dims.items()}
@@ -48,6 +61,11 @@ class Selection:
         return values
 
 
+def exported_name(name: object) -> str:
+    """A slash, as from `scope` or a dict's item, separates groups in netCDF and in a DataTree."""
+    return str(name).replace("/", ".")
+
+
 def select(
     model: Model,
     templates: Sequence[Task],
@@ -55,7 +73,6 @@ def select(
     sites: str | Sequence[str] | None,
     units: Mapping[str, Any],
     dims: Mapping[str, Sequence[str]],
-    coords: Mapping[str, Any],
 ) -> Selection:
     """Check the options of `to_arviz` against the sites' constrained `shapes`."""
     names = {
@@ -86,20 +103,12 @@ def select(
             f"{clash[0]!r} cannot name a dimension, since it names something "
             "else; rename it with dims="
         )
-    for dim in (*units, *coords):
+    for dim in units:
         if dim not in sizes:
             raise unknown("dimension", dim, sizes)
     indices = {dim: _indices(dim, size, units.get(dim, slice(None))) for dim, size in sizes.items()}
-    labels = {dim: np.asarray(coords.get(dim, range(size))) for dim, size in sizes.items()}
-    for dim, size in sizes.items():
-        if labels[dim].shape != (size,):
-            raise InputError(
-                f"dimension {dim!r} has size {size}, but coords gives it {labels[dim].size} labels"
-            )
     chosen = {site: names[site] for site in _matching(sites, list(shapes))}
-    return Selection(
-        chosen, indices, {dim: labels[dim][indices[dim]] for own in chosen.values() for dim in own}
-    )
+    return Selection(chosen, sizes, indices)
 
 
 def _name_plates(
@@ -164,10 +173,11 @@ def _indices(dim: str, size: int, chosen: Any) -> np.ndarray:
 def _matching(patterns: str | Sequence[str] | None, sites: list[str]) -> list[str]:
     matched: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns or ["*"]:
+        prefix = f"{exported_name(pattern)}."
         found = {
             site
             for site in sites
-            if fnmatchcase(site, pattern) or f"{site}.".startswith(f"{pattern}.")
+            if fnmatchcase(site, pattern) or f"{exported_name(site)}.".startswith(prefix)
         }
         if not found:
             raise unknown("site", pattern, sites)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -12,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayes_cl.errors import InferenceWarning, InputError, require_count, require_positive
+from bayes_cl.errors import InputError, require_count, require_positive, warn
 from bayes_cl.export import arviz_seam, dimensions
+from bayes_cl.export.dimensions import exported_name
 from bayes_cl.export.draws import (
     chain_shape,
     chunks,
@@ -41,6 +41,7 @@ _CHAINS = (
 _RELIABLE_K = 0.7
 
 
+@seeded(0)  # even a trial run of the model draws from the generators
 @torch.no_grad()
 def to_arviz(
     learner: LearnerLike | Sequence[LearnerLike],
@@ -75,7 +76,7 @@ def to_arviz(
         sites: names, prefixes or globs of the sites to keep.
         units: {dimension: indices or a slice} to keep, such as `{"unit_0": [3, 17]}`.
         dims: {site: names of its axes}. A network's layers have names already.
-        coords: {dimension: labels}.
+        coords: {dimension: labels}, also of a history's `task` and of the rows.
         max_gib: refuse an export that is larger.
     """
     require_count(draws=draws)
@@ -120,10 +121,11 @@ def to_arviz(
     sampled = model.layout(templates)
     derived = [site for site in example if site not in sampled and site not in draw]
     shapes = Layout({site: example[site].shape[1:] for site in (*sampled, *derived)})
-    selection = dimensions.select(
-        model, templates, shapes, sites, units or {}, dims or {}, coords or {}
-    )
+    selection = dimensions.select(model, templates, shapes, sites, units or {}, dims or {})
     names = RowNames.of(model, (tasks or templates)[0], [*shapes, *selection.indices])
+    outer = {"task": list(snapshots)} if history else {}
+    outer |= {names.dim: list(range(count_rows(tasks)))} if tasks else {}
+    labels = selection.labels(coords or {}, outer)
     if sites is not None:
         names = replace(names, derived={})
     markov = chain_shape(posteriors.values(), draws)
@@ -146,18 +148,18 @@ def to_arviz(
             arrays.note(step_size=own.step_size)
         arrays.describe(posteriors[task], one.history[-1].approximation, method)
 
-    groups = plan.datasets(arrays, list(snapshots) if history else None)
+    groups = plan.datasets(arrays, labels, history)
     if not model.improper_sites(templates):
         prior = _Arrays(1, draws, 1)
         seed = derive_seed(last.seed, "arviz", "prior")
         replace(plan, draws=draws).fill(prior, 0, Gaussian(), "sampled", seed, False)
-        for name, group in plan.datasets(prior, None).items():
+        for name, group in plan.datasets(prior, labels, history=False).items():
             groups[name.replace("posterior", "prior")] = group
     if tasks:
-        groups["constant_data"] = _dataset(*constant_data(tasks, names))
+        inputs, columns = constant_data(tasks, names)
+        groups["constant_data"] = _dataset(inputs, labels | columns)
     if labelled:
-        with seeded(0):
-            groups["observed_data"] = _dataset(observed_data(model, draw, tasks, names), {})
+        groups["observed_data"] = _dataset(observed_data(model, draw, tasks, names), labels)
     groups["posterior"].attrs["scheme"] = type(last.scheme).__name__
     groups["posterior"].attrs["note"] = _CHAINS if markov else _NOT_CHAINS
     return arviz_seam.assemble(groups)
@@ -269,19 +271,19 @@ class _Plan:
                 f"Pareto k̂ is {k:.2f}, above {_RELIABLE_K}: the Gaussian misses "
                 "mass that the posterior has"
             )
-            warnings.warn(message, InferenceWarning, stacklevel=4)
+            warn(message)
 
-    def datasets(self, arrays: _Arrays, after: list[int] | None) -> dict[str, Any]:
+    def datasets(self, arrays: _Arrays, labels: dict[str, Any], history: bool) -> dict[str, Any]:
         groups = {}
         for group, variables in arrays.groups.items():
             named = {
                 name: (["chain", "draw", "task", *self._dims(group, name, values.ndim - 3)], values)
                 for name, values in variables.items()
             }
-            dataset = _dataset(named, self.selection.coords | {"task": after or [0]})
-            groups[group] = dataset if after else dataset.squeeze("task", drop=True)
+            dataset = _dataset(named, labels if history else labels | {"task": [0]})
+            groups[group] = dataset if history else dataset.squeeze("task", drop=True)
         groups["posterior"].attrs |= {
-            name: values if after else values[0] for name, values in arrays.facts.items()
+            name: values if history else values[0] for name, values in arrays.facts.items()
         }
         return groups
 
@@ -296,6 +298,10 @@ def _dataset(variables: Mapping[str, Any], coords: Mapping[str, Any]) -> Any:
 
     attrs = {"inference_library": "bayes_cl", "inference_library_version": version("bayes-cl")}
     dataset = xarray.Dataset(variables, attrs=attrs)
-    return dataset.assign_coords(
+    dataset = dataset.assign_coords(
         {dim: coords.get(str(dim), np.arange(size)) for dim, size in dataset.sizes.items()}
     )
+    renamed = {name: new for name in dataset.variables if (new := exported_name(name)) != name}
+    if clash := [name for name, new in renamed.items() if new in dataset.variables]:
+        raise InputError(f"{clash[0]!r} would be exported as {renamed[clash[0]]!r}, which is taken")
+    return dataset.rename(renamed)

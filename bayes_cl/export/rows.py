@@ -103,7 +103,8 @@ def constant_data(tasks: Sequence[Task], names: RowNames) -> tuple[Variables, di
         origins = np.repeat(np.arange(len(tasks)), [len(task) for task in tasks])
         variables["from_task"] = [names.dim], origins
     columns = {} if given_as_pair(first) else first.roles.columns
-    return variables, {f"{name}_dim_0": list(own) for name, own in columns.items()}
+    matrices = (name for name in columns if first.rows[name].dim() == 2)
+    return variables, {f"{name}_dim_0": list(columns[name]) for name in matrices}
 
 
 def _is_task(item: Any) -> bool:

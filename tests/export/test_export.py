@@ -1,3 +1,4 @@
+import random
 from dataclasses import dataclass
 
 import numpy as np
@@ -257,3 +258,54 @@ def test_exporting_is_repeatable_and_leaves_the_generators_alone(exact):
 def test_mistakes_are_named(exact, options, message):
     with pytest.raises(bcl.InputError, match=message):
         exact.to_arviz(**options)
+
+
+def scoped(data):
+    with pyro.plate("trend/shops", 2):
+        level = pyro.sample("trend/level", dist.Normal(0.0, 5.0))
+    with pyro.plate("sales/days", len(data["shop"])):
+        mean = pyro.deterministic("sales/mean", level[data["shop"]])
+        pyro.sample("sales/obs", dist.Normal(mean, 1.0), obs=data["y"])
+
+
+SALES = {"shop": np.array([0, 1, 1]), "y": np.array([1.0, 2.0, 3.0])}
+
+
+@pytest.fixture(scope="module")
+def weeks():
+    learner = bcl.Learner(bcl.from_pyro(scoped), bcl.Laplace())
+    return [learner.update(data=SALES) and learner.snapshot() for _ in range(2)]
+
+
+def test_names_with_a_slash_survive_netcdf_and_come_back_as_draws(weeks, tmp_path):
+    labels = {"trend/shops": ["Oslo", "Lima"], "sales/days": ["Mon", "Tue", "Wed"]}
+    data = weeks[-1].to_arviz(data=SALES, log_likelihood=True, coords=labels, draws=200)
+    data.to_netcdf(str(tmp_path / "fit.nc"))
+    back = arviz().from_netcdf(str(tmp_path / "fit.nc"))
+    lima = back["posterior"]["trend.level"].sel({"trend.shops": "Lima"})
+    np.testing.assert_allclose(back["posterior"]["sales.mean"].sel({"sales.days": "Tue"}), lima)
+    assert back["observed_data"]["sales.obs"].sel({"sales.days": "Wed"}) == 3
+    assert back["constant_data"]["data.shop"].values.tolist() == [0, 1, 1]
+    again = bcl.Learner.from_draws(weeks[-1].model, back, bcl.Laplace(), like={"data": SALES})
+    assert float(again.posterior.mean["trend/level"][1]) == pytest.approx(float(lima.mean()))
+    assert list(weeks[-1].to_arviz(sites="trend", draws=2)["posterior"]) == ["trend.level"]
+
+
+def test_a_historys_tasks_take_labels(weeks):
+    days = np.array(["2025-01-06", "2025-01-13"], "datetime64[ns]")
+    numbered = bcl.to_arviz(weeks, draws=5)["posterior"]["trend.level"]
+    for labels in (["week 1", "week 2"], days):
+        run = bcl.to_arviz(weeks, draws=5, coords={"task": labels})["posterior"]["trend.level"]
+        np.testing.assert_array_equal(run.sel(task=labels[1]), numbered.sel(task=1))
+    with pytest.raises(bcl.InputError, match="'task' has size 2, but coords gives it 1"):
+        bcl.to_arviz(weeks, coords={"task": ["week 1"]})
+
+
+def test_an_export_leaves_the_global_generators_alone(weeks, exact):
+    def states():
+        return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+
+    before = states()
+    weeks[-1].to_arviz(data=SALES, draws=5, log_likelihood=True)
+    exact.to_arviz(X, Y, draws=100, pareto_k=True)
+    assert states() == before

@@ -1,7 +1,6 @@
 """Which columns are used, and how each becomes numbers in the user's units."""
 
 import re
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +10,7 @@ from bayes_cl.columns import fold
 from bayes_cl.data.tables import dates
 from bayes_cl.data.tables.cells import Column, Table, count_rows, some
 from bayes_cl.data.tables.files import require_size
-from bayes_cl.errors import InferenceWarning, InputError
+from bayes_cl.errors import InputError, warn
 
 MAX_LEVELS = 100  # of a text column that was not asked for by name
 MAX_CLASSES = 1000
@@ -59,7 +58,7 @@ def choose_features(table: Table, names: list[str], rows_read: int | None) -> li
             levels = () if column.holds_numbers else _levels(column.labels())
             features.append(Feature(column.name, levels, column.exact))
             if not column.exact and (doubt := _doubt(column.name, levels)):
-                warnings.warn(f"column {column.name!r} {doubt}", InferenceWarning, 3)
+                warn(f"column {column.name!r} {doubt}")
     if not features:
         raise InputError("; ".join([*table.notes, "no column is left as a feature (--features)"]))
     return features

@@ -1,11 +1,9 @@
 """Standardising with the first task's mean and sd, whatever later tasks bring."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 
-from bayes_cl.errors import InferenceWarning
+from bayes_cl.errors import warn
 
 FAR = 30  # sds from the mean
 
@@ -37,7 +35,7 @@ def target_scaling(first: np.ndarray, training: np.ndarray) -> tuple[float, floa
     mean = float(first.mean())
     if first.std() > Scaling(training).least_sd[0]:
         return mean, float(first.std())
-    warnings.warn("the target is constant in the first task", InferenceWarning, 4)
+    warn("the target is constant in the first task")
     reach = float(np.abs(training - mean).max())
     return mean, reach if reach > FAR * (size := abs(mean) or 1.0) else size
 
@@ -46,4 +44,4 @@ def warn_if_far(names: tuple[str, ...], scaled: np.ndarray) -> None:
     for name, sds in pd.Series(np.abs(scaled).max(0), names).nlargest(3).items():
         if sds > FAR:
             message = f"{name} lies up to {sds:.3g} sds from its mean in the first task"
-            warnings.warn(f"{message}; check it, or take its logarithm", InferenceWarning, 4)
+            warn(f"{message}; check it, or take its logarithm")

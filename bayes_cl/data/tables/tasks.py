@@ -1,13 +1,11 @@
 """Which rows are used, and which task each belongs to."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 
 from bayes_cl.data.tables import dates
 from bayes_cl.data.tables.cells import Column, Table, count_rows, some
-from bayes_cl.errors import InferenceWarning, InputError, require_count
+from bayes_cl.errors import InputError, require_count, warn
 
 MAX_TASKS = 1000
 _TOTAL = r"(?i)\s*(grand )?(totals?|sum|mean|average):?\s*"
@@ -69,5 +67,5 @@ def _in_order(column: Column, labels: pd.Series) -> pd.Series:
     if orders and not any(order.index.equals(names.index) for order in orders):
         raise InputError(f"{doubt}; write dates as 2024-01-31, or sort the rows by task")
     if orders or column.holds_numbers or dates.holds_dates(column):
-        warnings.warn(f"{doubt}, and run as they first appear", InferenceWarning, 4)
+        warn(f"{doubt}, and run as they first appear")
     return names
