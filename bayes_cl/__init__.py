@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from bayes_cl import data as data
     from bayes_cl import posteriors as posteriors
     from bayes_cl.continual import Learner as Learner
-    from bayes_cl.continual import coresets as coresets
     from bayes_cl.diagnostics import metrics as metrics
     from bayes_cl.diagnostics import plots as plots
     from bayes_cl.diagnostics.pruning import pruning as pruning
@@ -36,6 +35,7 @@ if TYPE_CHECKING:
     from bayes_cl.models.networks.module import from_module as from_module
     from bayes_cl.models.programs.numpyro.model import from_numpyro as from_numpyro
     from bayes_cl.models.programs.pyro.model import from_pyro as from_pyro
+    from bayes_cl.pasts import coresets as coresets
     from bayes_cl.schemes import ADF as ADF
     from bayes_cl.schemes import EWC as EWC
     from bayes_cl.schemes import NUTS as NUTS
@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     from bayes_cl.schemes import Laplace as Laplace
 
 _MODULES = {
-    "coresets": "continual.coresets",
+    "coresets": "pasts.coresets",
     "data": "data",
     "features": "models.networks.features",
     "likelihoods": "models.networks.likelihoods",

@@ -15,7 +15,6 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import nn
 
 from bayes_cl.continual import Learner
-from bayes_cl.continual.coresets import Coreset
 from bayes_cl.errors import InputError, require_count, require_positive, unknown
 from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
@@ -23,6 +22,7 @@ from bayes_cl.models.networks import likelihoods
 from bayes_cl.models.networks.heads import GrowingLinear
 from bayes_cl.models.networks.module import from_module
 from bayes_cl.models.prediction import Prediction
+from bayes_cl.pasts.coresets import Coreset
 from bayes_cl.randomness import seeded
 from bayes_cl.schemes import Laplace, Scheme
 from bayes_cl.task import Roles, Task, as_task

@@ -1,6 +1,5 @@
-"""The loop over tasks: the learner, its coreset and its checkpoints."""
+"""The loop over tasks: the learner, its checks, its history and its checkpoints."""
 
 from bayes_cl.continual.learner import Learner
-from bayes_cl.continual.step import advance
 
-__all__ = ["Learner", "advance"]
+__all__ = ["Learner"]

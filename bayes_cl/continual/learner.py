@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
-import functools
 import os
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,22 +14,19 @@ from torch.utils.data import DataLoader, Dataset
 
 from bayes_cl.arguments import Arguments
 from bayes_cl.continual import checkpoints
-from bayes_cl.continual.coresets import Coreset, Weighted
-from bayes_cl.continual.coresets.weighted import Summary
-from bayes_cl.continual.earlier_fit import as_gaussian, as_particles, read_draws
-from bayes_cl.continual.latents import require_latents_suit
 from bayes_cl.continual.prior_scale import choose_scale, with_scale
-from bayes_cl.continual.refit import compress, refit, require_suitable, without_forgetting
 from bayes_cl.continual.state import State
-from bayes_cl.continual.step import advance
+from bayes_cl.continual.step import advance, without_forgetting
 from bayes_cl.continual.streamed import StreamedTask
+from bayes_cl.continual.suitability import kind_of_past, require_latents_suit, require_settings_suit
 from bayes_cl.engines.svi.pairs import ModulePair, ProgramPair, pair_for
 from bayes_cl.errors import (
-    InferenceWarning,
+    Doubt,
     InputError,
     require_choice,
     require_count,
     unknown,
+    warn_of_new,
 )
 from bayes_cl.export import to_arviz
 from bayes_cl.frames import is_frame
@@ -39,20 +34,24 @@ from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
 from bayes_cl.models.generation import generate, new_rows
 from bayes_cl.models.mixtures import MIXTURES
-from bayes_cl.models.networks.priors import Scale
 from bayes_cl.models.prediction import Prediction, predict_sites
 from bayes_cl.models.tasks import prepare_like, read_batches, widened
+from bayes_cl.pasts import Drawn, Past, WeightedRows
+from bayes_cl.pasts.base import Account, grown
+from bayes_cl.pasts.carried import discounted
+from bayes_cl.pasts.coresets import Coreset, Weighted
+from bayes_cl.pasts.drawn import as_particles, carrying, read_draws
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.posteriors.layout import settled
 from bayes_cl.randomness import derive_seed, exclusive, seeded
-from bayes_cl.schemes import Info, Scheme
+from bayes_cl.schemes import Info, Scheme, traits_of
 from bayes_cl.schemes.owm.phi import read_phi
-from bayes_cl.schemes.shared.gaussians import discounted
-from bayes_cl.task import Head, Task, as_head, count_rows, merge_by_head
+from bayes_cl.task import Head, Task, as_head, merge_by_head
 
-_ONLY_A_GAUSSIAN = (
+_ONLY_A_GAUSSIAN = Doubt(
     "without the rows that were fitted, the past is one Gaussian with the draws' moments, "
-    "and later updates inherit its error; give from_draws those rows to avoid that"
+    "and later updates inherit its error; give from_draws those rows to avoid that",
+    "only a Gaussian",
 )
 
 
@@ -79,23 +78,7 @@ class Learner:
     ) -> None:
         if not isinstance(model, Model):
             raise InputError("model must come from from_pyro, from_numpyro or from_module")
-        if isinstance(scheme, type) or not hasattr(scheme, "update"):
-            raise InputError(
-                f"scheme must be an instance with an update method, such as VCL(), not {scheme!r}"
-            )
-        if coreset is not None and not isinstance(coreset, Coreset):
-            raise InputError(f"coreset must be such as coresets.Random(40), not {coreset!r}")
-        if coreset is not None and type(coreset.scheme or scheme) is not type(scheme):
-            raise InputError(
-                f"the coreset's scheme must be a {type(scheme).__name__} too, "
-                "to go on from its posterior"
-            )
-        if isinstance(coreset, Weighted):
-            require_suitable(scheme)
-        if coreset is None and not getattr(scheme, "carries", True):
-            raise InputError(
-                f"{type(scheme).__name__} learns from a coreset alone, and none was given"
-            )
+        require_settings_suit(scheme, coreset)
         self.model = model.with_points({})  # it may be another learner's
         self.scheme = scheme
         self.coreset = coreset
@@ -103,14 +86,13 @@ class Learner:
         self.check = bool(check)
         self._state = State()
         self._refinements: dict[tuple[int, Head], tuple[Posterior, str]] = {}
-        self._refinement_warnings: tuple[str, ...] = ()  # raised already, though in no update
 
     def __repr__(self) -> str:
         scheme = type(self.scheme).__name__
         return f"Learner({scheme}, {len(self.history)} tasks, {self.stored} rows stored)"
 
     @property
-    def history(self) -> tuple[Info, ...]:
+    def history(self) -> Sequence[Info]:
         """What each update did."""
         return self._state.history
 
@@ -122,17 +104,17 @@ class Learner:
     @property
     def memory(self) -> tuple[Task, ...]:
         """The coreset's rows from each task; or, if they are weighted, for each head."""
-        return self._state.memory
+        return self._state.past.memory
 
     @property
     def stored(self) -> int:
         """The rows of data that are held, by the coreset and by the scheme."""
-        return self.history[-1].stored if self.history else 0
+        return self._state.past.stored
 
     @property
     def carried(self) -> Posterior:
         """The next task's prior. It has not seen the rows that are in the coreset."""
-        return self._state.carried
+        return self._state.past.carried
 
     @property
     def posterior(self) -> Posterior:
@@ -145,7 +127,7 @@ class Learner:
 
     def template(self, head: Head = None) -> Task:
         """Two made-up rows with the shapes and dtypes of this head's data."""
-        if self._state.draws:
+        if isinstance(self._state.past, Drawn):
             raise InputError(
                 "the draws alone do not show the shapes of the model's data; "
                 "call update first, or give from_draws some rows as like="
@@ -170,21 +152,22 @@ class Learner:
         or one data frame; or a `Dataset` or `DataLoader` of (x, y) pairs or of dicts.
         """
         began = time.perf_counter()
-        index = len(self.history)
+        state = self._state
+        index = len(state.history)
         seed = derive_seed(self.seed, index)
         with seeded(derive_seed(self.seed, index, "coreset")):
             task = self.read(x, y, head, data)
-            if not index and (scale := choose_scale(self.model, [task], seed)) is not None:
-                return self._begin_with_scale(scale, task, began)
-            require_latents_suit(self.model, self.scheme, self.coreset, task)
-            state = self._state.widened(lambda earlier: self.model.widen(earlier, task))
-            if state.draws:
-                state = self._with_gaussian(state, [task])
-            if isinstance(self.coreset, Weighted):
-                fit = functools.partial(self._advance, self.model, seed=seed)
-                state, info = refit(self.model, self.scheme, self.coreset, state, task, fit)
-            else:
-                state, info = self._pass_on(state, task, seed)
+            scale = None if index else choose_scale(self.model, [task], seed)
+            model = with_scale(self.model, scale)
+            require_latents_suit(model, self.scheme, self.coreset, task)
+            templates = grown(model, state.templates, [task])
+            model = model.for_training(task)
+            past, info = self._learn(model, task, seed)
+        points = {head: settled(own) for head, own in model.points.items()}
+        state = replace(state, past=past, templates=templates, points=points)
+        if scale is not None:
+            state = replace(state, prior_scale=scale)
+            info = replace(info, details=info.details | {"prior_scale": scale})
         return self._conclude(state, info, [task], began)
 
     @exclusive
@@ -333,9 +316,8 @@ class Learner:
     ) -> Learner:
         """Go on from a checkpoint. It holds no code, so give again your own scheme or coreset."""
         scheme, coreset, seed, check, state = checkpoints.load(path, model, scheme, coreset)
-        learner = cls(with_scale(model, state.prior_scale), scheme, coreset, seed, check)
-        learner.model = learner.model.with_points(state.points)
-        learner._state = state
+        learner = cls(model, scheme, coreset, seed, check)
+        learner._take(state)
         return learner
 
     @classmethod
@@ -371,17 +353,17 @@ class Learner:
         if has_rows and like is not None:
             raise InputError("like= stands in for the rows that were fitted; give one or the other")
         learner = cls(model, scheme, coreset or (Weighted() if has_rows else None), seed, check)
-        state = State(draws=read_draws(draws))
+        sites = read_draws(draws)
+        past: Past
         with seeded(derive_seed(learner.seed, "from draws")):
             if has_rows:
                 tasks = learner._read_several(x, y, head, data)
-                state, info = learner._with_rows(state, tasks)
+                past, info = learner._with_rows(sites, tasks)
             else:
                 tasks = [] if like is None else learner._read_several(like, None, head, {})
-                state = learner._with_gaussian(state, tasks, whole=True) if tasks else state
+                past = carrying(as_particles(model, sites, tasks)) if tasks else Drawn(draws=sites)
                 info = Info("a Gaussian fitted to earlier draws", warnings=(_ONLY_A_GAUSSIAN,))
-                warnings.warn(_ONLY_A_GAUSSIAN, InferenceWarning, stacklevel=3)
-        learner._conclude(state, info, tasks, began)
+        learner._conclude(State(past), info, tasks, began)
         return learner
 
     def _read_several(self, x: Any, y: Any, head: Head, data: Mapping[str, Any]) -> list[Task]:
@@ -390,94 +372,59 @@ class Learner:
             return merge_by_head(widened(self.model, read_batches(self.model, x)))
         return [self.read(x, y, head, data)]
 
-    def _with_gaussian(self, state: State, tasks: Sequence[Task], whole: bool = False) -> State:
-        """The state's draws as its carried posterior. Unless `whole`, the tasks are later ones."""
-        if not whole and tasks[0].head is not None:
-            raise InputError("for a model with heads, give from_draws a batch of each as like=")
-        carried = as_gaussian(as_particles(self.model, state.draws, tasks, whole))
-        return dataclasses.replace(state, carried=carried, draws={})
-
-    def _with_rows(self, state: State, tasks: Sequence[Task]) -> tuple[State, Info]:
-        """The state's draws as the posterior, and the tasks that they fitted as weighted rows."""
+    def _with_rows(self, draws: Sites, tasks: Sequence[Task]) -> tuple[Past, Info]:
+        """The draws as the posterior, and the tasks that they fitted as weighted rows."""
         if not isinstance(self.coreset, Weighted):
             raise InputError("from_draws keeps the old rows as coresets.Weighted, and no other")
         require_latents_suit(self.model, self.scheme, self.coreset, tasks[0])
-        self.coreset.require_suitable(self.model, tasks)
-        posterior = as_particles(self.model, state.draws, tasks, whole=True)
-        if count := getattr(self.scheme, "particles", None):
+        lesson = WeightedRows().lesson(self.model, tasks, 1.0)
+        posterior = as_particles(self.model, draws, tasks)
+        if count := traits_of(self.scheme).particles:
             posterior = Particles(posterior.sample(count), posterior.log_weights.new_zeros(count))
-        *others, last = tasks
-        summary = functools.reduce(Summary.joined, others, Summary())
-        info = Info("the draws of an earlier fit")
-        return compress(self.model, self.coreset, State(), summary, last, posterior, info)
+        past, account = WeightedRows().absorb(self.model, lesson, posterior, self.coreset)
+        return past, _with_account(Info("the draws of an earlier fit"), account)
 
-    def _pass_on(self, state: State, task: Task, seed: int) -> tuple[State, Info]:
-        """The carried posterior takes in the rows that the coreset does not keep."""
-        memory: tuple[Task, ...] = ()
-        released = [task]
-        if self.coreset is not None:
-            memory, released = self.coreset.absorb(state.memory, task)
-        carried = state.carried
-        model = self.model.for_training(task)
-        info = Info("nothing: only the coreset has changed", state.method)
-        if getattr(self.scheme, "carries", True) and (tasks := merge_by_head(released)):
-            carried, info = self._advance(model, self.scheme, carried, tasks, seed)
-        points = {head: settled(own) for head, own in model.points.items()}
-        return State(carried, memory, state.templates, state.history, points=points), info
-
-    def _begin_with_scale(self, scale: Scale, task: Task, began: float) -> Info:
-        """The first update, on a copy, so that the model changes only if it succeeds."""
-        tuned = self.snapshot()
-        tuned.model = with_scale(self.model, scale)
-        tuned._state = dataclasses.replace(self._state, prior_scale=scale)
-        info = tuned.update(task)
-        details = info.details | {"prior_scale": scale}
-        info = dataclasses.replace(info, details=details, seconds=time.perf_counter() - began)
-        self.model = tuned.model
-        self._state = dataclasses.replace(tuned._state, history=(info,))
-        return info
+    def _learn(self, model: Model, task: Task, seed: int) -> tuple[Past, Info]:
+        """The one loop: the past sets the lesson, the scheme fits it, and the past absorbs that."""
+        traits = traits_of(self.scheme)
+        kind = kind_of_past(self.scheme, self.coreset)
+        past = kind.following(self._state.past.settled(model, [task]))
+        lesson = past.target(model, task, traits.forgetting, self.coreset)
+        if not (traits.carries and lesson.new):
+            info = Info("nothing: only the coreset has changed", self._state.method)
+            return replace(past, held=lesson.held), info
+        posterior, info, anchors = advance(model, self.scheme, lesson, seed, self.check)
+        absorbed, account = past.absorb(
+            model, lesson._replace(anchors=anchors), posterior, self.coreset
+        )
+        return absorbed, _with_account(info, account)
 
     def _conclude(self, state: State, info: Info, tasks: Sequence[Task], began: float) -> Info:
-        """Make the state the learner's own, in one assignment."""
-        carried = state.carried
-        kept = [rows for rows, _ in carried.data] if isinstance(carried, Particles) else []
-        stored = count_rows([*state.memory, *kept])
-        info = dataclasses.replace(info, stored=stored, seconds=time.perf_counter() - began)
+        """Make the state the learner's own. A warning that is set to be an error comes first."""
+        raised = warn_of_new(info.doubts, state.raised)
+        seconds = round(time.perf_counter() - began, 6)
+        info = replace(info, stored=state.past.stored, seconds=seconds)
         latest = {task.head: task.template() for task in tasks}
         others = (other for other in state.templates if other.head not in latest)
-        self._refinements = {}
-        self.model = self.model.with_points(state.points)
-        self._state = dataclasses.replace(
+        state = replace(
             state,
             templates=(*others, *latest.values()),
-            history=(*state.history, info),
+            history=state.history.then(info),
             method=info.prediction,
-            prior_scale=self._state.prior_scale,
+            raised=raised,
         )
+        self._take(state)
         return info
 
-    def _advance(
-        self, model: Model, scheme: Scheme, prior: Posterior, tasks: Sequence[Task], seed: int
-    ) -> tuple[Posterior, Info]:
-        history = self.history
-        if isinstance(self.coreset, Weighted):  # a refit inherits nothing from the earlier fits
-            history = tuple(dataclasses.replace(info, check=None) for info in history)
-        return advance(
-            model,
-            scheme,
-            prior,
-            tasks,
-            seed,
-            check=self.check,
-            history=history,
-            raised=self._refinement_warnings,
-        )
+    def _take(self, state: State) -> None:
+        model = with_scale(self.model, state.prior_scale).with_points(state.points)
+        vars(self).update(model=model, _state=state, _refinements={})  # no interrupt comes between
 
     def _pair(self) -> ModulePair | ProgramPair:
-        if self._state.draws:
+        if isinstance(self._state.past, Drawn):
             self.template()  # says what is missing
         prior = self.carried
-        forgetting = getattr(self.scheme, "forgetting", 1)
+        forgetting = traits_of(self.scheme).forgetting
         if forgetting != 1 and self.heads and isinstance(prior, Gaussian):
             prior = discounted(self.model, prior, self._state.templates, forgetting)
         return pair_for(self.model, prior, task=len(self.history))
@@ -488,24 +435,36 @@ class Learner:
     @exclusive
     def _refined(self, head: Head) -> tuple[Posterior, str]:
         state = self._state
-        if state.fitted is not None:
-            return state.fitted, state.method
+        past = state.past
         by_head = self.coreset is not None and self.coreset.refine == "head"
-        tasks = merge_by_head([rows for rows in state.memory if rows.head == head or not by_head])
-        if self.coreset is None or not tasks:
-            if not state.carried.layout:
+        tasks = merge_by_head([rows for rows in past.held if rows.head == head or not by_head])
+        if not tasks:
+            if not past.posterior.layout:
                 raise InputError(
                     f"nothing is known about head {head!r}: the coreset holds none of its rows"
                 )
-            return state.carried, state.method
+            return past.posterior, state.method
         key = (len(state.history), head if by_head else None)
         if key not in self._refinements:
-            scheme = without_forgetting(self.coreset.scheme or self.scheme)  # no time has passed
+            scheme = without_forgetting((self.coreset and self.coreset.scheme) or self.scheme)
             seed = derive_seed(self.seed, "refine", *key)
-            posterior, info = self._advance(self.model, scheme, state.carried, tasks, seed)
+            lesson = kind_of_past(scheme, None).following(past).lesson(self.model, tasks, 1.0)
+            posterior, info, _ = advance(self.model, scheme, lesson, seed, self.check)
+            self._state = replace(state, raised=warn_of_new(info.doubts, state.raised))
             self._refinements[key] = posterior, info.prediction
-            self._refinement_warnings += info.warnings
         return self._refinements[key]
+
+
+def _with_account(info: Info, account: Account) -> Info:
+    if not account.form:
+        return info
+    return replace(
+        info,
+        approximation=f"{info.approximation}; the past is {account.form}",
+        details={**info.details, **account.details},
+        warnings=info.warnings + account.doubts,
+        note=account.form,
+    )
 
 
 def caught_up(learner: Learner, task: Task) -> Task:

@@ -1,73 +1,83 @@
-"""One step of the recursion, on a whole posterior."""
+"""One step of the recursion: a scheme's fit to a lesson, and its check."""
 
-import re
-import warnings
-from collections.abc import Sequence
+import dataclasses
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from bayes_cl.continual.checking import checked
-from bayes_cl.continual.latents import with_latents_told
-from bayes_cl.errors import DivergenceError, InferenceWarning
+from bayes_cl.continual.suitability import with_latents_told
+from bayes_cl.errors import DivergenceError
 from bayes_cl.models import Model
-from bayes_cl.posteriors import Gaussian, Particles, Posterior
+from bayes_cl.pasts import Lesson
+from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.randomness import derive_seed, seeded
-from bayes_cl.schemes import Info, Scheme
+from bayes_cl.schemes import Info, Scheme, traits_of
 from bayes_cl.schemes.base import idle_warnings
-from bayes_cl.task import Task
+from bayes_cl.task import merge_by_head
+
+
+class Outcome(NamedTuple):
+    posterior: Posterior
+    info: Info
+    anchors: Sites  # the lesson's, with what the check adds
 
 
 def advance(
-    model: Model,
-    scheme: Scheme,
-    prior: Posterior,
-    tasks: Sequence[Task],
-    seed: int,
-    *,
-    check: bool = False,
-    history: Sequence[Info] = (),
-    raised: Sequence[str] = (),
-) -> tuple[Posterior, Info]:
+    model: Model, scheme: Scheme, lesson: Lesson, seed: int, check: bool = False
+) -> Outcome:
     """Blocks that the tasks do not touch, such as other heads, pass through.
 
     With `check`, a Gaussian result is compared with the density that it should approximate.
-    `history` holds the updates that led to `prior`. A kind of warning that is in it, or in
-    `raised`, is not raised again.
     """
+    scheme = scheme if lesson.faded == 1 else without_forgetting(scheme)
+    earlier = lesson.earlier if traits_of(scheme).keeps_rows else None
+    tasks = lesson.tasks if earlier or not lesson.old else merge_by_head(lesson.tasks)
     with seeded(derive_seed(seed, "growth")):
-        prior = model.grow(prior, tasks)
+        prior = model.grow(lesson.prior, tasks)
+        earlier = earlier and earlier._replace(draws=model.grow(earlier.draws, tasks))
     whole = model
-    model = whole.growing(prior.layout, tasks)
+    model = whole.growing((earlier.draws if earlier else prior).layout, tasks)
     untouched = Gaussian()
     if isinstance(prior, Gaussian):
         touched, untouched = prior.split(model.layout(tasks))
         prior = model.extend(touched, tasks)
+    start = {"earlier": earlier} if earlier else {}
     with seeded(seed):
-        posterior, info = scheme.update(model, prior, tasks, seed)
-    mean = posterior.mean
-    values = [*mean.values()]
+        posterior, info = scheme.update(model, prior, tasks, seed, **start)
+    _require_finite(posterior)
+
+    doubts = [*info.warnings, *idle_warnings(scheme, model, tasks)]
+    if not (isinstance(posterior, Particles) and len(posterior) == 1):  # a point heeds no prior
+        doubts += model.warnings(earlier.draws if earlier else prior, tasks)
+    info = replace(info, warnings=tuple(doubts))
+    if lesson.faded != 1:
+        info = replace(info, details=info.details | {"forgetting": lesson.faded})
+    if lesson.old and not (earlier and lesson.faded == 1):  # it is that of the old rows too
+        info = replace(info, evidence=None, evidence_kind=None)
+    with seeded(derive_seed(seed, "latents")):
+        info = with_latents_told(info, whole, model.growth.join(posterior.mean), scheme, tasks)
+
+    anchors = lesson.anchors
+    if isinstance(posterior, Gaussian):
+        if check and isinstance(prior, Gaussian) and not model.is_neural:
+            with seeded(derive_seed(seed, "check")):
+                info, anchors = checked(model, scheme, prior, tasks, posterior, info, anchors)
+        posterior = untouched | replace(posterior, new=frozenset())
+    return Outcome(model.growth.join_belief(posterior), info, anchors)
+
+
+def without_forgetting(scheme: Any) -> Scheme:
+    """For a fit in which no time passes, or whose past has faded already."""
+    fields = dataclasses.fields(scheme) if dataclasses.is_dataclass(scheme) else ()
+    has_setting = any(field.name == "forgetting" for field in fields)
+    return replace(scheme, forgetting=1.0) if has_setting else scheme
+
+
+def _require_finite(posterior: Posterior) -> None:
+    values = [*posterior.mean.values()]
     if isinstance(posterior, Gaussian):
         values += [block.precision.diagonal().log() for block in posterior.blocks]
     if not all(value.isfinite().all() for value in values):
         raise DivergenceError(
             "the fit diverged: the posterior is not finite; lower lr or rescale the data"
         )
-    info = replace(info, warnings=(*info.warnings, *idle_warnings(scheme, model, tasks)))
-    if not (isinstance(posterior, Particles) and len(posterior) == 1):  # a point heeds no prior
-        info = replace(info, warnings=(*info.warnings, *model.warnings(prior, tasks)))
-    with seeded(derive_seed(seed, "latents")):
-        info = with_latents_told(info, whole, model.growth.join(mean), scheme, tasks)
-    if isinstance(posterior, Gaussian):
-        if check and isinstance(prior, Gaussian) and not model.is_neural:
-            with seeded(derive_seed(seed, "check")):
-                info = checked(model, scheme, prior, tasks, posterior, info, history)
-        posterior = untouched | replace(posterior, new=frozenset())
-    earlier = [*raised, *(old for update in history for old in update.warnings)]
-    for message in info.warnings:
-        if _kind(message) not in map(_kind, earlier):
-            warnings.warn(message, InferenceWarning, stacklevel=5)
-    return model.growth.join_belief(posterior), info
-
-
-def _kind(message: str) -> str:
-    """A warning's words before any colon, without their figures."""
-    return re.sub(r"\d[\d.,e+-]*", "", message.partition(":")[0])

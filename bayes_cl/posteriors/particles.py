@@ -12,7 +12,6 @@ from bayes_cl.posteriors.gaussian import Gaussian
 from bayes_cl.posteriors.layout import Layout, Sites, settled
 from bayes_cl.posteriors.precision import Diagonal, Full
 from bayes_cl.posteriors.storable import Storable
-from bayes_cl.task import Task
 
 DRAWS_A_VALUE = 4  # the fewest from which a full covariance is estimated
 
@@ -25,15 +24,11 @@ class Particles(Storable):
         values: {name: (S, *shape)}.
         log_weights: (S,), up to a constant.
         fixed: {name: shape}, sites that are held at one value for all particles.
-        data: past tasks that the scheme keeps, each with the power of its likelihood.
-        base: the Gaussian that stands for any rows from before those, as after `from_draws`.
     """
 
     values: Sites
     log_weights: Tensor
     fixed: Sites = field(default_factory=dict)
-    data: tuple[tuple[Task, float], ...] = ()
-    base: Gaussian | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "values", settled(self.values))
@@ -46,11 +41,9 @@ class Particles(Storable):
         return f"{kind}({len(self)} of {self.layout.size} values in {list(self.layout)})"
 
     @classmethod
-    def point(cls, theta: Sites, data: tuple[tuple[Task, float], ...] = ()) -> Particles:
+    def point(cls, theta: Sites) -> Particles:
         first = next(iter(theta.values()))
-        return cls(
-            {name: value[None] for name, value in theta.items()}, first.new_zeros(1), data=data
-        )
+        return cls({name: value[None] for name, value in theta.items()}, first.new_zeros(1))
 
     @cached_property
     def layout(self) -> Layout:

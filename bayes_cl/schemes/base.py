@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bayes_cl.errors import Doubt, InputError, require_positive
 from bayes_cl.models import Model, Target
-from bayes_cl.posteriors import Layout, Posterior
+from bayes_cl.posteriors import Layout, Particles, Posterior
 from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
 
@@ -28,14 +28,12 @@ class Check:
         sd_ratio: an sd over the true one, as far as this update is the cause.
         inherited: the error of a mean that comes from earlier updates, in true sds.
         sites: the site that each of those three figures is about.
-        past: for the next check, how many rows each entry has met, and where it was on average.
     """
 
     shift: float
     sd_ratio: float
     inherited: float
     sites: dict[str, str]
-    past: dict[str, list[list[float]]] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -112,7 +110,8 @@ class Scheme(Protocol):
     and with new sites under their declared Gaussian priors. Sites that it lacks have their
     declared priors.
     `tasks` holds one task for each head; there are several only with a coreset.
-    It may declare its `Traits` as an attribute `traits`.
+    It may declare its `Traits` as an attribute `traits`. If it keeps rows, `tasks` has the old ones
+    too, `prior` leaves them out, and a keyword `earlier` may offer an `Earlier` to start from.
     """
 
     def update(
@@ -133,10 +132,10 @@ def reproducible(update: Callable[..., tuple[Any, Info]]) -> Callable[..., tuple
 
     @functools.wraps(update)
     def seeded_update(
-        self: Any, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
+        self: Any, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int, **start: Any
     ) -> tuple[Any, Info]:
         with seeded(seed):
-            return update(self, model, prior, tasks, seed)
+            return update(self, model, prior, tasks, seed, **start)
 
     return seeded_update
 
@@ -156,6 +155,17 @@ def idle_warnings(scheme: Any, model: Model, tasks: Sequence[Task]) -> tuple[Dou
         for option in (fields(scheme) if idle else ())
         if option.name in idle and getattr(scheme, option.name) != option.default
     )
+
+
+def unkept_warnings(scheme: Any, prior: Posterior) -> tuple[Doubt, ...]:
+    """For a scheme that keeps rows, inside one of the user's own that does not say so."""
+    if not (traits_of(scheme).keeps_rows and isinstance(prior, Particles)):
+        return ()
+    text = (
+        f"{type(scheme).__name__} was not given the earlier rows, and has only the last posterior; "
+        "a scheme that wraps it must have its traits, and pass the keyword earlier on"
+    )
+    return (Doubt(text, "rows not kept"),)
 
 
 def require_unweighted(scheme: str, tasks: Sequence[Task]) -> None:

@@ -7,10 +7,20 @@ import torch
 
 from bayes_cl.errors import require_positive
 from bayes_cl.models import Model, Target
+from bayes_cl.pasts import Earlier
+from bayes_cl.pasts.carried import discounted
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
-from bayes_cl.schemes.base import Info, Scheme, Traits, reproducible, require_forgetting, traits_of
+from bayes_cl.schemes.base import (
+    Info,
+    Scheme,
+    Traits,
+    reproducible,
+    require_forgetting,
+    traits_of,
+    unkept_warnings,
+)
 from bayes_cl.schemes.shared.descent import Descent, ModeSearch
-from bayes_cl.schemes.shared.gaussians import discounted, sharpened
+from bayes_cl.schemes.shared.gaussians import sharpened
 from bayes_cl.task import Task, merge_by_head
 
 _POINT = Traits(takes_weights=False, aims_at_posterior=False, trains_points=True)
@@ -59,16 +69,19 @@ class Joint(ModeSearch):
 
     @reproducible
     def update(
-        self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
+        self,
+        model: Model,
+        prior: Posterior,
+        tasks: Sequence[Task],
+        seed: int,
+        earlier: Earlier | None = None,
     ) -> tuple[Particles, Info]:
-        past, previous = (prior.data, prior.mean) if isinstance(prior, Particles) else ((), {})
-        everything = merge_by_head([*(task for task, _ in past), *(task.copy() for task in tasks)])
-        point, warnings = _point_fit(self, model, everything, previous)
-        posterior = Particles.point(point, tuple((task, 1.0) for task in everything))
-        return posterior, Info(
+        previous = earlier.draws.mean if earlier else {}
+        point, warnings = _point_fit(self, model, merge_by_head(tasks), previous)
+        return Particles.point(point), Info(
             "a point fitted to all the data so far",
             "mean",
-            warnings=warnings,
+            warnings=warnings + unkept_warnings(self, prior),
             note="keeps all data",
         )
 

@@ -16,7 +16,7 @@ from known import (
 from torch import nn
 
 import bayes_cl as bcl
-from bayes_cl.continual.coresets import Weighted
+from bayes_cl.pasts.coresets import Weighted
 from bayes_cl.task import Task
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_cl.InferenceWarning")

@@ -1,4 +1,4 @@
-"""How an update checks itself: `signs` estimates its errors, `past` remembers where the earlier
+"""How an update checks itself: `signs` estimates its errors, `anchors` notes where the earlier
 fits lay, and `advice` puts it all in words."""
 
 from collections.abc import Sequence
@@ -8,19 +8,15 @@ import torch
 
 from bayes_cl.continual.checking import signs
 from bayes_cl.continual.checking.advice import advise
-from bayes_cl.continual.checking.past import Past
+from bayes_cl.continual.checking.anchors import Anchors
+from bayes_cl.errors import Doubt
 from bayes_cl.models import Model, Target
 from bayes_cl.models.base import SMALL
-from bayes_cl.posteriors import Gaussian
-from bayes_cl.schemes import EWC, OWM, SI, Info, Scheme
-from bayes_cl.schemes.base import Check, worst_site
-from bayes_cl.schemes.shared.gaussians import discounted
+from bayes_cl.pasts.carried import discounted
+from bayes_cl.posteriors import Gaussian, Sites
+from bayes_cl.schemes import Info, Scheme, traits_of
+from bayes_cl.schemes.base import NOT_CONVERGED, Check, worst_site
 from bayes_cl.task import Task
-
-# Their Gaussians guard weights, and make no claim to be the model's posterior.
-_PENALTIES = (EWC, SI, OWM)
-# Nor does a scheme in which one of these details is not 1.
-_TEMPERING = ("kl_weight", "curvature_weight", "passes")
 
 
 def checked(
@@ -30,32 +26,31 @@ def checked(
     tasks: Sequence[Task],
     posterior: Gaussian,
     info: Info,
-    history: Sequence[Info],
-) -> Info:
-    """`info` with the figures of its check, and a warning if they are bad."""
-    scheme = getattr(scheme, "scheme", scheme)  # one may wrap another, as CoresetOnly does
-    tempered = any(info.details.get(name, 1) != 1 for name in _TEMPERING)
+    anchors: Sites,
+) -> tuple[Info, Sites]:
+    """`info` with the figures of its check and a warning if they are bad, and the new anchors."""
+    traits = traits_of(scheme)
     symmetric = model.anatomy(tasks).hidden_layers  # no Gaussian is near such a posterior
-    if isinstance(scheme, _PENALTIES) or tempered or symmetric or posterior.layout.size > SMALL:
-        return info
+    if not traits.aims_at_posterior or symmetric or posterior.layout.size > SMALL:
+        return info, anchors
     try:
-        forgetting = getattr(scheme, "forgetting", 1)
-        if hasattr(scheme, "target"):
-            target = scheme.target(model, prior, tasks)
+        if traits.target:
+            target = traits.target(model, prior, tasks)
         else:
-            target = Target(model, discounted(model, prior, tasks, forgetting), tasks)
-        check = _measure(target, posterior, Past.read(target, history, forgetting))
+            target = Target(model, discounted(model, prior, tasks, traits.forgetting), tasks)
+        earlier = Anchors.read(target, anchors, traits.forgetting)
+        errors, joined = signs.estimate(target, posterior, earlier)
     except Exception as error:  # the update itself is sound, and must not be lost
         failure = f"the update could not be checked: {error!r}. Try bcl.Learner(..., check=False)"
-        return replace(info, warnings=(*info.warnings, failure))
-    unconverged = any("converge" in message for message in info.warnings)  # the cause, if so
-    warnings = () if unconverged else advise(check, scheme, posterior.structure)
-    return replace(info, check=check, warnings=info.warnings + warnings)
+        return replace(info, warnings=(*info.warnings, Doubt(failure, "unchecked"))), anchors
+    check = _worst(target, errors)
+    explained = any(doubt.kind == NOT_CONVERGED for doubt in info.doubts)
+    doubts = () if explained else advise(check, scheme, posterior.structure)
+    return replace(info, check=check, warnings=info.warnings + doubts), joined.by_site(target)
 
 
-def _measure(target: Target, posterior: Gaussian, past: Past) -> Check:
+def _worst(target: Target, errors: signs.Errors) -> Check:
     layout = target.layout
-    errors, past = signs.estimate(target, posterior, past)
     distortion = errors.sd_ratio.log().abs()
     whole_site = {added: name for name, added in target.model.growth.added.items()}
 
@@ -64,13 +59,17 @@ def _measure(target: Target, posterior: Gaussian, past: Past) -> Check:
         return whole_site.get(name, name)
 
     return Check(
-        shift=float(errors.shift.max()),
-        sd_ratio=float(errors.sd_ratio[distortion.argmax()]),
-        inherited=float(errors.inherited.max()),
+        shift=_rounded(errors.shift.max()),
+        sd_ratio=_rounded(errors.sd_ratio[distortion.argmax()]),
+        inherited=_rounded(errors.inherited.max()),
         sites={
             "shift": site(errors.shift),
             "sd_ratio": site(distortion),
             "inherited": site(errors.inherited),
         },
-        past=past.plain(target),
     )
+
+
+def _rounded(figure: torch.Tensor) -> float:
+    """Further digits say nothing, and would fill the history."""
+    return float(f"{float(figure):.7g}")

@@ -1,5 +1,6 @@
 """When a check's figures call for a warning, and what it says."""
 
+from bayes_cl.errors import Doubt
 from bayes_cl.schemes import ADF, VCL, Laplace, Scheme
 from bayes_cl.schemes.base import Check
 
@@ -12,7 +13,7 @@ _SAMPLER = "bcl.Learner(model, bcl.SMC())"
 _KEPT_ROWS = "bcl.Learner(model, bcl.NUTS(), coreset=bcl.coresets.Weighted())"
 
 
-def advise(check: Check, scheme: Scheme, structure: str) -> tuple[str, ...]:
+def advise(check: Check, scheme: Scheme, structure: str) -> tuple[Doubt, ...]:
     """No warning, or one that names every fault, and the next thing to try."""
     sites = check.sites
     faults = []
@@ -31,7 +32,14 @@ def advise(check: Check, scheme: Scheme, structure: str) -> tuple[str, ...]:
         )
     if not faults:
         return ()
-    return (f"the posterior is probably wrong: {'; '.join(faults)}. Try {remedy}",)
+    sizes = {
+        "shift": check.shift / MOST_SHIFT,
+        "sd_ratio": LEAST_SD_RATIO / min(check.sd_ratio, 1 / check.sd_ratio),
+        "inherited": check.inherited / MOST_INHERITED,
+    }
+    worst = max(sizes, key=sizes.__getitem__)
+    text = f"the posterior is probably wrong: {'; '.join(faults)}. Try {remedy}"
+    return (Doubt(text, "wrong posterior", sites[worst], sizes[worst]),)
 
 
 def _wider_family(scheme: Scheme, structure: str) -> str:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bayes_cl.continual.checking.past import Past
+from bayes_cl.continual.checking.anchors import Anchors
 from bayes_cl.models import Target
 from bayes_cl.posteriors import Full, Gaussian
 from bayes_cl.task import count_rows
@@ -44,8 +44,8 @@ class Errors(NamedTuple):
     inherited: Tensor
 
 
-def estimate(target: Target, posterior: Gaussian, past: Past) -> tuple[Errors, Past]:
-    """The posterior's errors, and the past with the target's rows added."""
+def estimate(target: Target, posterior: Gaussian, anchors: Anchors) -> tuple[Errors, Anchors]:
+    """The posterior's errors, and the anchors with the target's rows added."""
     loc = target.layout.flatten(posterior.loc)
     own = Full(posterior.dense_precision(target.layout))
     root = own.root if posterior.structure == "full" else _correlated(target, loc, own).root
@@ -54,7 +54,7 @@ def estimate(target: Target, posterior: Gaussian, past: Past) -> tuple[Errors, P
 
     pairs = _PAIRS if count_rows(target.tasks) <= _MANY_ROWS else _PAIRS_FOR_MANY_ROWS
     noise = torch.randn(pairs, len(loc)).to(root)
-    moves = torch.cat([noise @ root.T, past.lag(loc, own.matrix)[None]]).to(loc)
+    moves = torch.cat([noise @ root.T, anchors.lag(loc, own.matrix)[None]]).to(loc)
     points = torch.cat([loc + moves, loc - moves, loc[None]])
     gradients = target.value_and_grad(points, with_prior=False)[1].double()
     by_rows = gradients @ root @ entries
@@ -69,7 +69,7 @@ def estimate(target: Target, posterior: Gaussian, past: Past) -> tuple[Errors, P
     forth, back = by_rows[:-1].chunk(2)
     left_out = (forth[-1] + back[-1]) / 2 - by_rows[-1]
     rows = sum(len(task) if task.weights is None else task.weights.sum() for task in target.tasks)
-    inherited = left_out.abs() * past.rows.max() / rows
+    inherited = left_out.abs() * anchors.rows.max() / rows
 
     errors = Errors(
         shift.nan_to_num(_HOPELESS).clamp_max(_HOPELESS),
@@ -77,7 +77,7 @@ def estimate(target: Target, posterior: Gaussian, past: Past) -> tuple[Errors, P
         inherited.nan_to_num(_HOPELESS).clamp_max(_HOPELESS),
     )
     involved = (gradients != 0).any(0)
-    return errors, past.joined(rows * involved, loc)
+    return errors, anchors.joined(rows * involved, loc)
 
 
 def _moments(plus: Tensor, minus: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,16 +17,18 @@ import torch
 from torch import Tensor
 
 from bayes_cl.continual.checkpoints import fingerprint
-from bayes_cl.continual.checkpoints.encoding import OwnCode, decode, encode
-from bayes_cl.continual.coresets import Coreset
+from bayes_cl.continual.checkpoints.migration import migrated
+from bayes_cl.continual.encoding import OwnCode, decode, encode
+from bayes_cl.continual.history import History
 from bayes_cl.continual.prior_scale import with_scale
 from bayes_cl.continual.state import State
 from bayes_cl.errors import InputError
 from bayes_cl.files import write_atomically
 from bayes_cl.models import Model
+from bayes_cl.pasts.coresets import Coreset
 from bayes_cl.schemes import Scheme
 
-VERSION = 2
+VERSION = 3
 _KEY = "bayes_cl"
 
 
@@ -45,7 +47,7 @@ def save(
         "check": check,
         "scheme": encode(scheme, tensors, whole=False),  # own code is given again on loading
         "coreset": encode(coreset, tensors, whole=False),
-        "state": encode(state, tensors),
+        "state": encode(vars(state) | {"history": state.history.to_tensors()}, tensors),
         "model": encode(fingerprint.take(model, state.templates), tensors),
     }
     _write(path, content, tensors)
@@ -57,7 +59,11 @@ def load(
     header, tensors = _read(path)
     tensors = {key: value.to(model.device) for key, value in tensors.items()}
     try:
-        state = decode(header["state"], tensors)
+        if header["version"] < VERSION:
+            header, state = migrated(header, tensors)
+        else:
+            fields = decode(header["state"], tensors)
+            state = State(**fields | {"history": History.from_tensors(fields["history"])})
     except OwnCode as own:
         raise InputError(f"{path} has only the name of your {own}, not its numbers") from None
     except KeyError as key:  # the checksum of format 1 does not cover the tensors' names
@@ -74,8 +80,7 @@ def load(
         except OwnCode as own:
             message = f"the {name} in {path} uses your own {own}; give it again with {name}="
             raise InputError(message) from None
-    check = header.get("check", True)  # format 1 has none
-    return settings["scheme"], settings["coreset"], header["seed"], check, state
+    return settings["scheme"], settings["coreset"], header["seed"], header["check"], state
 
 
 def save_value(path: str | os.PathLike[str], value: Any) -> None:

@@ -17,7 +17,6 @@ import pandas as pd
 import torch
 
 from bayes_cl.continual import Learner
-from bayes_cl.continual.coresets import Coreset
 from bayes_cl.continual.learner import caught_up
 from bayes_cl.continual.step import advance
 from bayes_cl.diagnostics.auditing import gaps
@@ -33,6 +32,8 @@ from bayes_cl.export import arviz_seam
 from bayes_cl.models import Model, Target
 from bayes_cl.models.prediction import predict
 from bayes_cl.models.tasks import widened
+from bayes_cl.pasts import Lesson
+from bayes_cl.pasts.coresets import Coreset
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.randomness import derive_seed, seeded
 from bayes_cl.schemes import ADF, Info, Scheme
@@ -230,7 +231,8 @@ class Auditor:
             )
         elif not truth.checks.problem:
             seed = derive_seed(self.seed, index)
-            fit = partial(advance, self.model, learner.scheme, Gaussian(), evaluator.seen, seed)
+            lesson = Lesson(Gaussian(), evaluator.seen)
+            fit = lambda: advance(self.model, learner.scheme, lesson, seed)[:2]  # noqa: E731
             try:
                 batch, info = self.journal.at("family", name, index).value(fit)
             except InputError as error:

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from bayes_cl.continual.coresets import Coreset
 from bayes_cl.errors import InputError, require_count
 from bayes_cl.experiments.inputs import own_code, specs
+from bayes_cl.pasts.coresets import Coreset
 from bayes_cl.schemes import BUILT_IN, Scheme
 
 

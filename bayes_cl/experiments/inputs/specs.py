@@ -12,9 +12,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from bayes_cl.continual import coresets
 from bayes_cl.errors import InputError, unknown
 from bayes_cl.experiments.inputs import own_code
+from bayes_cl.pasts import coresets
 from bayes_cl.schemes import BUILT_IN, Scheme
 
 CORESETS: dict[str, type] = {

@@ -10,12 +10,12 @@ from functools import partial
 from torch import nn
 
 from bayes_cl import data
-from bayes_cl.continual.coresets import Random
 from bayes_cl.experiments.inputs.arms import Arm
 from bayes_cl.experiments.inputs.networks import Network
 from bayes_cl.experiments.presets.preset import Preset
 from bayes_cl.experiments.presets.vcl import AS_IN_2019
 from bayes_cl.models.networks.heads import MultiHead
+from bayes_cl.pasts.coresets import Random
 from bayes_cl.schemes import VCL, Laplace
 
 # Their batch shares ten draws. Each of our rows has its own, so one is less noisy, and cheaper.

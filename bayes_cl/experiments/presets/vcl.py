@@ -4,10 +4,10 @@ import math
 from dataclasses import replace
 
 from bayes_cl import data
-from bayes_cl.continual.coresets import KCenter, Random
 from bayes_cl.experiments.inputs.arms import Arm
 from bayes_cl.experiments.inputs.networks import Network
 from bayes_cl.experiments.presets.preset import Claim, Preset, varied
+from bayes_cl.pasts.coresets import KCenter, Random
 from bayes_cl.schemes import ADF, EWC, SI, VCL, CoresetOnly, FineTune, Laplace, Scheme
 
 

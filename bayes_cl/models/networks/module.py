@@ -33,7 +33,7 @@ from bayes_cl.models.networks.priors import (
     looks_trained,
     predicts_well,
 )
-from bayes_cl.posteriors import Block, Gaussian, Layout, Particles, Posterior, Sites
+from bayes_cl.posteriors import Block, Gaussian, Layout, Posterior, Sites
 from bayes_cl.posteriors.growth import with_new_rows
 from bayes_cl.randomness import seeded
 from bayes_cl.task import Head, Task
@@ -223,8 +223,6 @@ class ModuleModel(NetworkModel):
             view.classes = max(known, len(task.roles.classes))
             if known < view.classes:
                 prior = with_new_rows(prior, self.gaussian_prior([task]).split(view.growing)[0])
-                if isinstance(prior, Particles):
-                    prior = replace(prior, data=_as_absorbed(prior.data, task.head, known))  # type: ignore[assignment]
         return prior
 
     def extend(self, prior: Gaussian, tasks: Sequence[Task]) -> Gaussian:
@@ -411,14 +409,3 @@ class ModuleModel(NetworkModel):
         bias = theta[layer.bias] if layer.bias else own_bias
         outputs = (weight.flatten(0, 1) @ features.T).unflatten(0, weight.shape[:2])
         return (outputs if bias is None else outputs + bias[..., None]).mT
-
-
-def _as_absorbed(
-    data: Sequence[tuple[Task, float]], head: Head, known: int
-) -> tuple[tuple[Task, float], ...]:
-    """Particles' rows with the `known` classes that their likelihood had; SMC starts there."""
-
-    def narrow(task: Task) -> Task:
-        return task.replace(roles=replace(task.roles, classes=task.roles.classes[:known]))
-
-    return tuple((narrow(task) if task.head == head else task, power) for task, power in data)

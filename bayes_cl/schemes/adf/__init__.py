@@ -15,13 +15,13 @@ import torch
 from bayes_cl.errors import Doubt, InputError, require_choice, require_count
 from bayes_cl.models import Model, Target
 from bayes_cl.models.base import SMALL, require_dense
+from bayes_cl.pasts.carried import discounted
 from bayes_cl.posteriors import Full, Gaussian, Particles, Posterior
 from bayes_cl.schemes.adf.filters import GaussianFilter, MatrixFilter
 from bayes_cl.schemes.base import Info, Traits, reproducible, require_forgetting, require_unweighted
 from bayes_cl.schemes.shared.gaussians import (
     COVARIANCES,
     default_structure,
-    discounted,
     hierarchy_warnings,
     sharpened,
 )

@@ -16,6 +16,7 @@ from bayes_cl.errors import Doubt, InputError, require_choice, require_positive
 from bayes_cl.models import Model, Target
 from bayes_cl.models.base import require_dense
 from bayes_cl.models.mixtures import MIXTURES
+from bayes_cl.pasts.carried import discounted
 from bayes_cl.posteriors import Gaussian, Posterior, Sites
 from bayes_cl.schemes.base import NOT_CONVERGED, Info, Traits, reproducible, require_forgetting
 from bayes_cl.schemes.laplace.hierarchy import group_effects, linked
@@ -25,7 +26,6 @@ from bayes_cl.schemes.shared.descent import ModeSearch, is_regression
 from bayes_cl.schemes.shared.gaussians import (
     COVARIANCES,
     default_structure,
-    discounted,
     hierarchy_warnings,
     sharpened,
 )

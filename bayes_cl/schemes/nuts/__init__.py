@@ -7,7 +7,6 @@ where the past is the prior and the rows that are kept, or else a Gaussian fitte
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 
 import torch
 
@@ -16,13 +15,14 @@ from bayes_cl.errors import DivergenceError, InputError, require_count, require_
 from bayes_cl.memory import require_memory
 from bayes_cl.models import Model, Target
 from bayes_cl.models.base import SMALL
+from bayes_cl.pasts import Earlier
+from bayes_cl.pasts.carried import as_gaussian, discounted
 from bayes_cl.posteriors import Chains, Particles, Posterior
-from bayes_cl.schemes.base import Info, Traits, reproducible, require_forgetting
+from bayes_cl.schemes.base import Info, Traits, reproducible, require_forgetting, unkept_warnings
 from bayes_cl.schemes.nuts.latents import JointTarget, require_few_latents
 from bayes_cl.schemes.nuts.mixing import Mixing, judge_mixing
 from bayes_cl.schemes.nuts.starts import cold_start, warm_start
-from bayes_cl.schemes.shared.past import fitted_past, remembered, unkept_past
-from bayes_cl.task import Task
+from bayes_cl.task import Task, merge_by_head
 
 _STUCK_R_HAT = 1.05
 
@@ -61,28 +61,22 @@ class NUTS:
 
     @reproducible
     def update(
-        self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
+        self,
+        model: Model,
+        prior: Posterior,
+        tasks: Sequence[Task],
+        seed: int,
+        earlier: Earlier | None = None,
     ) -> tuple[Chains, Info]:
-        if self.keep_data:
-            base = unkept_past(model, prior, tasks, self.forgetting)
-            kept = prior.data if isinstance(prior, Particles) else ()
-            # A class that arrives is a class that the old rows could have had.
-            past = tuple((reduce(model.widen, tasks, rows), power) for rows, power in kept)
-            data = remembered(past, tasks, self.forgetting)
-            target = Target(model, base, [task for task, _ in data], [power for _, power in data])
-        else:
-            base = None
-            data = ()
-            target = Target(model, fitted_past(model, prior, tasks, self.forgetting), tasks)
+        tasks = merge_by_head(tasks)
+        target = Target(model, discounted(model, as_gaussian(prior), tasks, self.forgetting), tasks)
         self._require_room(target.layout.size)
         require_few_latents(target)
-        sampled, mixing, start = self._sample(target, prior)
+        sampled, mixing, start = self._sample(target, earlier.draws if earlier else prior)
         flat = sampled.draws.flatten(0, 1)
         posterior = Chains(
             target.layout.unflatten(flat),
             flat.new_zeros(len(flat)),
-            data=data,
-            base=base if base and base.loc else None,
             diverging=sampled.divergences > 0,
             root=model.growth.join(target.layout.unflatten(sampled.root.T.contiguous())),
             step_size=sampled.step_size,
@@ -98,7 +92,7 @@ class NUTS:
                 "keep_data": self.keep_data,
                 "forgetting": self.forgetting,
             },
-            warnings=mixing.warnings(),
+            warnings=mixing.warnings() + unkept_warnings(self, prior),
             note="keeps data" if self.keep_data else "Gaussian past",
         )
 

@@ -13,13 +13,13 @@ import torch
 from bayes_cl.errors import InputError
 from bayes_cl.models import Model, NetworkModel
 from bayes_cl.models.base import require_dense
+from bayes_cl.pasts.carried import discounted
 from bayes_cl.posteriors import Gaussian, Posterior
 from bayes_cl.schemes.base import Info, Traits, reproducible, require_unweighted
 from bayes_cl.schemes.owm.deep import Training
 from bayes_cl.schemes.owm.readout import regress, solvable_readouts
 from bayes_cl.schemes.owm.settings import Settings
 from bayes_cl.schemes.owm.state import forget_residuals
-from bayes_cl.schemes.shared.gaussians import discounted
 from bayes_cl.task import Task
 
 

@@ -4,28 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from bayes_cl.errors import Doubt, InputError
+from bayes_cl.errors import Doubt
 from bayes_cl.models import Model, Target
-from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Kronecker, Posterior, Sites
+from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Kronecker, Sites
 from bayes_cl.task import Task
 
 COVARIANCES = ("diagonal", "kronecker", "full")
-
-
-def discounted(
-    model: Model, prior: Posterior, tasks: Sequence[Task], forgetting: float
-) -> Gaussian:
-    """This update's prior: q^γ · p₀^(1−γ), with new sites under their declared Gaussian priors."""
-    if not isinstance(prior, Gaussian):
-        raise InputError("this scheme carries a Gaussian, but the prior is a set of particles")
-    if forgetting != 1:
-        # Another head's sites in the same block are drawn to their marginals, and so stay as wide.
-        others = {name: loc for name, loc in prior.loc.items() if name not in model.layout(tasks)}
-        marginals = Gaussian.from_diagonal(
-            others, {name: 1 / prior.variance[name] for name in others}
-        )
-        prior = prior.forget(forgetting, model.gaussian_prior(tasks) | marginals)
-    return model.extend(prior, tasks)
 
 
 def sharpened(

@@ -8,8 +8,7 @@ particles under π_β. The mean weight of each stage is a factor of the evidence
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,13 +17,14 @@ from bayes_cl.errors import DivergenceError, Doubt, InputError, require_count, r
 from bayes_cl.memory import require_memory
 from bayes_cl.models import Model, Target
 from bayes_cl.models.base import SMALL
+from bayes_cl.pasts import Earlier
+from bayes_cl.pasts.carried import as_gaussian, discounted
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.posteriors.particles import systematic_resample
-from bayes_cl.schemes.base import Info, Traits, reproducible, require_forgetting
+from bayes_cl.schemes.base import Info, Traits, reproducible, require_forgetting, unkept_warnings
 from bayes_cl.schemes.shared.descent import OPTIONS, Descent
-from bayes_cl.schemes.shared.past import Past, fitted_past, remembered, unkept_past
 from bayes_cl.schemes.shared.tempering import ess_fraction, largest_power
-from bayes_cl.schemes.smc.bridge import Bridge
+from bayes_cl.schemes.smc.bridge import Bridge, Term
 from bayes_cl.schemes.smc.moves import move
 from bayes_cl.task import Task
 
@@ -76,12 +76,18 @@ class SMC(Descent):
 
     @reproducible
     def update(
-        self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
+        self,
+        model: Model,
+        prior: Posterior,
+        tasks: Sequence[Task],
+        seed: int,
+        earlier: Earlier | None = None,
     ) -> tuple[Particles, Info]:
-        select = self._selection(model, prior, tasks)
+        last = earlier.draws if earlier else prior
+        select = self._selection(model, last, tasks)
         count = self.particles or (200 if select else 1000)
-        if isinstance(prior, Particles):
-            count = len(prior)
+        if isinstance(last, Particles):
+            count = len(last)
         sampled = _restricted(model, select, {})
         size = sampled.layout(tasks).size
         require_memory(
@@ -90,63 +96,33 @@ class SMC(Descent):
             "use fewer, or select=",
             copies=12,
         )
-        fixed = self._fixed_sites(model, sampled, prior, tasks)
+        fixed = self._fixed_sites(model, sampled, last, tasks)
         sampled = _restricted(model, select, fixed)
-        values, past = (
-            (dict(prior.values), prior.data) if isinstance(prior, Particles) else ({}, ())
-        )
-        base = unkept_past(model, prior, tasks, self.forgetting)
-        if base.loc and isinstance(prior, Particles) and self.forgetting != 1:
-            raise InputError("SMC cannot forget an earlier fit's Gaussian; use keep_data=False")
+        values = dict(last.values) if isinstance(last, Particles) else {}
         stages: list[Stage] = []
-        apart = sampled.factorises(tasks)  # heads that share no site are sampled apart
-        for group in [[task] for task in tasks] if apart else [list(tasks)]:
-            related = tuple(entry for entry in past if not apart or entry[0].head == group[0].head)
-            own = {
-                name: value
-                for name, value in values.items()
-                if not apart or name in sampled.layout(group)
-            }
-            first = (prior if isinstance(prior, Gaussian) else base).split(sampled.layout(group))[0]
-            values |= self._absorb(sampled, first, own, related, group, count, stages)
-            if self.keep_data:
-                others = (entry for entry in past if entry not in related)
-                past = (*others, *remembered(related, group, self.forgetting))
-        uniform = next(iter(values.values())).new_zeros(count)
-        kept = base if self.keep_data and base.loc else None
-        posterior = Particles(values, uniform, fixed, past, base=kept)
-        return posterior, self._info(posterior, stages, select, size)
+        for terms in _independent(sampled, _terms(tasks, earlier)):
+            group = [term.task for term in terms]
+            sites = sampled.layout(group) if sampled.factorises(tasks) else values
+            own = {name: values[name] for name in values if name in sites}
+            first = (
+                prior.split(sampled.layout(group))[0]
+                if isinstance(prior, Gaussian)
+                else (as_gaussian(Particles(own, prior.log_weights)) if own else Gaussian())
+            )
+            first = discounted(sampled, first, group, self.forgetting)
+            start = own if earlier else {}
+            values |= self._temper(
+                Bridge(sampled, first, terms, start.keys()), start, count, stages
+            )
+        posterior = Particles(values, next(iter(values.values())).new_zeros(count), fixed)
+        info = self._info(posterior, stages, select, size)
+        return posterior, replace(info, warnings=info.warnings + unkept_warnings(self, prior))
 
     def idle_options(self, model: Model, tasks: Sequence[Task]) -> dict[str, str]:
         fits_a_part = self._selection(model, Gaussian(), tasks)
         return {} if fits_a_part else dict.fromkeys(OPTIONS, "every site is sampled, none fitted")
 
-    def _absorb(
-        self,
-        model: Model,
-        first: Gaussian,
-        values: Sites,
-        past: Past,
-        tasks: list[Task],
-        count: int,
-        stages: list[Stage],
-    ) -> Sites:
-        if values and not self.keep_data:
-            fitted = Particles(values, next(iter(values.values())).new_zeros(count))
-            first = fitted_past(model, fitted, tasks, self.forgetting)
-            values = {}
-        # Each term of the target, with its power before and after. A new class changes the
-        # likelihood of past rows, so that their old term fades out as their new one fades in.
-        terms = []
-        for task, power in past:
-            widened = reduce(model.widen, tasks, task) if task.roles.classes else task
-            if widened is not task:
-                terms.append((task, power, 0.0))
-            terms.append((widened, power * (widened is task), power * self.forgetting))
-        every, *powers = zip(*terms, *((task, 0.0, 1.0) for task in tasks), strict=True)
-        before, after = torch.tensor(powers, dtype=torch.float64)
-        change = after - before
-        bridge = Bridge(model, first, every, before, change, known=values.keys())
+    def _temper(self, bridge: Bridge, values: Sites, count: int, stages: list[Stage]) -> Sites:
         particles = bridge.start(values, count)
         uniform = torch.full(
             (count,), -math.log(count), dtype=torch.float64, device=particles.device
@@ -219,12 +195,11 @@ class SMC(Descent):
         notes = ["keeps data" if self.keep_data else "Gaussian past"]
         if posterior.fixed:
             notes.insert(0, "last layer only" if select == "last" else f"{select} only")
-        exact = self.forgetting == 1 or not self.keep_data
         return Info(
             f"{count} particles, moved under "
             + ("all the data so far" if self.keep_data else "a Gaussian fitted to the past"),
-            evidence=sum(stage["log_evidence"] for stage in stages) if exact else None,
-            evidence_kind="SMC" if exact else None,
+            evidence=sum(stage["log_evidence"] for stage in stages),
+            evidence_kind="SMC",
             details={
                 "particles": count,
                 "distinct": distinct,
@@ -239,6 +214,27 @@ class SMC(Descent):
             warnings=tuple(doubt.advising("Raise moves, or select less") for doubt in doubts),
             note=", ".join(notes),
         )
+
+
+def _terms(tasks: Sequence[Task], earlier: Earlier | None) -> list[Term]:
+    """A new class changes the likelihood of old rows: one term fades out as the other fades in."""
+    if earlier is None:
+        return [Term(task, 0.0, 1.0) for task in tasks]
+    terms = []
+    for before, now in zip(earlier.rows, tasks, strict=False):
+        if before.roles.classes == now.roles.classes:
+            terms.append(Term(before, 1.0, earlier.forgetting))
+        else:
+            terms += [Term(before, 1.0, 0.0), Term(now, 0.0, 1.0)]
+    return terms + _terms(tasks[len(earlier.rows) :], None)
+
+
+def _independent(model: Model, terms: list[Term]) -> list[list[Term]]:
+    """Heads that share no site are sampled apart, and only if their terms change."""
+    if not model.factorises([term.task for term in terms]):
+        return [terms]
+    heads = dict.fromkeys(term.task.head for term in terms if term.before != term.after)
+    return [[term for term in terms if term.task.head == head] for head in heads]
 
 
 def _restricted(model: Model, select: Any, fixed: Sites) -> Model:

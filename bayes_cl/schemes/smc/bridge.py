@@ -7,6 +7,7 @@ widened Laplace approximation, which leaves no trace at β = 1.
 """
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,24 +21,25 @@ _WIDENING = 3.0  # of g's sds
 _SEARCHES = 8  # for the highest mode
 
 
+class Term(NamedTuple):
+    """A task, and the power of its likelihood at β = 0 and at β = 1."""
+
+    task: Task
+    before: float
+    after: float
+
+
 class Bridge:
-    """Each task's likelihood has the power `before` + β · `change`. Particles cover `known`."""
+    """Each term's power moves linearly with β. Particles cover `known`."""
 
     def __init__(
-        self,
-        model: Model,
-        first: Gaussian,
-        tasks: Sequence[Task],
-        before: Tensor,
-        change: Tensor,
-        known: Collection[str],
+        self, model: Model, first: Gaussian, terms: Sequence[Term], known: Collection[str]
     ) -> None:
         self.model = model
         self.first = first
-        self.tasks = tasks
-        self.before = before
-        self.change = change
-        self.step = Target(model, first, tasks, change.tolist())
+        self.terms = terms
+        self.tasks = tasks = [term.task for term in terms]
+        self.step = Target(model, first, tasks, [term.after - term.before for term in terms])
         improper = model.improper_sites(tasks)
         flat = [name for name in self.step.declared if name in improper and name not in known]
         self.proposal = _proposal(self._plain(1.0), flat) if flat else Gaussian()
@@ -73,7 +75,7 @@ class Bridge:
         return declared - self.proposal.log_prob(theta)
 
     def powers(self, power: float) -> list[float]:
-        return (self.before + power * self.change).tolist()
+        return [before + power * (after - before) for _, before, after in self.terms]
 
     def _plain(self, power: float) -> Target:
         return Target(self.model, self.first, self.tasks, self.powers(power))

@@ -24,10 +24,11 @@ from bayes_cl.errors import (
 )
 from bayes_cl.models import Model, Target
 from bayes_cl.models.base import SMALL, require_dense
+from bayes_cl.pasts.carried import discounted
 from bayes_cl.posteriors import Gaussian, Posterior
 from bayes_cl.schemes.base import Info, Traits, reproducible, require_forgetting, require_unweighted
 from bayes_cl.schemes.shared.descent import count_steps, is_regression, more_epochs
-from bayes_cl.schemes.shared.gaussians import COVARIANCES, discounted, hierarchy_warnings, sharpened
+from bayes_cl.schemes.shared.gaussians import COVARIANCES, hierarchy_warnings, sharpened
 from bayes_cl.schemes.vcl.convergence import (
     estimate_elbo,
     not_converged,

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bayes_cl.continual.coresets.probes import Probes, draw_probes, log_likelihoods
-from bayes_cl.continual.coresets.reduction import STAND_INS, reduce_rows
-from bayes_cl.continual.coresets.selection import Coreset
-from bayes_cl.errors import InputError, require_count
+from bayes_cl.errors import Doubt, InputError, require_count
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL
+from bayes_cl.pasts.coresets.probes import Probes, draw_probes, log_likelihoods
+from bayes_cl.pasts.coresets.reduction import STAND_INS, reduce_rows
+from bayes_cl.pasts.coresets.selection import Coreset
 from bayes_cl.posteriors import Posterior, Sites
 from bayes_cl.task import Task, count_rows, merge_by_head
 
@@ -49,10 +49,6 @@ class Summary(NamedTuple):
         merged = merge_by_head([one.replace(weights=_weights([one])) for one in tasks])
         return Summary(tuple(merged), tuple(_weights([one]) for one in merge_by_head(signed)))
 
-    def scaled(self, factor: float) -> Summary:
-        tasks = tuple(task.replace(weights=factor * _weights([task])) for task in self.tasks)
-        return Summary(tasks, tuple(factor * own for own in self.errors))
-
 
 class Accuracy(NamedTuple):
     """Errors at the present posterior: measured for this update, and estimated for earlier ones."""
@@ -61,6 +57,10 @@ class Accuracy(NamedTuple):
     own: float
     inherited: float
 
+    @property
+    def error(self) -> float:
+        return math.hypot(self.own, self.inherited)
+
     def details(self) -> dict[str, Any]:
         return {
             "coreset_budget": self.budget,
@@ -68,20 +68,21 @@ class Accuracy(NamedTuple):
             "coreset_inherited_error": self.inherited,
         }
 
-    def warnings(self, earlier: dict[str, Any]) -> tuple[str, ...]:
-        """`earlier` has the last update's `details`."""
-        before = math.hypot(*(earlier.get(f"coreset{key}_error", 0) for key in ("", "_inherited")))
+    def doubts(self, before: float) -> tuple[Doubt, ...]:
+        """`before` is the last update's `error`."""
         if self.inherited > max(TOLERANCE, _SURGE * before):
-            return (
+            text = (
                 "the posterior has left the region that earlier probes covered, and the weighted "
                 f"rows may be off there by over {TOLERANCE} nats; learn the stream again in a "
-                f"mixed order, or with more rows, as in Weighted(budget={self._more()})",
+                f"mixed order, or with more rows, as in Weighted(budget={self._more()})"
             )
-        if math.hypot(self.own, self.inherited) > TOLERANCE:
-            return (
+            return (Doubt(text, "left the probes", size=self.inherited / TOLERANCE),)
+        if self.error > TOLERANCE:
+            text = (
                 f"a budget of {self.budget} rows is too small: the weighted rows are off by over "
-                f"{TOLERANCE} nats; learn the stream again with Weighted(budget={self._more()})",
+                f"{TOLERANCE} nats; learn the stream again with Weighted(budget={self._more()})"
             )
+            return (Doubt(text, "small budget", size=self.error / TOLERANCE),)
         return ()
 
     def _more(self) -> int:
@@ -103,18 +104,9 @@ class Weighted(Coreset):
         if (self.budget or 0) > MOST_ROWS:
             raise InputError(f"budget would be {self.budget:,}, and the limit is {MOST_ROWS:,}")
 
-    def require_suitable(self, model: Model, tasks: Sequence[Task]) -> None:
-        size = model.layout(tasks).size
-        if model.anatomy(tasks).hidden_layers or size > SMALL:
-            raise InputError(
-                f"coresets.Weighted suits a model of at most {SMALL:,} values with no hidden "
-                f"layers, and not this one of {size:,}; use Random or KCenter, or select= a layer"
-            )
-        if any(task.roles.classes for task in tasks):
-            raise InputError(
-                "coresets.Weighted cannot follow GrowingLinear, since a new class changes the "
-                "likelihood of the rows that have gone; give the layer all its outputs at once"
-            )
+    def withhold(self, memory: Sequence[Task], task: Task) -> tuple[tuple[Task, ...], list[Task]]:
+        """Every row is fitted before any is chosen."""
+        return (), [*memory, task]
 
     def reduce(
         self, model: Model, posterior: Posterior, summary: Summary, task: Task
@@ -131,6 +123,20 @@ class Weighted(Coreset):
             summary, gap = _reduced(model, summary.joined(piece), probes, fresh, budget)
             gaps += gap
         return summary, Accuracy(budget, _spread(gaps), inherited)
+
+
+def require_reducible(model: Model, tasks: Sequence[Task]) -> None:
+    size = model.layout(tasks).size
+    if model.anatomy(tasks).hidden_layers or size > SMALL:
+        raise InputError(
+            f"coresets.Weighted suits a model of at most {SMALL:,} values with no hidden "
+            f"layers, and not this one of {size:,}; use Random or KCenter, or select= a layer"
+        )
+    if any(task.roles.classes for task in tasks):
+        raise InputError(
+            "coresets.Weighted cannot follow GrowingLinear, since a new class changes the "
+            "likelihood of the rows that have gone; give the layer all its outputs at once"
+        )
 
 
 def _reduced(

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bayes_cl.models import Target
-from bayes_cl.schemes import Info
+from bayes_cl.posteriors import Sites
 
 
-class Past(NamedTuple):
+class Anchors(NamedTuple):
     """The earlier rows, which are gone, as each entry of θ has met them. Both are (size,).
 
     Attributes:
@@ -24,21 +23,18 @@ class Past(NamedTuple):
     anchor: Tensor
 
     @classmethod
-    def read(cls, target: Target, history: Sequence[Info], forgetting: float) -> Past:
-        """From the latest check. Sites that it did not cover have no past."""
+    def read(cls, target: Target, kept: Sites, forgetting: float) -> Anchors:
+        """From what `by_site` gave at the latest check. Sites that it did not cover have none."""
         layout = target.layout
-        device = target.model.device
-        parts = torch.zeros(2, layout.size, dtype=torch.float64, device=device)
-        kept = next((info.check.past for info in reversed(history) if info.check), {})
+        parts = torch.zeros(2, layout.size, dtype=torch.float64, device=target.model.device)
         for name, values in kept.items():
-            if name in layout and len(places := layout.positions([name])) == len(values[0]):
-                parts[:, places] = parts.new_tensor(values)
+            if layout.get(name) == values.shape[1:]:
+                parts[:, layout.positions([name])] = values.reshape(2, -1).to(parts)
         return cls(forgetting * parts[0], parts[1])
 
-    def plain(self, target: Target) -> dict[str, list[list[float]]]:
-        """By whole sites and in plain numbers, for a `Check` to keep."""
-        sites = target.model.growth.join(target.layout.unflatten(torch.stack(self)))
-        return {name: values.reshape(2, -1).tolist() for name, values in sites.items()}
+    def by_site(self, target: Target) -> Sites:
+        """{site: (2, *shape)}, for the past to keep."""
+        return target.model.growth.join(target.layout.unflatten(torch.stack(self)))
 
     def lag(self, loc: Tensor, precision: Tensor) -> Tensor:
         """From `loc` to where the average earlier row was learnt.
@@ -51,7 +47,7 @@ class Past(NamedTuple):
             lag[new] = -torch.linalg.solve(precision[new][:, new], precision[new] @ lag)
         return lag
 
-    def joined(self, rows: Tensor, loc: Tensor) -> Past:
+    def joined(self, rows: Tensor, loc: Tensor) -> Anchors:
         """With more rows, which were learnt at `loc`."""
         total = self.rows + rows
-        return Past(total, self.anchor + (loc - self.anchor) * (rows / total).nan_to_num())
+        return Anchors(total, self.anchor + (loc - self.anchor) * (rows / total).nan_to_num())

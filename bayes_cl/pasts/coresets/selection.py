@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from bayes_cl.errors import InputError, require_choice, require_count
-from bayes_cl.schemes import Scheme
 from bayes_cl.task import Task
 
 
@@ -33,7 +32,7 @@ class Coreset:
     _: KW_ONLY
     budget: int | None = None
     refine: str = "all"
-    scheme: Scheme | None = None
+    scheme: Any = None
 
     def __post_init__(self) -> None:
         if (self.size is None) == (self.budget is None):
@@ -50,7 +49,7 @@ class Coreset:
         """
         raise NotImplementedError
 
-    def absorb(self, memory: Sequence[Task], task: Task) -> tuple[tuple[Task, ...], list[Task]]:
+    def withhold(self, memory: Sequence[Task], task: Task) -> tuple[tuple[Task, ...], list[Task]]:
         """The new memory, with an entry for each task so far, and the rows that it lets go."""
         tasks = len(memory) + 1
         if self.budget is None:

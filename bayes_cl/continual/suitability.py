@@ -1,35 +1,46 @@
-"""Which schemes and coresets can be right with a row's own latents, and what they do with them."""
+"""Which schemes, coresets and models go together, as the schemes' traits tell."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bayes_cl.continual.coresets import Coreset, Weighted
 from bayes_cl.errors import InputError
 from bayes_cl.models import Model
+from bayes_cl.pasts import Carried, Kept, Past, WeightedRows
+from bayes_cl.pasts.coresets import Coreset, Weighted
 from bayes_cl.posteriors import Sites
-from bayes_cl.schemes import (
-    BUILT_IN,
-    EWC,
-    NUTS,
-    SI,
-    VCL,
-    CoresetOnly,
-    FineTune,
-    Info,
-    Joint,
-    Laplace,
-    Scheme,
-)
+from bayes_cl.schemes import Info, Scheme, traits_of
 from bayes_cl.task import Task
 
-_BY_GRADIENTS = (VCL, Laplace, FineTune, EWC, SI)
+
+def kind_of_past(scheme: Scheme, coreset: Coreset | None) -> type[Past]:
+    if isinstance(coreset, Weighted):
+        return WeightedRows
+    return Kept if traits_of(scheme).keeps_rows else Carried
+
+
+def require_settings_suit(scheme: Scheme, coreset: Coreset | None) -> None:
+    if isinstance(scheme, type) or not hasattr(scheme, "update"):
+        raise InputError(
+            f"scheme must be an instance with an update method, such as VCL(), not {scheme!r}"
+        )
+    name = type(scheme).__name__
+    traits = traits_of(scheme)
+    if coreset is None:
+        if not traits.carries:
+            raise InputError(f"{name} learns from a coreset alone, and none was given")
+    elif not isinstance(coreset, Coreset):
+        raise InputError(f"coreset must be such as coresets.Random(40), not {coreset!r}")
+    elif type(coreset.scheme or scheme) is not type(scheme):
+        raise InputError(f"the coreset's scheme must be a {name} too, to go on from its posterior")
+    elif isinstance(coreset, Weighted) and not traits.takes_weights:
+        raise InputError(f"coresets.Weighted works under NUTS, SMC, Laplace or VCL, not {name}")
 
 
 def require_latents_suit(model: Model, scheme: Scheme, coreset: Coreset | None, task: Task) -> None:
-    """A scheme of the user's own may have local sites: to it they are integrated out."""
     name = type(scheme).__name__
+    traits = traits_of(scheme)
     if points := list(model.initial_points(task)):
-        if not isinstance(scheme, _BY_GRADIENTS):
+        if not traits.trains_points:
             raise InputError(
                 f"{name} cannot train each head's point estimates, such as {points[0]!r}; "
                 "use VCL, Laplace, EWC, SI or FineTune"
@@ -41,19 +52,18 @@ def require_latents_suit(model: Model, scheme: Scheme, coreset: Coreset | None, 
     if not (local := list(model.local_sites([task]))):
         return
     cause = f"latent site {local[0]!r} has a value for each row"
-    inner = scheme.scheme if isinstance(scheme, CoresetOnly) else scheme
-    suitable = (*_BY_GRADIENTS, Joint) if model.is_neural else (*_BY_GRADIENTS, Joint, NUTS)
-    if isinstance(inner, tuple(BUILT_IN.values())) and not isinstance(inner, suitable):
+    sampled = traits.row_latents == "sampled"
+    if traits.row_latents is None or (sampled and model.is_neural):
         others = "VCL or Laplace" if model.is_neural else "VCL, Laplace or NUTS"
-        raise InputError(f"{cause}, which {type(inner).__name__} does not infer; use {others}")
+        raise InputError(f"{cause}, which {name} does not infer; use {others}")
     if isinstance(coreset, Weighted):
         raise InputError(
             f"{cause}, and coresets.Weighted would weigh that one value, not the row; "
             "use Random or KCenter, or no coreset"
         )
-    if isinstance(inner, NUTS) and inner.keep_data and inner.forgetting != 1:
+    if sampled and traits.keeps_rows and traits.forgetting != 1:
         raise InputError(
-            f"{cause}, so NUTS cannot fade the rows that it keeps; leave forgetting out, "
+            f"{cause}, so {name} cannot fade the rows that it keeps; leave forgetting out, "
             "or give keep_data=False"
         )
 
@@ -67,7 +77,7 @@ def with_latents_told(
     doubts: tuple[str, ...] = ()
     if model.has_guide:
         how = "left to the guide's ELBO"
-    elif isinstance(getattr(scheme, "scheme", scheme), NUTS):
+    elif traits_of(scheme).row_latents == "sampled":
         how = "sampled, and then dropped"
     else:
         how = "integrated out around a Gaussian factor"

@@ -1,9 +1,10 @@
-"""The draws of another sampler, as the posterior that a learner starts from."""
+"""The draws of another sampler, as the past that a learner starts from."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,11 +15,25 @@ from bayes_cl.errors import InputError
 from bayes_cl.export.dimensions import exported_name
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL, one_draw
+from bayes_cl.pasts.base import Past
+from bayes_cl.pasts.carried import Carried
 from bayes_cl.posteriors import Gaussian, Particles, Sites
 from bayes_cl.posteriors.particles import DRAWS_A_VALUE
 from bayes_cl.task import Task
 
 _LEAST_DRAWS = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Drawn(Carried):
+    """An earlier fit in the model's own space, until the first rows show what that space is."""
+
+    draws: Sites = field(default_factory=dict)
+
+    def settled(self, model: Model, tasks: Sequence[Task]) -> Past:
+        if tasks[0].head is not None:
+            raise InputError("for a model with heads, give from_draws a batch of each as like=")
+        return carrying(as_particles(model, self.draws, tasks, whole=False))
 
 
 def read_draws(draws: Any) -> Sites:
@@ -37,7 +52,9 @@ def read_draws(draws: Any) -> Sites:
 
 
 @torch.no_grad()
-def as_particles(model: Model, draws: Sites, tasks: Sequence[Task], whole: bool) -> Particles:
+def as_particles(
+    model: Model, draws: Sites, tasks: Sequence[Task], whole: bool = True
+) -> Particles:
     """In unconstrained space. Unless `whole`, the tasks may have groups that the draws lack."""
     layout = model.layout(tasks)
     own_names = {exported_name(name): name for name in layout if name not in draws}
@@ -71,14 +88,15 @@ def as_particles(model: Model, draws: Sites, tasks: Sequence[Task], whole: bool)
     return Particles(theta, next(iter(theta.values())).new_zeros(min(counts)))
 
 
-def as_gaussian(particles: Particles) -> Gaussian:
+def carrying(particles: Particles) -> Carried:
+    """The past that is the Gaussian with these draws' moments."""
     size = particles.layout.size
     if size <= SMALL and not particles.suffice:
         raise InputError(
             f"{len(particles)} draws are too few for the covariance of {size} values; "
             f"give {DRAWS_A_VALUE * size} or more"
         )
-    return particles.gaussian(full=size <= SMALL)
+    return Carried(particles.gaussian(full=size <= SMALL))
 
 
 def _pooled(name: str, values: Tensor, example: Tensor, whole: bool) -> Tensor:

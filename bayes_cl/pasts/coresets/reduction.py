@@ -18,8 +18,8 @@ import torch
 from scipy.optimize import nnls
 from torch import Tensor
 
-from bayes_cl.continual.coresets.probes import Probes
 from bayes_cl.errors import DivergenceError
+from bayes_cl.pasts.coresets.probes import Probes
 
 STAND_INS = 8
 _LAST_DIRECTIONS = 0.1  # the share of them from which stand-ins are made

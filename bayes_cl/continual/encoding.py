@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayes_cl.continual import coresets
-from bayes_cl.continual.state import State
 from bayes_cl.errors import Doubt, InputError
+from bayes_cl.pasts import Carried, Drawn, Kept, WeightedRows, coresets
 from bayes_cl.posteriors import (
     Block,
     Chains,
@@ -32,7 +31,10 @@ _CLASSES: dict[str, type] = {
     "random": coresets.Random,
     "k-center": coresets.KCenter,
     "weighted": coresets.Weighted,
-    "state": State,
+    "carried": Carried,
+    "drawn": Drawn,
+    "kept": Kept,
+    "weighted rows": WeightedRows,
     "info": Info,
     "doubt": Doubt,
     "check": Check,
@@ -111,8 +113,6 @@ def decode(node: Any, tensors: dict[str, Tensor]) -> Any:
             return dict(decode(items, tensors))
         case {"dict": items}:
             return {name: decode(item, tensors) for name, item in items.items()}
-        case {"class": "info", "fields": fields}:
-            return Info(**decode({"dict": _own_as_text(fields)}, tensors))
         case {"class": name, "fields": fields}:
             return _CLASSES[name](**decode({"dict": fields}, tensors))
         case {"derived": [module, name], "fields": fields}:
@@ -151,15 +151,3 @@ def _derived(module: str, name: str) -> type:
     if len(namesakes) != 1:
         raise InputError(f"the checkpoint holds a {name}; import it from {module} before loading")
     return next(iter(namesakes.values()))
-
-
-def _own_as_text(node: Any) -> Any:
-    """Format 1 kept only the name of an object in an update's details."""
-    match node:
-        case {"own": str(name)} if len(node) == 1:
-            return name
-        case dict():
-            return {key: _own_as_text(item) for key, item in node.items()}
-        case list():
-            return [_own_as_text(item) for item in node]
-    return node

@@ -1,0 +1,81 @@
+"""Opening the checkpoints of formats 1 and 2. No other code knows their shapes.
+
+Their state had no `Past`: rows lay in `memory` and inside particles, a weighted coreset's posterior
+in `fitted`, and the check's anchors in each entry of the history.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bayes_cl.continual.encoding import decode
+from bayes_cl.continual.history import History
+from bayes_cl.continual.state import State
+from bayes_cl.pasts import Carried, Drawn, Kept, Past, WeightedRows
+from bayes_cl.posteriors import Gaussian
+from bayes_cl.task import merge_by_head
+
+Node = dict[str, Any]  # encoded
+
+
+def migrated(header: Node, tensors: dict[str, Tensor]) -> tuple[Node, State]:
+    """The header with all of today's settings, and the state."""
+    fields = dict(header["state"]["fields"])
+    fields["history"] = _own_as_text(fields["history"])
+    anchors = {}
+    for info in fields["history"]["tuple"]:
+        if check := info["fields"].get("check"):
+            anchors = decode(check["fields"].pop("past"), tensors)
+    inside = {"dict": _take_rows(fields["carried"])}
+    if fields.get("fitted"):
+        _take_rows(fields["fitted"])
+    old = decode({"dict": fields}, tensors) | decode(inside, tensors)
+    state = State(
+        _past(old, anchors),
+        old["templates"],
+        History.of(old["history"]),
+        old["method"],
+        old.get("prior_scale"),
+        old.get("points", {}),
+    )
+    return {"check": True} | header, state
+
+
+def _past(old: dict[str, Any], anchors: dict[str, list[list[float]]]) -> Past:
+    carried, memory = old["carried"], old["memory"]
+    if old.get("draws"):
+        return Drawn(draws=old["draws"])
+    if old.get("fitted") is not None:
+        details = old["history"][-1].details
+        error = math.hypot(details["coreset_error"], details["coreset_inherited_error"])
+        return WeightedRows(old["fitted"], (), memory, carried, old["errors"], error)
+    if old.get("data"):
+        rows = merge_by_head([task.weighted(power) for task, power in old["data"]])
+        return Kept(carried, memory, tuple(rows), old.get("base") or Gaussian())
+    shaped = {
+        name: torch.tensor(values, dtype=torch.float64).reshape(2, *carried.layout[name])
+        for name, values in anchors.items()
+        if name in carried.layout and len(values[0]) == math.prod(carried.layout[name])
+    }
+    return Carried(carried, memory, shaped)
+
+
+def _take_rows(posterior: Node) -> Node:
+    """Out of particles, the user's own classes of them too: their `data` and their `base`."""
+    fields = posterior.get("fields", {})
+    names = {"data", "base"} & fields.keys() if "log_weights" in fields else ()
+    return {name: fields.pop(name) for name in names}
+
+
+def _own_as_text(node: Any) -> Any:
+    """Format 1 kept only the name of an object in an update's details."""
+    match node:
+        case {"own": str(name)} if len(node) == 1:
+            return name
+        case dict():
+            return {key: _own_as_text(item) for key, item in node.items()}
+        case list():
+            return [_own_as_text(item) for item in node]
+    return node
