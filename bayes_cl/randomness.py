@@ -5,7 +5,7 @@ import hashlib
 import random
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import ParamSpec, TypeVar
 
 import numpy as np
@@ -18,12 +18,19 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
+@contextmanager
+def _own_turn() -> Iterator[None]:
+    """Alone, and outside any `torch.inference_mode`, under which gradients are silently zero."""
+    with _TURN, torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+        yield
+
+
 def exclusive(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Let no other thread into the library's global state while the function runs."""
 
     @functools.wraps(function)
     def in_turn(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        with _TURN:
+        with _own_turn():
             return function(*args, **kwargs)
 
     return in_turn
@@ -37,7 +44,7 @@ def derive_seed(*keys: object) -> int:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators, which Pyro and users' code draw from, and then restore them."""
-    with _TURN:
+    with _own_turn():
         python_state = random.getstate()
         numpy_state = np.random.get_state()
         devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []

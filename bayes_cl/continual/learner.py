@@ -35,7 +35,7 @@ from bayes_cl.models import Model
 from bayes_cl.models.generation import generate, new_rows
 from bayes_cl.models.mixtures import MIXTURES
 from bayes_cl.models.prediction import Prediction, predict_sites
-from bayes_cl.models.tasks import prepare_like, read_batches, widened
+from bayes_cl.models.tasks import by_name, prepare_like, read_batches, widened
 from bayes_cl.pasts import Drawn, Past, WeightedRows
 from bayes_cl.pasts.base import Account, grown
 from bayes_cl.pasts.carried import discounted
@@ -145,13 +145,14 @@ class Learner:
         return self._refined(self.template(head).head)[1]
 
     @exclusive
-    def update(self, x: Any = None, y: Any = None, head: Head = None, **data: Any) -> Info:
+    def update(self, /, *places: Any, **data: Any) -> Info:
         """Learn one task.
 
-        Give inputs `x` and targets `y`; or the model's own arguments by name, as keywords, one dict
-        or one data frame; or a `Dataset` or `DataLoader` of (x, y) pairs or of dicts.
+        Give `x, y, head`; or a program's own arguments, by position, as keywords, in one dict or in
+        one data frame; or a `Dataset` or `DataLoader` of (x, y) pairs or of dicts.
         """
         began = time.perf_counter()
+        x, y, head, data = by_name(self.model, places, data, ("x", "y", "head"))
         state = self._state
         index = len(state.history)
         seed = derive_seed(self.seed, index)
@@ -173,9 +174,8 @@ class Learner:
     @exclusive
     def predict(
         self,
-        x: Any = None,
-        head: Head = None,
-        *,
+        /,
+        *places: Any,
         draws: int | None = None,
         method: str | None = None,
         **data: Any,
@@ -183,15 +183,15 @@ class Learner:
         """The predictive distribution of each row.
 
         Args:
-            x: inputs like those of `update`. Or give them by name, and leave the outcomes out.
-            head: which head to use, if the model has them.
+            places: `x, head`, or a program's own arguments, as in `update`. Leave the outcomes out.
             draws: how many draws of a Gaussian posterior to average. By default 1,000, or fewer
                 for large models.
             method: "sampled", "linearised", "plug-in" or "mean". By default the scheme's choice.
         """
         require_count(draws=draws)
         require_choice("method", method, None, *MIXTURES)
-        task = self.read(x, None, head, data, "unused")
+        x, y, head, data = by_name(self.model, places, data, ("x", "head"))
+        task = self.read(x, y, head, data, "unused")
         self.model.widen(self.template(task.head), task)  # refuses a site that shrinks
         posterior, default = self._refined(task.head)
         seed = derive_seed(self.seed, "predict")

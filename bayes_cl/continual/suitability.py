@@ -33,7 +33,10 @@ def require_settings_suit(scheme: Scheme, coreset: Coreset | None) -> None:
     elif type(coreset.scheme or scheme) is not type(scheme):
         raise InputError(f"the coreset's scheme must be a {name} too, to go on from its posterior")
     elif isinstance(coreset, Weighted) and not traits.takes_weights:
-        raise InputError(f"coresets.Weighted works under NUTS, SMC, Laplace or VCL, not {name}")
+        raise InputError(
+            f"coresets.Weighted does not work under this {name}; it needs NUTS, SMC, Laplace, or "
+            "VCL with its own diagonal or full guide"
+        )
 
 
 def require_latents_suit(model: Model, scheme: Scheme, coreset: Coreset | None, task: Task) -> None:

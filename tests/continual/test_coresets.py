@@ -14,7 +14,7 @@ def test_each_row_is_kept_or_released_exactly_once(sizes, limit, total):
     coreset = bcl.coresets.KCenter(budget=limit) if total else bcl.coresets.Random(limit)
     memory, released = (), []
     for ids in torch.arange(sum(sizes)).split(sizes):
-        memory, let_go = coreset.absorb(memory, Task(torch.zeros(len(ids), 1), ids))
+        memory, let_go = coreset.withhold(memory, Task(torch.zeros(len(ids), 1), ids))
         released += let_go
         assert sum(map(len, memory)) <= limit * (1 if total else len(memory))
     assert sorted(torch.cat([rows.y for rows in (*memory, *released)]).tolist()) == list(
@@ -31,7 +31,7 @@ def test_k_center_takes_one_row_from_each_cluster():
 @pytest.mark.parametrize("picks", [[0, 0], [0], [0, 99], [0.0, 1.0], [-1, 0]])
 def test_a_faulty_selector_is_refused(picks):
     with pytest.raises(ValueError, match="2 distinct row indices"):
-        bcl.coresets.Custom(2, selector=lambda x, y, count: picks).absorb(
+        bcl.coresets.Custom(2, selector=lambda x, y, count: picks).withhold(
             (), Task(torch.zeros(5, 1), torch.zeros(5))
         )
 

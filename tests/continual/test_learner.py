@@ -41,7 +41,7 @@ def spoilt(value):
         ((X, Y + 1, 0), "label 2 in row 1 is out of range"),
         ((X, Y - 1, 0), "label -1 in row 0"),
         ((X, Y / 2, 0), "label 0.5 in row 1"),
-        ((X, ["cat"] * 8, 0), "array of numbers"),
+        ((X, ["cat"] * 8, 0), "y has text in row 0"),
         ((X, None, 0), "needs targets"),
         ((X, Y, None), "say which"),
         ((X, Y, 0.5), "integer or a string"),

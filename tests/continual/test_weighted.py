@@ -120,7 +120,6 @@ def test_nuts_on_weighted_rows_matches_quadrature():
     assert ((found - mean).abs() / sd).max() < 0.13  # four standard errors
     assert (spread.diagonal().sqrt() / sd - 1).abs().max() < 0.12
     assert max(info.stored for info in learner.history) <= 40
-    assert not learner.posterior.data
 
 
 def test_forgetting_scales_the_weights():

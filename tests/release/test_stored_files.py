@@ -5,6 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from known import moments
+from release.checkpoint_2 import cases as later
 from release.format_1 import cases
 
 import bayes_cl as bcl
@@ -56,3 +59,37 @@ def test_a_checkpoint_opens_whole_and_goes_on(name, tmp_path):
     again = bcl.Learner.load(path, learner.model)
     assert len(again.history) == 3
     assert_holds(cases.plain(again.carried.mean), cases.plain(learner.carried.mean), READ)
+
+
+LATER = Path(__file__).with_name("checkpoint_2")
+
+
+@pytest.mark.parametrize("name", later.CHECKPOINTS)
+def test_format_2_opens_whole_and_goes_on_as_a_new_run_would(name, tmp_path):
+    case = later.CHECKPOINTS[name]
+    expected = json.loads((LATER / "expected.json").read_text())[name]
+    learner = bcl.Learner.load(LATER / f"{name}.safetensors", case.model())
+    assert (learner.scheme, learner.coreset) == (case.scheme, case.coreset)
+    assert_holds(later.held(learner), expected, READ)
+    learner.save(tmp_path / "again")
+    learner = bcl.Learner.load(tmp_path / "again", learner.model)
+    assert_holds(later.held(learner), expected, READ)
+
+    info = case.learn(learner, case.updates)
+    if name in ("default-prior", "points"):  # short descents, which end where their noise says
+        return
+    afresh = case.learner()
+    for index in range(case.updates + 1):
+        usual = case.learn(afresh, index)
+    assert info.stored == usual.stored or name.startswith("weighted")
+    if name == "joint":
+        torch.testing.assert_close(learner.posterior.mean, afresh.posterior.mean)
+        return
+    # Four standard errors of a difference between two samples, each with an ESS of 100.
+    tolerance = 0.57 if isinstance(learner.posterior, bcl.posteriors.Particles) else 1e-3
+    (mean, covariance), (right, spread) = moments(learner.posterior), moments(afresh.posterior)
+    sd = spread.diagonal().sqrt()
+    assert ((mean - right).abs() / sd).max() < tolerance
+    assert (covariance.diagonal().sqrt() / sd).log().abs().max() < tolerance / 2**0.5
+    if info.check:
+        assert info.check.inherited == pytest.approx(usual.check.inherited, abs=1e-3)

@@ -60,7 +60,7 @@ def load(
     tensors = {key: value.to(model.device) for key, value in tensors.items()}
     try:
         if header["version"] < VERSION:
-            header, state = migrated(header, tensors)
+            header, state = migrated(header, tensors, model)
         else:
             fields = decode(header["state"], tensors)
             state = State(**fields | {"history": History.from_tensors(fields["history"])})

@@ -1,7 +1,8 @@
 """Opening the checkpoints of formats 1 and 2. No other code knows their shapes.
 
 Their state had no `Past`: rows lay in `memory` and inside particles, a weighted coreset's posterior
-in `fitted`, and the check's anchors in each entry of the history.
+in `fitted`, and the check's anchors in each entry of the history. A program's rows were named x
+and y if they had been given by position.
 """
 
 import math
@@ -13,6 +14,8 @@ from torch import Tensor
 from bayes_cl.continual.encoding import decode
 from bayes_cl.continual.history import History
 from bayes_cl.continual.state import State
+from bayes_cl.models import Model
+from bayes_cl.models.tasks import with_own_names
 from bayes_cl.pasts import Carried, Drawn, Kept, Past, WeightedRows
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.task import merge_by_head
@@ -20,7 +23,7 @@ from bayes_cl.task import merge_by_head
 Node = dict[str, Any]  # encoded
 
 
-def migrated(header: Node, tensors: dict[str, Tensor]) -> tuple[Node, State]:
+def migrated(header: Node, tensors: dict[str, Tensor], model: Model) -> tuple[Node, State]:
     """The header with all of today's settings, and the state."""
     fields = dict(header["state"]["fields"])
     fields["history"] = _own_as_text(fields["history"])
@@ -32,6 +35,11 @@ def migrated(header: Node, tensors: dict[str, Tensor]) -> tuple[Node, State]:
     if fields.get("fitted"):
         _take_rows(fields["fitted"])
     old = decode({"dict": fields}, tensors) | decode(inside, tensors)
+    for name in ("templates", "memory"):
+        old[name] = tuple(with_own_names(model, task) for task in old[name])
+    old["data"] = [
+        with_own_names(model, task).weighted(power) for task, power in old.get("data", ())
+    ]
     state = State(
         _past(old, anchors),
         old["templates"],
@@ -51,8 +59,7 @@ def _past(old: dict[str, Any], anchors: dict[str, list[list[float]]]) -> Past:
         details = old["history"][-1].details
         error = math.hypot(details["coreset_error"], details["coreset_inherited_error"])
         return WeightedRows(old["fitted"], (), memory, carried, old["errors"], error)
-    if old.get("data"):
-        rows = merge_by_head([task.weighted(power) for task, power in old["data"]])
+    if rows := merge_by_head(old["data"]):
         return Kept(carried, memory, tuple(rows), old.get("base") or Gaussian())
     shaped = {
         name: torch.tensor(values, dtype=torch.float64).reshape(2, *carried.layout[name])

@@ -35,13 +35,14 @@ from bayes_cl.models.networks.priors import (
 )
 from bayes_cl.posteriors import Block, Gaussian, Layout, Posterior, Sites
 from bayes_cl.posteriors.growth import with_new_rows
-from bayes_cl.randomness import seeded
+from bayes_cl.randomness import exclusive, seeded
 from bayes_cl.task import Head, Task
 
 _MOST_ACTIVATIONS = 2**27  # the numbers that the forward pass of one chunk may compute
 _PEEKED_ROWS = 256
 
 
+@exclusive
 def from_module(
     module: nn.Module,
     likelihood: Likelihood,

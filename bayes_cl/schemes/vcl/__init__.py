@@ -108,6 +108,7 @@ class VCL:
     def traits(self) -> Traits:
         return Traits(
             forgetting=self.forgetting,
+            takes_weights=not (self.reference or self.guide or self.covariance == "kronecker"),
             aims_at_posterior=self.kl_weight == 1,
             trains_points=True,
             idle_options=self.idle_options,

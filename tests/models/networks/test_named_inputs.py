@@ -130,7 +130,7 @@ def test_a_tagger_takes_tasks_of_any_length_even_as_many_tokens_as_classes():
     tasks = [encoded(length=length)[0] for length in (3, 1, 6)]
     labels = [(one["input_ids"] % 3).where(one["input_ids"] > 0, -100) for one in tasks]
     learner = learn(model, bcl.Joint(), zip(tasks, labels, strict=True))
-    [(kept, _)] = learner.posterior.data
+    [kept] = learner._state.past.rows
     assert (kept.y != -100).sum() == sum((y != -100).sum() for y in labels)
     assert learner.predict(tasks[0]).probs.shape == (12, 3, 3)
 
