@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from bayes_cl.schemes import Info as Info
     from bayes_cl.schemes import Joint as Joint
     from bayes_cl.schemes import Laplace as Laplace
+    from bayes_cl.schemes import Traits as Traits
 
 _MODULES = {
     "coresets": "pasts.coresets",
@@ -91,6 +92,7 @@ _HOMES = {
         "Info",
         "Joint",
         "Laplace",
+        "Traits",
     ],
 }
 _NAMES = {name: home for home, names in _HOMES.items() for name in names}

@@ -5,7 +5,7 @@ import pandas as pd
 import pyro
 import pytest
 import torch
-from known import learn, linear_module, linear_tasks, mlp, same
+from known import SCHEMES, learn, linear_module, linear_program, linear_tasks, mlp, same
 from torch import nn
 
 import bayes_cl as bcl
@@ -161,3 +161,20 @@ def test_an_own_scheme_is_one_small_class(tmp_path):
 def test_bad_settings_are_refused_at_once(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+@pytest.mark.parametrize("kind", ["module", "program"])
+@pytest.mark.parametrize("name", ["vcl", "laplace", "smc", "adf"])
+def test_torchs_modes_change_no_result(name, kind, mode):
+    def run():
+        torch.manual_seed(0)
+        model = linear_module() if kind == "module" else bcl.from_pyro(linear_program)
+        tasks = linear_tasks(2, rows=5)
+        learner = learn(model, SCHEMES[name], tasks)
+        return learner.predict(tasks[0][0]).std, learner.history
+
+    with mode():
+        std, history = run()
+    usual = run()
+    assert std.equal(usual[0]) and history == usual[1]

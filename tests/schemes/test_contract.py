@@ -15,11 +15,21 @@ from known import SCHEMES, learn, mlp, same
 from torch import nn
 
 import bayes_cl as bcl
+from bayes_cl.schemes import BUILT_IN, traits_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_cl.errors.InferenceWarning")
 
 
-def make_model(kind, classifies, heads):
+# A new scheme enters by itself, with its defaults unless it is given quicker settings.
+EVERY = {name: kind() for name, kind in BUILT_IN.items()} | SCHEMES
+EVERY |= {
+    "finetune": bcl.FineTune(epochs=60, lr=0.05),
+    "nuts": bcl.NUTS(chains=2, draws=50),
+    "coreset-only": bcl.CoresetOnly(SCHEMES["laplace"]),
+}
+
+
+def make_model(kind, classifies, heads, select=None):
     if kind == "module":
         likelihood = bcl.likelihoods.Categorical() if classifies else bcl.likelihoods.Gaussian(0.3)
         body = nn.Sequential(nn.Linear(2, 8), nn.ReLU())
@@ -28,7 +38,7 @@ def make_model(kind, classifies, heads):
             if heads
             else mlp(2, 8, 1 + classifies)
         )
-        return bcl.from_module(net, likelihood)
+        return bcl.from_module(net, likelihood, select=select)
 
     def program(x, y=None, head=None):
         slope = pyro.sample("slope", dist.Normal(0.0, 2.0).expand([2]).to_event(1))
@@ -70,14 +80,18 @@ CASES = [(True, True, True), (True, False, False), (False, True, False), (False,
         ("numpyro", False, True, False),
     ],
 )
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("name", EVERY)
 def test_learns_predicts_and_resumes(name, kind, classifies, heads, coreset, tmp_path):
-    model = numpyro_model(classifies) if kind == "numpyro" else make_model(kind, classifies, heads)
+    select = "last" if name == "nuts" else None  # hidden units would take it long trajectories
+    model = make_model(kind, classifies, heads, select)
+    model = numpyro_model(classifies) if kind == "numpyro" else model
     tasks = make_tasks(classifies, heads)
-    scheme = SCHEMES[name]
+    scheme = EVERY[name]
+    traits = traits_of(scheme)
+    budget = 6 * coreset if traits.carries else 50
     if name == "smc-gaussian" and kind == "module":
         scheme = replace(scheme, select="last")  # no Gaussian fits hidden units' mirror-image modes
-    learner = bcl.Learner(model, scheme, bcl.coresets.KCenter(budget=6) if coreset else None)
+    learner = bcl.Learner(model, scheme, bcl.coresets.KCenter(budget=budget) if budget else None)
     if kind != "module" and name in ("owm", "vcl-kronecker"):
         with pytest.raises(ValueError, match="from_module"):
             learner.update(*tasks[0])
@@ -102,7 +116,7 @@ def test_learns_predicts_and_resumes(name, kind, classifies, heads, coreset, tmp
         assert (prediction.mean - y).square().mean() < y.var() / 2
         assert prediction.mean.shape == y.shape and (prediction.std >= 0.299).all()
     assert all(len(draws) == 5 and not draws.requires_grad for draws in learner.sample(5).values())
-    assert info.stored == (60 if name in ("smc", "joint") else 6 * coreset)
+    assert info.stored == (60 if name in ("smc", "nuts", "joint") else budget)
     assert torch.get_rng_state().equal(generators[0]) and random.getstate() == generators[2]
     assert (np.random.get_state()[1] == generators[1]).all() and not pyro.get_param_store().keys()
 

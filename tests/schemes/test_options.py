@@ -1,4 +1,7 @@
-"""An option that is given changes the result, or the learner says that it cannot."""
+"""An option that is given changes the result, or the learner says that it cannot.
+
+Every built-in scheme enters with every one of its fields, so a new one needs a value below.
+"""
 
 import dataclasses
 
@@ -7,32 +10,25 @@ import torch
 from known import learn, linear_module, linear_tasks, mlp
 
 import bayes_cl as bcl
+from bayes_cl.schemes import BUILT_IN, traits_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_cl.errors.InferenceWarning")
 
-DESCENT = {"epochs": 3, "batch_size": 7, "lr": 0.123}
+QUICK = {"epochs": 2, "particles": 20, "moves": 1, "draws": 10, "chains": 2}
+SETTINGS = {"vcl": {"epochs": 6, "start": "previous", "samples": 2}, "owm": {"epochs": None}}
 OTHER_VALUES = {
-    bcl.FineTune(epochs=2): DESCENT,
-    bcl.Joint(epochs=2): DESCENT,
-    bcl.EWC(epochs=2): DESCENT | {"strength": 2.0, "forgetting": 0.5},
-    bcl.SI(epochs=2): DESCENT | {"strength": 2.0, "damping": 3.0, "forgetting": 0.5},
-    bcl.Laplace(epochs=2): DESCENT
-    | {"covariance": "diagonal", "curvature_weight": 2.0, "prediction": "mean", "forgetting": 0.5}
-    | {"integrate": ["bias"]},
-    bcl.SMC(particles=20, moves=1, epochs=2): DESCENT
-    | {
-        "particles": 21,
-        "ess": 0.2,
-        "moves": 4,
-        "keep_data": False,
-        "select": "*bias",
-        "forgetting": 0.5,
-    },
-    bcl.VCL(epochs=6, start="previous", samples=2): DESCENT
-    | {"covariance": "full", "scale_lr": 0.3, "anneal": False, "beta2": 0.5, "samples": 4}
-    | {"kl_weight": 0.5, "start": "fresh", "initial_variance": 0.1, "precondition": False}
-    | {"forgetting": 0.5, "reference": True},
+    **{"epochs": 3, "batch_size": 7, "lr": 0.123, "forgetting": 0.5, "anneal": False},
+    **{"strength": 2.0, "damping": 3.0, "scheme": bcl.Laplace(epochs=2)},
+    **{"curvature_weight": 2.0, "prediction": "mean", "integrate": ["bias"]},
+    **{"particles": 21, "ess": 0.2, "moves": 4, "keep_data": False, "select": "*bias"},
+    **{"draws": 11, "chains": 3, "acceptance": 0.6, "passes": 2, "shuffle": False},
+    **{"scale_lr": 0.3, "beta2": 0.5, "samples": 4, "kl_weight": 0.5, "start": "fresh"},
+    **{"initial_variance": 0.1, "precondition": False, "reference": True},
+    **{"alpha": 3.0, "relative_alpha": 0.5, "exact_readout": False, "recursion": "rows"},
+    **{"inputs": "batch-means", "when": "step", "alpha_decay": 0.1, "momentum": 0.0},
+    **{"weight_decay": 0.1, "clip": 0.01},
 }
+UNTRIED = {"guide", "local"}  # code; and met wherever nothing is reparameterised
 MODELS = {
     "linear": linear_module(),
     "network": bcl.from_module(mlp(3, 4, 1).double(), bcl.likelihoods.Gaussian(0.5), 0.3),
@@ -41,32 +37,34 @@ MODELS = {
 
 def outcome(model, scheme):
     tasks = linear_tasks(2)
-    learner = learn(model, scheme, tasks, check=False)
+    coreset = None if traits_of(scheme).carries else bcl.coresets.Random(10)
+    learner = learn(model, scheme, tasks, coreset=coreset, check=False)
     prediction = learner.predict(tasks[0][0], draws=20)
-    said = [message for info in learner.history for message in info.warnings]
-    return torch.cat([prediction.mean, prediction.std]), said
+    kinds = {doubt.kind for info in learner.history for doubt in info.warnings}
+    return torch.cat([prediction.mean, prediction.std]), kinds
+
+
+def other_value(scheme, option):
+    if option == "covariance":
+        return {bcl.VCL: "full", bcl.ADF: "kronecker"}.get(type(scheme), "diagonal")
+    return OTHER_VALUES[option]
 
 
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("scheme", OTHER_VALUES, ids=lambda scheme: type(scheme).__name__)
-def test_each_option_takes_effect_or_is_named(scheme, model):
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_each_option_takes_effect_or_is_named(name, model):
+    options = [field.name for field in dataclasses.fields(BUILT_IN[name])]
+    settings = {option: QUICK[option] for option in options if option in QUICK}
+    scheme = BUILT_IN[name](**settings | SETTINGS.get(name, {}))
     usual, _ = outcome(MODELS[model], scheme)
     ignored = []
-    for name, value in OTHER_VALUES[scheme].items():
+    for option in (option for option in options if option not in UNTRIED):
         try:
-            found, said = outcome(MODELS[model], dataclasses.replace(scheme, **{name: value}))
+            changed = dataclasses.replace(scheme, **{option: other_value(scheme, option)})
+            found, kinds = outcome(MODELS[model], changed)
         except bcl.InputError as error:
-            assert name in str(error)
+            assert option in str(error)
             continue
-        named = any(f"({name}=…) has no effect" in message for message in said)
-        if found.equal(usual) != named:
-            ignored.append(name)
+        if found.equal(usual) != (f"idle {option}" in kinds):
+            ignored.append(option)
     assert not ignored
-
-
-def test_the_table_has_every_option():
-    for scheme, values in OTHER_VALUES.items():
-        # `guide` is code, and `local=False` is met wherever nothing is reparameterised.
-        assert {field.name for field in dataclasses.fields(scheme)} - {"guide", "local"} == {
-            *values
-        }

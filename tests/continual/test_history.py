@@ -1,0 +1,45 @@
+"""A long history stays small, and comes back whole."""
+
+import random
+
+import pytest
+import torch
+from known import learn, linear_module, linear_tasks
+
+import bayes_cl as bcl
+from bayes_cl.continual.history import History
+from bayes_cl.errors import Doubt
+
+
+def test_it_reads_as_a_tuple_does_across_its_pages():
+    doubt = Doubt("odd", "kind", "site", 2.0)
+    infos = tuple(
+        bcl.Info("a", evidence=random.random(), details={"k": (k, [None])}, warnings=(doubt,))
+        for k in range(600)
+    )
+    history = History.from_tensors(History.of(infos).to_tensors())
+    assert history == infos and len(history) == 600
+    assert history[-1] == infos[-1] and history[256] == infos[256]
+    assert history[500:100:-7] == infos[500:100:-7]
+    assert vars(history[0].warnings[0]) == {"kind": "kind", "site": "site", "size": 2.0}
+    with pytest.raises(IndexError):
+        history[600]
+
+
+def test_a_one_row_update_adds_a_few_dozen_bytes(tmp_path):
+    [(x, y)] = linear_tasks(1, rows=300)
+    rows = list(zip(x.split(1), y.split(1), strict=True))
+    learner = learn(linear_module(), bcl.Laplace(), rows[:10])
+    learner.save(tmp_path / "early")
+    for row in rows[10:]:
+        learner.update(*row)
+    learner.save(tmp_path / "late")
+    assert (tmp_path / "late").stat().st_size - (tmp_path / "early").stat().st_size < 48 * 290
+    assert bcl.Learner.load(tmp_path / "late", learner.model).history == learner.history
+
+
+def test_details_that_cannot_be_stored_stop_only_the_saving():
+    history = History.of([bcl.Info("a", details={"own": torch.Generator()})] * 300)
+    assert isinstance(history[3].details["own"], torch.Generator)
+    with pytest.raises(bcl.InputError, match="cannot hold Generator"):
+        history.to_tensors()
