@@ -17,6 +17,7 @@ from bayes_cl.export.wiring import hidden_layers
 from bayes_cl.models import Model
 from bayes_cl.models.base import NetworkModel
 from bayes_cl.posteriors import Layout, Sites
+from bayes_cl.posteriors.layout import exported_name
 from bayes_cl.task import Task
 
 RESERVED = ("chain", "draw", "task", "row")
@@ -59,11 +60,6 @@ class Selection:
                     axis, torch.as_tensor(self.indices[dim], device=values.device)
                 )
         return values
-
-
-def exported_name(name: object) -> str:
-    """A slash, as from `scope` or a dict's item, separates groups in netCDF and in a DataTree."""
-    return str(name).replace("/", ".")
 
 
 def select(

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from bayes_cl.arrays import as_tensor
 from bayes_cl.errors import InputError
-from bayes_cl.export.dimensions import exported_name
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL, one_draw
 from bayes_cl.pasts.base import Past
 from bayes_cl.pasts.carried import Carried
 from bayes_cl.posteriors import Gaussian, Particles, Sites
+from bayes_cl.posteriors.layout import exported_name
 from bayes_cl.posteriors.particles import DRAWS_A_VALUE
 from bayes_cl.task import Task
 

@@ -22,6 +22,11 @@ def settled(values: Sites) -> Sites:
     }
 
 
+def exported_name(name: object) -> str:
+    """A slash, as from `scope` or a dict's item, separates groups in netCDF and in a DataTree."""
+    return str(name).replace("/", ".")
+
+
 class Layout(Mapping[str, tuple[int, ...]]):
     """An ordered map from site name to shape."""
 
