@@ -25,6 +25,7 @@ from bayes_cl.engines.svi.loop import diverged
 from bayes_cl.engines.svi.plan import Fit, Plan
 from bayes_cl.models.programs.numpyro.bridge import padded, room_for
 from bayes_cl.models.programs.numpyro.density import JaxDensity, LogDensity
+from bayes_cl.models.programs.numpyro.run import validating
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.task import Task, count_rows, minibatches
 
@@ -148,7 +149,7 @@ def _advance(
         current, loss = svi.update(current, index)
         return jnp.stack(jax.tree.leaves(current.optim_state)[1:]), carry[1].at[index].set(loss)
 
-    with numpyro.validation_enabled(False), numpyro.handlers.block():
+    with validating(False), numpyro.handlers.block():
         blank = svi.init(jax.random.key(0), 0)  # the key is never drawn from
         tree = jax.tree.structure(blank.optim_state)
         return jax.lax.fori_loop(0, count, step, (state, jnp.zeros(len(noise))))

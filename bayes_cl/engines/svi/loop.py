@@ -14,6 +14,7 @@ from torch import Tensor
 from bayes_cl.engines.adam import Adam, without_denormals
 from bayes_cl.engines.svi.plan import Plan
 from bayes_cl.errors import DivergenceError
+from bayes_cl.models.programs.pyro.validation import impossible_for_invalid
 
 
 class FusedAdam(PyroOptim):
@@ -59,10 +60,10 @@ def diverged(step: int) -> DivergenceError:
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """A parameter store of its own, no outer handlers and no validation, for the time being."""
+    """A parameter store of its own, no outer handlers and no raising validation, for now."""
     with (
         pyro.get_param_store().scope(),
-        pyro.validation_enabled(False),
+        impossible_for_invalid(),
         poutine.block(),
         torch.enable_grad(),
     ):

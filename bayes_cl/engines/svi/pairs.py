@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, cast
 
-import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
@@ -17,6 +16,7 @@ from bayes_cl.engines.svi import reference
 from bayes_cl.engines.svi.sites import Prior, Start, centre
 from bayes_cl.errors import InputError
 from bayes_cl.models.base import Inputs, Model, NetworkModel
+from bayes_cl.models.programs.pyro.validation import impossible_for_invalid
 from bayes_cl.posteriors import Gaussian, Posterior, Sites
 from bayes_cl.task import Head, Task
 
@@ -211,7 +211,7 @@ class _Survey(Messenger):
 
 
 def _declared(program: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Message]:
-    with poutine.block(), pyro.validation_enabled(False), _Survey() as survey:
+    with poutine.block(), impossible_for_invalid(), _Survey() as survey:
         program(*args, **kwargs)
     return survey.sites
 

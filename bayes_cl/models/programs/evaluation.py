@@ -3,7 +3,8 @@
     log p(row | θ) = log Σ_z p(z | θ) · p(row | z, θ)
 
 Rows are independent, so one run for each value of z, which all the rows take at once, gives every
-term. A row's continuous latents are set like any other site; `latents` integrates them out.
+term. A scale on z is a power on the whole sum, as under the engines' `TraceEnum_ELBO`. A row's
+continuous latents are set like any other site; `latents` integrates them out.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayes_cl.errors import InputError
 from bayes_cl.models.programs.call import Call, Shape
 from bayes_cl.models.programs.run import Array, Arrays, Run, Site
 
@@ -103,7 +105,7 @@ class Evaluation:
         """
         if self.call.local:
             assert all(name in self.point for name, _ in self.call.local), "integrate them out"
-            return self._log_sum(self._log_joints())
+            return self._summed_out(self._log_joints(), self._power())
         if self.call.pooled and self.call.focus is None:
             alone = replace(self.call, pooled=False)
             return self.kind.each_row(
@@ -112,11 +114,12 @@ class Evaluation:
         if len(self.runs) == 1:
             run = self.runs[0]
             return self._by_row(run, [*self._explained(run), *run.discrete.values()])
-        terms = [self._by_row(run, self._explained(run)) for run in self.runs]
+        terms = self.kind.xp.stack([self._by_row(run, self._explained(run)) for run in self.runs])
         if self.call.focus is None:
-            priors = [self._by_row(run, list(run.discrete.values())) for run in self.runs]
-            return self._log_sum(self.kind.xp.stack(terms) + self.kind.xp.stack(priors))
-        return self._log_sum(self.kind.xp.stack(terms) + self._log_weights())
+            priors = self.kind.xp.stack([self._log_choice(run) for run in self.runs])
+            return self._summed_out(terms + priors, self._power())
+        power = self._row_scale(self.runs[0], self.runs[0].observed[self.call.focus])
+        return self._summed_out(terms + power * self._log_weights(), power)
 
     def total_log_likelihood(self) -> Array:
         """The sum of `log_likelihood`, which needs no run for each row even if terms are pooled."""
@@ -272,14 +275,14 @@ class Evaluation:
     @staticmethod
     def _by_row(run: Run, sites: list[Site]) -> Array:
         terms = [run.log_prob(site) for site in sites]
-        if run.count == 1:  # a site may have selected no row
-            return sum(term.sum() for term in terms) + run.zeros((1,))
+        if run.count == 1 or not terms:  # a site may have selected no row
+            return sum(term.sum() for term in terms) + run.zeros((run.count,))
         terms = [term if term.ndim == 1 else term.reshape(run.count, -1).sum(1) for term in terms]
         return sum(terms[1:], terms[0])
 
     def _log_weights(self) -> Array:
         """(runs, N): the probability of each run's discrete latents, given the `given` sites."""
-        terms = self._log_joints()
+        terms = self._untempered(self._log_joints(), self._power())
         return terms - self._log_sum(terms)
 
     def _log_joints(self) -> Array:
@@ -288,9 +291,46 @@ class Evaluation:
         for run in self.runs:
             given = [run.observed[name] for name in self.call.given]
             local = [site for name, site in run.local.items() if name not in self.call.drawn]
-            terms = self._by_row(run, [*run.discrete.values(), *given])
+            terms = self._log_choice(run) + self._by_row(run, given)
             each.append(sum(map(run.log_local, local), terms))
         return self.kind.xp.stack(each)
+
+    def _log_choice(self, run: Run) -> Array:
+        """(N,): log p(z | θ). Where z is masked its values share a probability of one."""
+        sites = list(run.discrete.values())
+        total = self._by_row(run, sites)
+        for site in (site for site in sites if site.mask is not None):
+            masked = self.kind.xp.where(site.mask + run.zeros(site.shape) == 0, site.scale, 0.0)
+            total = total - math.log(_count_values(site)) * masked.reshape(run.count, -1).sum(1)
+        return total
+
+    def _power(self) -> Array:
+        """The scale that a row's discrete latents share: a number, or (N,)."""
+        run = self.runs[0]
+        scales = [self._row_scale(run, site) for site in run.discrete.values()] or [1]
+        if len({scale for scale in scales if isinstance(scale, int | float)}) > 1:
+            raise InputError(
+                f"the discrete latents {list(run.discrete)} are summed out together, so they "
+                "must have the same scale"
+            )
+        return scales[0]
+
+    @staticmethod
+    def _row_scale(run: Run, site: Site) -> Array:
+        if isinstance(site.scale, int | float):
+            return site.scale
+        return (site.scale + run.zeros(site.shape)).reshape(run.count, -1)[:, 0]
+
+    def _summed_out(self, terms: Array, power: Array) -> Array:
+        """s · log Σ_z exp(terms / s), for terms (runs, N) that hold the scale s already."""
+        if isinstance(power, int | float) and power == 1:
+            return self._log_sum(terms)
+        tempered = power * self._log_sum(self._untempered(terms, power))
+        return self.kind.xp.where(self.runs[0].zeros(()) + power == 0, terms[0], tempered)
+
+    @staticmethod
+    def _untempered(terms: Array, power: Array) -> Array:
+        return terms / (power + (power == 0))
 
     def _log_sum(self, terms: Array) -> Array:
         return terms[0] if len(terms) == 1 else self.kind.dist.logsumexp(terms, 0)

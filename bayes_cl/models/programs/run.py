@@ -86,6 +86,7 @@ class Run:
         self.derived_plates: dict[str, dict[int, str]] = {}
         self.imputed: list[str] = []  # sites with an obs_mask
         self.order: list[str] = []  # of the observed and the deterministic sites
+        self.names: set[str] = set()
         self.execute()
 
     def execute(self) -> None:
@@ -101,8 +102,15 @@ class Run:
     def cast(self, value: Array, like: Array) -> Array:
         raise NotImplementedError
 
-    def density(self, fn: Any, value: Array) -> Array:
-        """`fn.log_prob(value)`, whichever dtype the value has, and with no validation."""
+    def density(self, site: Site, value: Array) -> Array:
+        """`site.fn.log_prob(value)` in any dtype, which is −inf outside the support.
+
+        A latent site's value is inside by construction, and rounding must not put it outside.
+        """
+        raise NotImplementedError
+
+    def feasible(self, site: Site) -> Array:
+        """What may stand for the site's value where that is masked."""
         raise NotImplementedError
 
     @staticmethod
@@ -112,6 +120,7 @@ class Run:
 
     def visit(self, name: str, site: Site, observed: Array) -> Array:
         """The value that the sample statement returns."""
+        self.claim(name)
         if observed is not None:
             return self._observe(name, site, observed)
         outcome = name.removesuffix("_unobserved")
@@ -132,6 +141,11 @@ class Run:
         site.value = site.transform(site.point)
         self.latent[name] = site
         return site.value
+
+    def claim(self, name: str) -> None:
+        if name in self.names:
+            raise InputError(f"the program has two sites named {name!r}; give each its own name")
+        self.names.add(name)
 
     def derive(self, name: str, value: Array, plates: dict[int, str]) -> None:
         if name not in self.imputed:
@@ -173,14 +187,9 @@ class Run:
         xp = self.xp
         if site.mask is False:
             return self.zeros(site.shape)
-        value = site.value
-        if site.mask is not None and site.transform is None and not self.is_factor(site):
-            value = xp.where(self._along_events(site.mask, site), value, self._feasible(site))
-        terms = site.scale * self.density(site.fn, value)
-        bounds = [getattr(site.fn.support, name, 0) for name in ("lower_bound", "upper_bound")]
-        if site.transform is None and any(hasattr(bound, "ndim") for bound in bounds):
-            outside = ~site.fn.support.check(value) & ~xp.isnan(value)  # a bound may be latent
-            terms = xp.where(outside, -math.inf, terms)
+        terms = self._unmasked(site)
+        if not (isinstance(site.scale, int | float) and site.scale == 1):
+            terms = site.scale * xp.where(site.scale + self.zeros(()) == 0, 0.0, terms)
         if site.mask is not None:
             terms = xp.where(site.mask, terms, 0.0)
         return xp.broadcast_to(terms, site.shape)
@@ -189,9 +198,11 @@ class Run:
         """For each term, whether its value is possible, or else is masked."""
         if site.mask is False or self.is_factor(site):
             return self.zeros(site.shape) == 0
-        valid = site.fn.support.check(self.cast(site.value, self.zeros(())))
-        if self.call.local and isinstance(site.fn, self.dist.Bernoulli):
-            valid = (site.value >= 0) & (site.value <= 1)  # a VAE's usual reading of grey pixels
+        if self.takes_grey(site):
+            valid = (site.value >= 0) & (site.value <= 1)
+        else:
+            # The engine may allow more, as it does NaN under `NanMaskedNormal`.
+            valid = self._within(site) | self.xp.isfinite(self._unmasked(site))
         valid = valid if site.mask is None else valid | ~site.mask
         return self.xp.broadcast_to(valid, self.xp.broadcast_shapes(valid.shape, site.shape))
 
@@ -243,6 +254,27 @@ class Run:
 
     def is_factor(self, site: Site) -> bool:
         return isinstance(site.fn, self.dist.Unit)
+
+    def takes_grey(self, site: Site) -> bool:
+        """Whether this is a VAE's Bernoulli, which by custom takes any pixel from 0 to 1."""
+        return bool(self.call.local) and isinstance(site.fn, self.dist.Bernoulli)
+
+    def _unmasked(self, site: Site) -> Array:
+        value = site.value
+        if site.mask is not None and site.transform is None and not self.is_factor(site):
+            value = self.xp.where(self._along_events(site.mask, site), value, self.feasible(site))
+        return self.density(site, value)
+
+    def _within(self, site: Site) -> Array:
+        """For each term. A support may be stated for single entries of an event, or not at all."""
+        value = self.cast(site.value, self.zeros(()))
+        try:
+            within = site.fn.support.check(self.xp.broadcast_to(value, site.value_shape))
+        except (NotImplementedError, ValueError):
+            return self.zeros(site.shape) != 0
+        while within.ndim > len(site.shape):
+            within = within.all(-1)
+        return within
 
     def _observe(self, name: str, site: Site, value: Array) -> Array:
         if isinstance(site.fn, self.dist.Delta) and site.mask is False:
@@ -297,12 +329,6 @@ class Run:
 
     def _along_events(self, mask: Array, site: Site) -> Array:
         return mask[(..., *[None] * len(site.fn.event_shape))]
-
-    def _feasible(self, site: Site) -> Array:
-        if site.fn.support.is_discrete:
-            return self.xp.zeros_like(site.value)
-        transform = self.dist.biject_to(site.fn.support)
-        return transform(self.zeros(transform.inverse_shape(site.value_shape)))
 
 
 def improper_prior(name: str) -> InputError:

@@ -12,7 +12,6 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.distributions import constraints
-from pyro.params.param_store import ParamStoreDict
 from torch import Tensor, nn
 from torch.distributions import transform_to
 
@@ -21,7 +20,7 @@ from bayes_cl.models.networks.layers import Hook, Intercept
 from bayes_cl.models.programs.call import Call
 from bayes_cl.models.programs.evaluation import Evaluation, Sketch
 from bayes_cl.models.programs.neural.parameters import Parameters, Substitute, narrowed
-from bayes_cl.models.programs.pyro.run import Message, PyroRun, PyroRunner, stacked
+from bayes_cl.models.programs.pyro.run import Message, PyroRun, PyroRunner, evaluate, stacked
 from bayes_cl.models.programs.reading.trials import TRIAL
 from bayes_cl.models.programs.run import Site, bare_parameter
 from bayes_cl.models.programs.runner import Read
@@ -48,14 +47,16 @@ class ModelRun(PyroRun):
         with _empty_store(), self._substitute:
             super().execute()
 
-    def density(self, fn: Any, value: Tensor) -> Tensor:
-        if isinstance(fn, torch.distributions.Bernoulli) and not torch.is_grad_enabled():
+    def density(self, site: Site, value: Tensor) -> Tensor:
+        if self.takes_grey(site) and not torch.is_grad_enabled():
             # torch's own takes four times as long, and half as long as a decoder.
-            logits = fn.logits
+            logits = site.fn.logits
             return torch.addcmul(logits.abs().sigmoid().log() - logits.relu(), logits, value)
-        return super().density(fn, value)
+        return super().density(site, value)
 
     def _pyro_param(self, msg: Message) -> None:
+        if msg["value"] is not None:
+            return
         name = msg["name"].replace("$$$", ".")
         if name not in self._values:
             own, constraint = _as_declared(name, msg)
@@ -142,8 +143,8 @@ class NeuralRunner(PyroRunner):
         hooks = self.hooks
         if self.layer_dtype:
             hooks = {name: partial(narrowed, self.layer_dtype, hooks.get(name)) for name in point}
-        with pyro.validation_enabled(False), Intercept(point, hooks) if hooks else nullcontext():
-            return read(Evaluation(self.kinds[0], call, point, rows))
+        with Intercept(point, hooks) if hooks else nullcontext():
+            return evaluate(read, Evaluation(self.kinds[0], call, point, rows))
 
 
 def made_up(like: Tensor, dtype: torch.dtype) -> Tensor:
@@ -154,17 +155,14 @@ def made_up(like: Tensor, dtype: torch.dtype) -> Tensor:
 
 @contextmanager
 def _empty_store() -> Iterator[None]:
-    """A `PyroModule` writes to the store whatever the handlers do.
-
-    The store's own `scope` would strip the parameters of an SVI step that is under way.
-    """
-    contents = vars(pyro.get_param_store())
-    outer = dict(contents)
-    contents.update(vars(ParamStoreDict()))
+    """A `PyroModule` writes to the store whatever the handlers do."""
+    store = pyro.get_param_store()
     try:
-        yield
+        with store.scope():
+            yield
     finally:
-        contents.update(outer)
+        # `scope` unlinks the parameters of an SVI step under way, and reading links them again.
+        list(store.values())
 
 
 @cache

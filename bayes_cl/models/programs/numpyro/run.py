@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions.transforms import biject_to
@@ -19,9 +20,13 @@ from torch import Tensor
 from bayes_cl.errors import InputError
 from bayes_cl.models.programs.call import Call, Shape
 from bayes_cl.models.programs.evaluation import Evaluation
-from bayes_cl.models.programs.run import Arrays, Run, bare_parameter
+from bayes_cl.models.programs.numpyro.drawing import draw
+from bayes_cl.models.programs.run import Arrays, Run, Site, bare_parameter
+from bayes_cl.randomness import exclusive
 
 Message = dict[str, Any]
+
+_WEIGHTS = "$params"  # how `numpyro.contrib.module` ends the name of a module's `param`
 
 
 class NumPyroRun(Run, Messenger):
@@ -46,11 +51,13 @@ class NumPyroRun(Run, Messenger):
     def execute(self) -> None:
         self.keys = 0
         self.rescaling: dict[str, float] = {}  # undoes the scale of each plate that subsamples
+        self.modules: dict[str, Any] = {}  # the weights of each Flax or Equinox module
         with self:
             self.call(self.rows, _as_array)
+        self._require_priors()
 
     def sample(self, fn: Any, count: Shape = ()) -> Array:
-        return fn.sample(self._key(), count)
+        return draw(fn, self._key(), count)
 
     def zeros(self, shape: Shape) -> Array:
         return jnp.zeros(shape)
@@ -58,10 +65,23 @@ class NumPyroRun(Run, Messenger):
     def cast(self, value: Array, like: Array) -> Array:
         return jnp.asarray(value).astype(like.dtype)
 
-    def density(self, fn: Any, value: Array) -> Array:
-        if fn.support.is_discrete:  # labels may arrive as floats, but index the probabilities
+    def density(self, site: Site, value: Array) -> Array:
+        fn = site.fn
+        if site.transform is not None or self.takes_grey(site):
+            fn = copy.copy(fn)
+            fn._validate_args = False
+        if value.dtype == bool:
             value = value.astype(int)
-        return fn.log_prob(value)
+        try:
+            return fn.log_prob(value)
+        except (TypeError, ValueError):
+            if not fn.support.is_discrete:
+                raise
+        labels = value.astype(int)  # they may arrive as floats, but index the probabilities
+        return jnp.where(labels == value, fn.log_prob(labels), -jnp.inf)
+
+    def feasible(self, site: Site) -> Array:
+        return site.fn.support.feasible_like(site.value).astype(site.value.dtype)
 
     @staticmethod
     def each_row(read: Callable[[Arrays], Array], rows: Arrays) -> Array:
@@ -72,7 +92,7 @@ class NumPyroRun(Run, Messenger):
         kind = msg["type"]
         name = msg.get("name", "")
         frames = msg.get("cond_indep_stack") or []
-        if kind == "param":
+        if kind == "param" and msg["value"] is None and not name.endswith(_WEIGHTS):
             raise bare_parameter(name, "numpyro")
         if kind == "control_flow":
             raise InputError(
@@ -87,9 +107,26 @@ class NumPyroRun(Run, Messenger):
             msg["value"] = jnp.arange(whole)
         elif kind == "deterministic":
             value = jnp.asarray(msg["value"])
+            self.claim(name)
             self.derive(name, value, {value.ndim + frame.dim: frame.name for frame in frames})
         elif kind == "sample":
             self._sample(msg, frames)
+
+    def postprocess_message(self, msg: Message) -> None:
+        if msg["type"] == "param" and msg["name"].endswith(_WEIGHTS):
+            self.modules[msg["name"].removesuffix(_WEIGHTS)] = msg["value"]
+
+    def _require_priors(self) -> None:
+        """`random_flax_module` and its kin declare weights as a `param`, and then sample them.
+
+        Flax's are taken out of the `param` as they are sampled. Equinox's stay, under their paths.
+        """
+        for module, weights in self.modules.items():
+            own = [name for name in self.names if name.startswith(module)]
+            for path, _ in jax.tree.leaves_with_path(weights):
+                if not any(name.endswith(jax.tree_util.keystr(path)[1:]) for name in own):
+                    weight = jax.tree_util.keystr(path, simple=True, separator=".")
+                    raise bare_parameter(f"{module}/{weight}", "numpyro")
 
     def _sample(self, msg: Message, frames: list[Any]) -> None:
         fn = msg["fn"]
@@ -107,11 +144,26 @@ class NumPyroRun(Run, Messenger):
         return jax.random.fold_in(jax.random.key(self.seed), self.keys)
 
 
+@exclusive
 def evaluate(
     read: Callable[[Evaluation], Any], call: Call, point: Arrays, rows: Arrays, seed: Any = 0
 ) -> Any:
-    with numpyro.validation_enabled(False):
+    with validating():
         return read(Evaluation(NumPyroRun, call, point, rows, seed))
+
+
+@contextmanager
+def validating(on: bool = True) -> Iterator[None]:
+    """NumPyro's validation is what makes a density −inf outside its support.
+
+    Its own `validation_enabled` would not restore a default that was set on `Distribution`.
+    """
+    default = dist.Distribution._validate_args
+    try:
+        dist.Distribution.set_default_validate_args(on)
+        yield
+    finally:
+        dist.Distribution.set_default_validate_args(default)
 
 
 def unflatten(shapes: Iterable[tuple[str, Shape]], flat: Array) -> Arrays:

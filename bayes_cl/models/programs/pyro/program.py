@@ -13,7 +13,8 @@ from bayes_cl.errors import InputError
 from bayes_cl.models.base import one_draw
 from bayes_cl.models.programs.evaluation import Evaluation
 from bayes_cl.models.programs.program import Program
-from bayes_cl.models.programs.pyro.run import PyroRunner, without_subsampling
+from bayes_cl.models.programs.pyro.plates import WholePlates, all_indices
+from bayes_cl.models.programs.pyro.run import PyroRunner
 from bayes_cl.models.programs.reading.survey import Structure
 from bayes_cl.posteriors import Sites
 from bayes_cl.task import Rows, Task
@@ -32,10 +33,7 @@ class PyroProgram(Program):
         self.device = torch.device(device)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the function, which may also be called as `(x, y, head)`."""
-        if len(args) == 3 and (self.has_heads or len(self.signature.names) < 3):
-            *pair, head = args
-            return self.signature.call(dict(zip(self.signature.pair, pair, strict=True)), head)
+        """Run the function as the user wrote it."""
         if kwargs.get("head", 0) is None:
             del kwargs["head"]
         return self.fn(*args, **kwargs)
@@ -54,7 +52,7 @@ class PyroProgram(Program):
                 f"Pyro's own ELBO would not treat site {apart[0]!r} as the learner does; "
                 "use VCL's built-in guides"
             )
-        with without_subsampling(len(task)):
+        with all_indices(len(task)), WholePlates(len(task)):
             return structure.call(task.rows, lambda constant: constant)
 
     def runner(self, dtype: torch.dtype) -> PyroRunner:

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
 from pyro.distributions.torch_distribution import ExpandedDistribution, MaskedDistribution
-from pyro.poutine.subsample_messenger import SubsampleMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.func import vmap
@@ -25,7 +21,13 @@ from torch.utils._pytree import tree_map
 from bayes_cl.models.base import count_draws
 from bayes_cl.models.programs.call import Call, Shape
 from bayes_cl.models.programs.evaluation import Evaluation, Report, Sketch
-from bayes_cl.models.programs.run import Run, bare_parameter
+from bayes_cl.models.programs.pyro.plates import TooFewIndices, WholePlates, all_indices
+from bayes_cl.models.programs.pyro.validation import (
+    feasible,
+    impossible_for_invalid,
+    unchecked_log_prob,
+)
+from bayes_cl.models.programs.run import Run, Site, bare_parameter
 from bayes_cl.models.programs.runner import Read
 from bayes_cl.posteriors import Sites
 from bayes_cl.randomness import exclusive
@@ -56,7 +58,7 @@ class PyroRun(Run, poutine.messenger.Messenger):
 
     def execute(self) -> None:
         self.device = next(iter(self.rows.values())).device
-        with poutine.block(), without_subsampling(self.count), self:
+        with poutine.block(), self, WholePlates(self.count):
             self.call(self.rows, lambda constant: constant)
 
     def sample(self, fn: Any, count: Shape = ()) -> Tensor:
@@ -68,9 +70,14 @@ class PyroRun(Run, poutine.messenger.Messenger):
     def cast(self, value: Tensor, like: Tensor) -> Tensor:
         return value.to(like.dtype)
 
-    def density(self, fn: Any, value: Tensor) -> Tensor:
+    def density(self, site: Site, value: Tensor) -> Tensor:
         value = value if value.is_floating_point() else value.to(self.dtype)
-        return _unvalidated(fn).log_prob(value)
+        if site.transform is not None or self.takes_grey(site):
+            return unchecked_log_prob(site.fn, value)
+        return site.fn.log_prob(value)
+
+    def feasible(self, site: Site) -> Tensor:
+        return feasible(site.fn.support, site.value).to(site.value.dtype)
 
     @staticmethod
     def each_row(read: Callable[[Rows], Tensor], rows: Rows) -> Tensor:
@@ -89,7 +96,8 @@ class PyroRun(Run, poutine.messenger.Messenger):
         msg["value"] = self.visit(msg["name"], site, observed)
 
     def _pyro_param(self, msg: Message) -> None:
-        raise bare_parameter(msg["name"], "pyro")
+        if msg["value"] is None:  # else a handler of the program's own has fixed it
+            raise bare_parameter(msg["name"], "pyro")
 
 
 @cache
@@ -119,28 +127,17 @@ class PyroRunner:
 
     @exclusive
     def once(self, read: Read, call: Call, point: Sites, rows: Rows) -> Any:
-        with pyro.validation_enabled(False):
-            return read(Evaluation(_run_in(self.dtype), call, point, rows))
+        return evaluate(read, Evaluation(_run_in(self.dtype), call, point, rows))
 
 
-@contextmanager
-def without_subsampling(rows: int) -> Iterator[None]:
-    """Plates cover all that they are given, unscaled: the scheme makes the minibatches.
-
-    No effect handler can do this, since a plate takes only as many indices as it asked for.
-    """
-    own = SubsampleMessenger._subsample
-
-    def whole(name: str, size: Any, subsample_size: Any, subsample: Any, *device: Any) -> Any:
-        if subsample is not None:
-            return len(subsample), len(subsample), subsample
-        return own(name, rows if subsample_size == rows else size, None, None, *device)
-
-    SubsampleMessenger._subsample = staticmethod(whole)
-    try:
-        yield
-    finally:
-        SubsampleMessenger._subsample = staticmethod(own)
+def evaluate(read: Read, evaluation: Evaluation) -> Any:
+    with impossible_for_invalid():
+        try:
+            return read(evaluation)
+        except TooFewIndices:
+            pass
+        with all_indices(len(next(iter(evaluation.rows.values())))):
+            return read(evaluation)
 
 
 class _BatchedZeros(TorchFunctionMode):
@@ -174,14 +171,3 @@ def stacked(read: Callable[[Sites], Any], parts: Sites, count: int, vectorise: b
             pass  # the program branches on a value, or uses an operation with no batching rule
     results = [read({name: parts[name][index] for name in parts}) for index in range(count)]
     return tree_map(lambda *values: torch.stack(values), *results)
-
-
-def _unvalidated(fn: Any) -> Any:
-    """A distribution that was made before the run, as a `PyroSample`'s is, validates regardless."""
-    if not getattr(fn, "_validate_args", False):
-        return fn
-    fn = copy.copy(fn)
-    fn._validate_args = False
-    if hasattr(fn, "base_dist"):
-        fn.base_dist = _unvalidated(fn.base_dist)
-    return fn
