@@ -83,7 +83,7 @@ def audit(
         draws,
         seed,
     )
-    out = out or Path("results", f"audit-{plan.name}-{plan.identity()[:6]}")
+    out = out or plan.usual_folder()
     result = plan.run(out, True, notes, ctx.obj)
     _print_verdicts(result)
     print("", *result.flags, f"report.html in {out} has the findings in full", sep="\n")
@@ -103,7 +103,7 @@ def _print_verdicts(result: "Audit") -> None:
     print_table(result.table().map(_cell))
     width = max(map(len, result.schemes))
     print("", *(f"{name:{width}}  {line}" for name, line in result.verdicts.items()), sep="\n")
-    if any(REMEDY in finding for finding in result.findings.values()):
+    if result.inherits:
         print(textwrap.fill(REMEDY, 100))
 
 

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from bayes_cl.arguments import Arguments
 from bayes_cl.continual import checkpoints
 from bayes_cl.continual.prior_scale import choose_scale, with_scale
+from bayes_cl.continual.spans import spanning
 from bayes_cl.continual.state import State
 from bayes_cl.continual.step import advance, without_forgetting
 from bayes_cl.continual.streamed import StreamedTask
@@ -406,8 +407,11 @@ class Learner:
         info = replace(info, stored=state.past.stored, seconds=seconds)
         latest = {task.head: task.template() for task in tasks}
         others = (other for other in state.templates if other.head not in latest)
+        with seeded(0):  # a data set may draw as it is read
+            spans = spanning(state.spans, tasks)
         state = replace(
             state,
+            spans=spans,
             templates=(*others, *latest.values()),
             history=state.history.then(info),
             method=info.prediction,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from bayes_cl.continual.history import History
+from bayes_cl.continual.spans import Spans
 from bayes_cl.models.networks.priors import Scale
 from bayes_cl.pasts import Carried, Past
 from bayes_cl.posteriors import Sites
@@ -20,3 +21,4 @@ class State:
     prior_scale: Scale = None  # as the first task's evidence chose it
     points: dict[Head, Sites] = field(default_factory=dict)  # a program's, for each head
     raised: dict[str, float] = field(default_factory=dict)  # each kind of warning, and its size
+    spans: Spans = field(default_factory=dict)  # exact here, and only ever saved coarsely

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
-import shutil
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from bayes_cl.continual import Learner
-from bayes_cl.continual.checkpoints import fingerprint
 from bayes_cl.continual.prior_scale import choose_scale, with_scale
 from bayes_cl.data.stream import StreamTask
 from bayes_cl.diagnostics.auditing import Audit, Auditor
-from bayes_cl.diagnostics.auditing.journal import Journal
 from bayes_cl.diagnostics.auditing.result import EXACT
-from bayes_cl.errors import InferenceWarning, InputError, require_count
-from bayes_cl.experiments.inputs.arms import Arm, name_arms
+from bayes_cl.errors import InputError, require_count, warn
+from bayes_cl.experiments.inputs.arms import name_arms
 from bayes_cl.experiments.report.audit import audit_page
 from bayes_cl.experiments.storage import configuration
+from bayes_cl.experiments.storage.audit_folder import AuditFolder
+from bayes_cl.experiments.storage.migration import audit_identities
 from bayes_cl.experiments.storage.spreadsheets import write_csv
-from bayes_cl.files import write_atomically
 from bayes_cl.frames import is_frame
 from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
@@ -31,12 +28,8 @@ from bayes_cl.models.base import SMALL
 from bayes_cl.models.tasks import read_batches, widened
 from bayes_cl.task import Task, as_task, count_rows
 
-FORMAT = 1
 USUAL_SCHEMES = ("vcl", "vcl:covariance=full", "laplace", "adf", "smc")
 REFITS = ("nuts", "nuts+weighted")  # usual too, unless the model is a network
-_HEADER = "audit.json"
-_UNFINISHED = "unfinished-"  # and the identity: the folder of the journal
-_OUTPUTS = ("audit.csv", "references.csv", "report.html")
 # Rows × values; a gradient takes about that many operations, and NUTS some 50,000 of them.
 _MOST_WORK = 20_000_000
 
@@ -78,7 +71,7 @@ def audit(
     plan = AuditPlan(model, schemes, tasks, coreset, predictions_only, orders, chains, draws, seed)
     result = plan.run(out, progress)
     for message in result.flags:
-        warnings.warn(message, InferenceWarning, stacklevel=2)
+        warn(message)
     return result
 
 
@@ -136,7 +129,6 @@ class AuditPlan:
         require_memory(f"a reference of {kept:,} draws", 8 * kept * size, "use fewer draws")
         if predictions_only is None:
             predictions_only = model.anatomy(self.tasks).hidden_layers
-        self.named_arms = dict(self.arms)
         if schemes is None and not predictions_only and not model.anatomy(self.tasks).hidden_layers:
             self.arms |= name_arms(REFITS, coreset, None)
         self.settings: dict[str, Any] = {
@@ -147,23 +139,27 @@ class AuditPlan:
         }
         self.settings["parameters"] = not predictions_only
 
-    def identity(self, arms: Mapping[str, Arm] | None = None) -> str:
-        """The same for the same audit, and another for any other. By default, of all the arms."""
-        data = hashlib.sha256()
-        for task in (*self.tasks, *self.probes):
-            data.update(
-                repr(task).encode()
-                + task.x.numpy(force=True).tobytes()
-                + task.y.numpy(force=True).tobytes()
-                + (repr(task.constants.key).encode() if task.constants else b"")
-                + (b"" if task.weights is None else task.weights.numpy(force=True).tobytes())
-            )
-        model = fingerprint.take(self.model, [task.template() for task in self.tasks])
-        model["log_densities"] = [f"{value:.3g}" for row in model["log_densities"] for value in row]
-        described = configuration.describe(
-            {name: [arm.scheme, arm.coreset] for name, arm in (arms or self.arms).items()}
-        )
-        return configuration.digest([data.hexdigest(), model, described, self.settings])
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """All but the model, which its fingerprint stands for."""
+        data = [
+            [task.head, task.rows, task.constants, task.weights]
+            for task in (*self.tasks, *self.probes)
+        ]
+        arms = {name: [arm.scheme, arm.coreset] for name, arm in self.arms.items()}
+        return {
+            "data": configuration.digest(configuration.describe(data)),
+            "arms": configuration.describe(arms),
+            "settings": self.settings,
+        }
+
+    def usual_folder(self) -> Path:
+        """One for each audit. An edit that changes the model's densities clearly gets another."""
+        found = self._own_model.fingerprint
+        sums = [[sum(map(sum, one["sums"]))] for one in found["surveys"] if one]
+        rounded = [f"{value:.3g}" for row in found["log_densities"] + sums for value in row]
+        digest = configuration.digest([self.config, found["shapes"], rounded])
+        return Path("results", f"audit-{self.name}-{digest[:6]}")
 
     def run(
         self,
@@ -172,53 +168,30 @@ class AuditPlan:
         notes: Sequence[str] = (),
         command: str | None = None,
     ) -> Audit:
-        folder = None if out is None else Path(out).expanduser()
-        if folder:
-            self._require_free(folder)
-        journal = Journal(folder and folder / f"{_UNFINISHED}{self.identity()}")
+        schemes = {name: (arm.scheme, arm.coreset) for name, arm in self.arms.items()}
         auditor = Auditor(
             self.model,
             self.tasks,
             self.probes,
             self.held_out,
             show_progress=progress,
-            journal=journal,
             **self.settings,
         )
-        result = auditor.run({name: (arm.scheme, arm.coreset) for name, arm in self.arms.items()})
-        if folder:
-            header = {
-                "format": FORMAT,
-                "identity": self.identity(),
-                "command": command,
-                "settings": self.settings,
-            }
-            header |= {"versions": configuration.versions(), "findings": result.findings}
-            write_atomically(folder / _HEADER, json.dumps(header, indent=1, ensure_ascii=False))
-            write_csv(result.frame, folder / "audit.csv")
-            write_csv(result.references, folder / "references.csv")
-            audit_page(result, self.name, notes, command).write(folder / "report.html")
-        if journal.folder and journal.folder.exists():
-            shutil.rmtree(journal.folder)
+        if out is None:
+            return auditor.run(schemes)
+        identities = partial(audit_identities, self.model, self.tasks, self.probes, self.config)
+        folder = AuditFolder(Path(out).expanduser(), identities)
+        with folder.claimed(self.config, {"model": self._own_model}, command):
+            result = replace(auditor, keep=folder.keep).run(schemes)
+            write_csv(result.frame, folder.path / "audit.csv")
+            write_csv(result.references, folder.path / "references.csv")
+            audit_page(result, self.name, notes, command).write(folder.path / "report.html")
+            folder.finish(result.findings)
         return result
 
-    def _require_free(self, folder: Path) -> None:
-        """Only the same audit may write over earlier results."""
-        if folder.exists() and not folder.is_dir():
-            raise InputError(f"{folder} is a file; the output goes in a folder")
-        # An earlier release had no refits among its usual schemes, and its audit gains them.
-        own = {self.identity(), self.identity(self.named_arms)}
-        found = {path.name.removeprefix(_UNFINISHED) for path in folder.glob(f"{_UNFINISHED}*")}
-        if any((folder / name).exists() for name in (_HEADER, "experiment.json", *_OUTPUTS)):
-            try:
-                header = json.loads((folder / _HEADER).read_bytes())
-                found.add(header["identity"] if header["format"] <= FORMAT else "a later format")
-            except (FileNotFoundError, ValueError, KeyError, TypeError):
-                found.add("no audit")
-        if found - own:
-            raise InputError(f"{folder} holds a different experiment; choose another folder")
-        # A path that cannot be written fails before the work.
-        folder.mkdir(parents=True, exist_ok=True)
+    @cached_property
+    def _own_model(self) -> configuration.ModelOnData:
+        return configuration.ModelOnData(self.model, lambda: self.tasks)
 
 
 def _read(index: int, task: Any) -> tuple[Any, Task | None]:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import math
 import os
-import warnings
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,7 @@ import numpy as np
 
 from bayes_cl.continual import Learner
 from bayes_cl.data import Stream
-from bayes_cl.errors import LIMITS, InferenceWarning, InputError, require_choice, require_count
+from bayes_cl.errors import LIMITS, InputError, require_choice, require_count, warn
 from bayes_cl.experiments import report
 from bayes_cl.experiments.inputs.arms import ArmLike, name_arms
 from bayes_cl.experiments.inputs.named_data import named_stream
@@ -29,9 +27,12 @@ from bayes_cl.experiments.runs import pools
 from bayes_cl.experiments.runs.progress import Bars
 from bayes_cl.experiments.runs.running import Job, perform
 from bayes_cl.experiments.storage import configuration
-from bayes_cl.experiments.storage.folder import Folder, planned
+from bayes_cl.experiments.storage.comparison_folder import ComparisonFolder, planned
 from bayes_cl.experiments.storage.records import Run
 from bayes_cl.experiments.storage.spreadsheets import write_csv
+from bayes_cl.models import Model
+from bayes_cl.models.tasks import prepare_like
+from bayes_cl.task import Task
 
 USUAL_SCHEMES = ("finetune", "joint", "vcl", "laplace", "adf", "smc", "owm")
 
@@ -92,7 +93,7 @@ def compare(
     )
     results = comparison.run(out, workers, threads, scheduler, progress, command)
     for remark in results.remarks:
-        warnings.warn(remark, InferenceWarning, stacklevel=2)
+        warn(remark)
     return results
 
 
@@ -110,9 +111,12 @@ class Comparison:
         validation: float | None = None,
         evaluate: str = "each",
         device: str = "cpu",
+        of_preset: bool = False,
     ) -> None:
         require_choice("evaluate", evaluate, "each", "last")
         require_device(device := str(device))
+        self.of_preset = of_preset
+        self.own_models: dict[str, configuration.ModelOnData] = {}
         self.arms = name_arms(schemes, coreset, model)
         self.seeds = list_seeds(seeds)
         require_runs(len(self.arms), self.seeds, orders)
@@ -139,16 +143,8 @@ class Comparison:
 
     def usual_folder(self) -> Path:
         """A folder that only this experiment with these libraries has, whatever the seeds."""
-        earlier = self._under_unit_prior()._own_folder()
-        return earlier if earlier.exists() else self._own_folder()
-
-    def as_begun(self, folder: Folder) -> Comparison:
-        """With no prior scale given, a comparison that began under an sd of 1 goes on under it."""
-        stored = folder.header()["config"]["arms"] if folder.holds_experiment() else {}
-        shared = stored.keys() & self._usual_networks()
-        if any(stored[name]["model"].get("prior_scale") == 1 for name in shared):
-            return self._under_unit_prior()
-        return self
+        digest = configuration.digest([self.config | {"seeds": None}, configuration.versions()])
+        return Path("results", f"{Path(self.stream.name).stem}-{digest[:6]}")
 
     def run(
         self,
@@ -161,14 +157,14 @@ class Comparison:
         keep_checkpoints: bool = False,
     ) -> Results:
         require_count(workers=workers, threads=threads)
-        versions = configuration.versions()
         place = (workers, threads, scheduler, progress)
         if out is None:
-            return Results(self.config, self._finish(None, *place), versions, command)
-        folder = Folder(Path(out).expanduser().resolve(), keep_checkpoints)
-        if (begun := self.as_begun(folder)) is not self:
-            return begun.run(out, *place, command, keep_checkpoints)
-        with folder.claimed(self.config, versions, command):
+            runs = self._finish(None, *place)
+            return Results(self.config, runs, configuration.versions(), command)
+        folder = ComparisonFolder(
+            Path(out).expanduser().resolve(), keep_checkpoints, self.of_preset
+        )
+        with folder.claimed(self.config, self.own_models, command):
             self._finish(folder, *place)
             results = Results.load(folder.path)
             write_csv(results.frame, folder.path / "results.csv")
@@ -176,35 +172,9 @@ class Comparison:
             report.write_comparison(results, folder.path / "report.html")
         return results
 
-    def _own_folder(self) -> Path:
-        digest = configuration.digest([self.config | {"seeds": None}, configuration.versions()])
-        return Path("results", f"{Path(self.stream.name).stem}-{digest[:6]}")
-
-    def _usual_networks(self) -> dict[str, Network]:
-        """By arm, the built-in networks for which no prior scale was given."""
-        usual = Network(prior_scale=None)
-        models = {
-            name: usual if arm.model is None else arm.model for name, arm in self.arms.items()
-        }
-        return {
-            name: model
-            for name, model in models.items()
-            if isinstance(model, Network) and model.prior_scale is None
-        }
-
-    def _under_unit_prior(self) -> Comparison:
-        """This comparison as it was when a network with no prior scale had an sd of 1."""
-        earlier = copy.copy(self)
-        earlier.arms = dict(self.arms)
-        earlier.config = copy.deepcopy(self.config)
-        for name, network in self._usual_networks().items():
-            earlier.arms[name] = replace(self.arms[name], model=replace(network, prior_scale=1.0))
-            earlier.config["arms"][name]["model"]["prior_scale"] = 1.0
-        return earlier
-
     def _finish(
         self,
-        folder: Folder | None,
+        folder: ComparisonFolder | None,
         workers: int | None,
         threads: int,
         scheduler: str | None,
@@ -266,14 +236,19 @@ class Comparison:
             if id(arm.model) not in models:
                 model = build_model(arm.model, self.stream, 0, device)
                 models[id(arm.model)] = (
-                    model,
+                    configuration.ModelOnData(model, partial(self._prepared, model)),
                     configuration.describe_model(arm.model, model, self.stream),
                 )
-            model, facts = models[id(arm.model)]
-            Learner(model, arm.scheme, arm.coreset)  # refuses what is not a scheme or a coreset
+            own, facts = models[id(arm.model)]
+            Learner(own.model, arm.scheme, arm.coreset)  # refuses what is no scheme or coreset
+            if not isinstance(arm.model, Network | None):  # which its settings describe whole
+                self.own_models[name] = own
             settings = {"scheme": arm.scheme, "coreset": arm.coreset, "draws": arm.draws}
             described[name] = configuration.describe(settings) | {"model": facts}
         return described
+
+    def _prepared(self, model: Model) -> Iterator[Task]:
+        return (prepare_like(model, task.data, None) for task in self.stream)
 
 
 def require_runs(arms: int, seeds: Sequence[int], orders: Orders) -> None:

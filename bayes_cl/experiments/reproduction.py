@@ -18,7 +18,8 @@ from bayes_cl.experiments.comparison import Comparison, list_seeds, require_runs
 from bayes_cl.experiments.presets import PRESETS, Preset
 from bayes_cl.experiments.results import Results
 from bayes_cl.experiments.runs.pruning import measure_units
-from bayes_cl.experiments.storage.folder import Folder as Store
+from bayes_cl.experiments.storage.comparison_folder import ComparisonFolder
+from bayes_cl.experiments.storage.spreadsheets import write_csv
 
 # Each figure's heading, scale and format.
 _STYLES = {
@@ -137,7 +138,8 @@ def reproduce(
 
     With `out`, the same call goes on where it stopped. Rows that need another stream are kept in a
     subfolder, named for its scenario. With `search`, the tuned rows run beside their rivals, and
-    are scored on a tenth of the training rows.
+    are scored on a tenth of the training rows. `out` then gets their scores and settings in
+    search.csv.
     """
     require_choice("experiment", name, *PRESETS)
     preset = PRESETS[name]
@@ -165,10 +167,17 @@ def reproduce(
                 validation=validation,
                 evaluate=part.evaluate,
                 device=device,
+                of_preset=True,
             )
             if not part.pruning:
                 results = comparison.run(folder, workers, threads, command=command)
                 found.append(Reproduction(part, results))
+                if search and folder:
+                    scores = results.summary().reset_index()
+                    settings = scores["scheme"].map(part.settings())
+                    write_csv(
+                        scores.assign(settings=settings), Path(folder, "search.csv").expanduser()
+                    )
                 continue
             with TemporaryDirectory() as scratch:  # the analysis reads each task's checkpoint
                 results = comparison.run(
@@ -180,7 +189,7 @@ def reproduce(
 
 def _units(comparison: Comparison, results: Results) -> pd.DataFrame:
     assert results.folder
-    place = comparison.stream, Store(results.folder), comparison.config["device"]
+    place = comparison.stream, ComparisonFolder(results.folder), comparison.config["device"]
     runs = [run for run in results.finished() if run.scheme in comparison.arms]
     return pd.concat(
         [measure_units(run, comparison.arms[run.scheme], *place) for run in runs], ignore_index=True

@@ -15,7 +15,7 @@ from bayes_cl.diagnostics.display.page import fragment
 from bayes_cl.diagnostics.metrics import Array
 from bayes_cl.diagnostics.plots.comparisons import ranked
 from bayes_cl.errors import InputError, require_choice
-from bayes_cl.experiments.storage.folder import Folder
+from bayes_cl.experiments.storage.comparison_folder import ComparisonFolder
 from bayes_cl.experiments.storage.records import Run
 
 COLUMNS = ["scheme", "seed", "after_task", "task", "metric", "value"]
@@ -43,7 +43,7 @@ class Results:
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Results:
         """Read the folder that was given as `out`, even while it is being filled."""
-        store = Folder(Path(folder))
+        store = ComparisonFolder(Path(folder))
         header = store.header()
         return cls(
             header["config"],

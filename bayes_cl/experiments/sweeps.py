@@ -23,7 +23,7 @@ from bayes_cl.experiments.inputs.networks import Network
 from bayes_cl.experiments.inputs.sources import open_stream
 from bayes_cl.experiments.inputs.sweep_files import ModelSection, SweepFile, read_sweep
 from bayes_cl.experiments.results import Results
-from bayes_cl.experiments.storage.folder import Folder
+from bayes_cl.experiments.storage.comparison_folder import ComparisonFolder
 from bayes_cl.experiments.storage.spreadsheets import write_csv
 from bayes_cl.schemes import traits_of
 
@@ -76,17 +76,15 @@ def sweep(
         raise InputError(
             f"{path}: select must be one of {', '.join(metrics)} for {stream.kind}, not {metric}"
         )
-    if out is not None and Folder(Path(out)).holds_experiment():
+    out = None if out is None else Path(out).expanduser()
+    if out is not None and ComparisonFolder(Path(out)).holds_experiment():
         raise InputError(
             f"{out} holds a different experiment (a comparison, not a sweep); choose another folder"
         )
 
     def run(stage: str, arms: dict[str, Arm], **settings: Any) -> Results:
         comparison = Comparison(stream, arms, model, orders=plan.orders, device=device, **settings)
-        folder = None
-        if out is not None:  # the test takes the prior under which the candidates competed
-            comparison = comparison.as_begun(Folder(Path(out, "validation").expanduser()))
-            folder = Path(out, stage)
+        folder = None if out is None else Path(out, stage)
         results = comparison.run(folder, workers, threads, scheduler, progress, command)
         # The folder may hold more, from a larger grid, but candidates compete on the same seeds.
         runs = tuple(
@@ -101,7 +99,7 @@ def sweep(
     selection = _select(validation, groups, metric)
     chosen = {name: arms[name] for name in selection.loc[selection["chosen"], "scheme"]}
     if out is not None:
-        _require_same_choice(Folder(Path(out, "test")), chosen)
+        _require_same_choice(ComparisonFolder(Path(out, "test")), chosen)
         write_csv(selection, Path(out, "selection.csv"))
     return Sweep(validation, selection, run("test", chosen, seeds=seeds, evaluate=plan.evaluate))
 
@@ -172,7 +170,7 @@ def _select(validation: Results, groups: dict[str, dict[str, Arm]], metric: str)
     return frame.assign(chosen=frame.index.isin(merit.groupby(whole["group"]).idxmax()))
 
 
-def _require_same_choice(folder: Folder, chosen: dict[str, Arm]) -> None:
+def _require_same_choice(folder: ComparisonFolder, chosen: dict[str, Arm]) -> None:
     tested = folder.header()["config"]["arms"] if folder.holds_experiment() else ()
     if dropped := [name for name in tested if name not in chosen]:
         raise InputError(

@@ -32,20 +32,6 @@ def assemble(groups: Mapping[str, Any]) -> Any:
     return arviz().InferenceData(**groups) if _is_old() else xarray.DataTree.from_dict(dict(groups))
 
 
-def rhat(chains: ArrayLike) -> NDArray[np.float64]:
-    """(chains, draws, …) → (…): rank-normalised split R-hat.
-
-    It means something for Markov chains only.
-    """
-    return _statistic(arviz().rhat, chains)
-
-
-def ess(chains: ArrayLike, method: str = "bulk") -> NDArray[np.float64]:
-    """(chains, draws, …) → (…): the "bulk", "tail", "mean" or "sd" effective sample size."""
-    tails = {"prob": (0.05, 0.95)} if method == "tail" else {}  # the versions' defaults differ
-    return _statistic(arviz().ess, chains, method=method, **tails)
-
-
 def pareto_k(log_ratios: ArrayLike) -> float:
     """k̂ of S importance ratios log p(θₛ) − log q(θₛ), with θₛ ~ q (Vehtari et al., 2024).
 
@@ -80,13 +66,3 @@ def density(draws: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]
     from arviz_stats.base import array_stats
 
     return array_stats.kde(np.asarray(draws, float))[:2]
-
-
-def _statistic(function: Any, chains: ArrayLike, **options: Any) -> NDArray[np.float64]:
-    import xarray
-
-    values = np.asarray(chains, float)
-    flat = xarray.Dataset(
-        {"x": (("chain", "draw", "element"), values.reshape(*values.shape[:2], -1))}
-    )
-    return function(flat, **options)["x"].values.reshape(values.shape[2:])

@@ -39,18 +39,18 @@ def test_a_built_in_problem_still_gives_its_stored_results(tmp_path, capsys):
         for folder in (FORMAT_1, out)
     )
     assert new.value.tolist()[: len(stored)] == pytest.approx(stored.value.tolist())
-    assert json.loads((out / "audit.json").read_text())["format"] == 1
+    assert json.loads((out / "audit.json").read_text())["format"] == 2
     assert (out / "report.html").read_text().count("<img") == 4
 
 
 def test_the_folder_of_another_audit_is_not_written_over(tmp_path, capsys):
     out = shutil.copytree(FORMAT_1, tmp_path / "out")
     assert main([*LINEAR, str(out), "--seed", "1"]) == 1
-    assert "different experiment" in capsys.readouterr().err
+    assert "to go on with it, give --seed 0 " in capsys.readouterr().err
     assert (out / "audit.csv").read_text() == (FORMAT_1 / "audit.csv").read_text()
 
 
-def test_the_usual_schemes_include_the_refits_unless_the_model_is_a_network(tmp_path):
+def test_the_usual_schemes_include_the_refits_unless_the_model_is_a_network():
     def plan(name, schemes=None):
         problem = problems.load(name)
         return AuditPlan(
@@ -59,11 +59,6 @@ def test_the_usual_schemes_include_the_refits_unless_the_model_is_a_network(tmp_
 
     assert list(plan("linear").arms) == [*USUAL_SCHEMES, "nuts", "nuts+weighted"]
     assert list(plan("network").arms) == list(USUAL_SCHEMES)
-    header = {"format": 1, "identity": plan("linear", USUAL_SCHEMES).identity()}
-    (tmp_path / "audit.json").write_text(json.dumps(header))
-    plan("linear")._require_free(tmp_path)  # as an earlier release left it
-    with pytest.raises(bcl.InputError, match="different experiment"):
-        plan("linear", ["nuts"])._require_free(tmp_path)
 
 
 def test_a_table_and_an_own_model(tmp_path):

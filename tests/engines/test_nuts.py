@@ -8,11 +8,11 @@ from known import conjugate, linear_module, linear_tasks, prepared
 from scipy import special
 
 import bayes_cl as bcl
-from bayes_cl.diagnostics import arviz_seam
 from bayes_cl.engines import nuts
 from bayes_cl.engines.nuts import batched
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.randomness import seeded
+from bayes_cl.schemes.nuts import mixing
 from bayes_cl.task import Task
 
 
@@ -29,7 +29,7 @@ def sample(target, chains, draws, searches=2, **effort):
 
 def assert_mean(values, expected):
     """Within four Monte Carlo standard errors. `values` is (chains, draws)."""
-    error = float(values.std()) / np.sqrt(arviz_seam.ess(values, "mean").item())
+    error = float(values.std()) / np.sqrt(mixing.ess(values[..., None]))
     assert float(values.mean()) == pytest.approx(expected, abs=4 * error)
 
 

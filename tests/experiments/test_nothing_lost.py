@@ -1,8 +1,8 @@
 """Crashes, failures, full disks and folders that are in use."""
 
 import errno
-import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -171,35 +171,16 @@ def test_a_folder_that_holds_anything_else_is_left_as_it_is(tmp_path):
         compare(out=tmp_path)
 
 
-def test_a_folder_from_before_a_setting_existed_goes_on_only_under_its_default(tmp_path):
-    def run(seeds, **settings):
-        stream = bcl.data.split_digits()[:1]
-        return bcl.compare(
-            stream, {"owm": bcl.OWM(**settings)}, model=bcl.Network(()), seeds=seeds, out=tmp_path
-        )
-
-    run(1)
-    header = json.loads((tmp_path / "experiment.json").read_text())
-    del header["config"]["arms"]["owm"]["scheme"]["anneal"]
-    (tmp_path / "experiment.json").write_text(json.dumps(header))
-    with pytest.raises(ValueError, match="anneal was True, and is now False"):
-        run(2, anneal=False)
-    assert run(2).summary().loc["owm", "runs"] == 2
-
-
-def test_a_comparison_that_began_under_the_unit_prior_goes_on_under_it(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    line = "compare --schemes laplace:epochs=2 --tasks 2 --hidden 100 --workers 1 --seeds"
-    words = line.split()
-
-    def stored():
-        return [bcl.Results.load(folder) for folder in sorted(tmp_path.glob("results/*"))]
-
-    assert main([*words, "1", "--prior-scale", "1"]) == 0  # as the first release stored it
-    assert main([*words, "2"]) == 0
-    [resumed] = stored()
-    assert main([*words, "2", "--prior-scale", "1", "--out", "unit"]) == 0
-    assert main([*words, "2", "--out", "usual"]) == 0
-    unit, usual = map(bcl.Results.load, ("unit", "usual"))
-    assert resumed.frame.equals(unit.frame) and not resumed.frame.equals(usual.frame)
-    assert usual.config["arms"]["laplace:epochs=2"]["model"]["prior_scale"] == "inverse_fan_in"
+def test_a_refusal_names_the_flags_that_go_on(tmp_path, capsys):
+    words = f"compare --schemes laplace:epochs=2 --tasks 2 --workers 1 --out {tmp_path}".split()
+    first = "--hidden 100 --prior-scale 1 --evaluate last --validation 0.25"
+    assert main([*words, "--seeds", "1", *first.split()]) == 0
+    before = contents(tmp_path)
+    assert main([*words, "--seeds", "2"]) == 1
+    assert contents(tmp_path) == before
+    flags = re.search(r"to go on with it, give (.*) \(", capsys.readouterr().err)[1].split()
+    assert sorted(flags) == sorted(first.split())
+    assert main([*words, "--seeds", "2", *flags]) == 0
+    assert len(bcl.Results.load(tmp_path).finished()) == 2
+    assert main([*words, *flags, "--coreset", "random:2"]) == 1  # no flag is known for that
+    assert "its last command was `bayes-cl compare" in capsys.readouterr().err

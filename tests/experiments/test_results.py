@@ -34,7 +34,7 @@ def test_folders_that_cannot_be_read_say_why(tmp_path):
     next(folder.glob("runs/*")).write_text("{")
     with pytest.raises(bcl.InputError, match="is damaged; delete it"):
         bcl.Results.load(folder)
-    (folder / "experiment.json").write_text(json.dumps({"format": 2}))
+    (folder / "experiment.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(bcl.InputError, match="upgrade"):
         bcl.Results.load(folder)
 

@@ -123,11 +123,11 @@ def test_a_mistake_in_the_file_is_named_before_any_training(text, cause, tmp_pat
     assert not (tmp_path / "out").exists()
 
 
-def test_the_test_stage_takes_the_prior_of_a_stored_validation_stage(tmp_path, monkeypatch):
+def test_a_sweep_does_not_go_on_under_another_prior(tmp_path, monkeypatch):
     skip_reports(monkeypatch)
     out = tmp_path / "out"
     bcl.sweep(write(tmp_path, HEAD + "prior_scale = 1.0\n" + GRID), out=out, progress=False)
     shutil.rmtree(out / "test")
-    bcl.sweep(write(tmp_path, HEAD + GRID), out=out, progress=False)
-    arms = bcl.Results.load(out / "test").config["arms"].values()
-    assert [arm["model"]["prior_scale"] for arm in arms] == [1, 1]
+    with pytest.raises(bcl.InputError, match="give --prior-scale 1 "):
+        bcl.sweep(write(tmp_path, HEAD + GRID), out=out, progress=False)
+    assert not (out / "test").exists()

@@ -1,18 +1,8 @@
 import numpy as np
 import pytest
-from scipy import signal, stats
+from scipy import stats
 
 from bayes_cl.export import arviz_seam
-
-
-def test_rhat_and_ess_of_autoregressive_chains():
-    noise = np.random.default_rng(0).normal(size=(4, 4000, 2))
-    chains = signal.lfilter([1], [1, -0.5], noise, axis=1)
-    # N (1 − ρ) / (1 + ρ).
-    assert arviz_seam.ess(chains, "mean") == pytest.approx([16000 / 3] * 2, rel=0.15)
-    chains[0, :, 1] += 2
-    mixed, stuck = arviz_seam.rhat(chains)
-    assert mixed < 1.01 and stuck > 1.1
 
 
 @pytest.mark.parametrize("k", [0.2, 0.5, 0.9])

@@ -55,9 +55,14 @@ def test_arviz_gets_the_chains_themselves(refitted):
     np.testing.assert_array_equal(data.sample_stats["diverging"], refitted.posterior.diverging)
     np.testing.assert_array_equal(refitted.to_arviz(draws=40).posterior["bias"], chains[:, :40])
     every = np.concatenate([data.posterior["weight"][:, :, 0], data.posterior["bias"]], 2)
+    every = np.moveaxis(every, 2, 0)
     details = refitted.history[-1].details
-    assert details["r_hat"] == pytest.approx(arviz_seam.rhat(every).max(), abs=1e-3)
-    assert details["ess"] == pytest.approx(arviz_seam.ess(every).min(), rel=0.25)
+    assert details["r_hat"] == pytest.approx(
+        max(arviz_seam.arviz().rhat(one) for one in every), abs=1e-3
+    )
+    assert details["ess"] == pytest.approx(
+        min(arviz_seam.arviz().ess(one) for one in every), rel=0.25
+    )
 
 
 def test_a_checkpoint_holds_the_sampler(refitted, tmp_path):

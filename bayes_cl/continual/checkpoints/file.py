@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -42,13 +43,15 @@ def save(
     state: State,
 ) -> None:
     tensors: dict[str, Tensor] = {}
+    fields = vars(state) | {"history": state.history.to_tensors()}
+    marks = fingerprint.take(model, state.templates, fields.pop("spans"), state.past.posterior.mean)
     content = {
         "seed": seed,
         "check": check,
         "scheme": encode(scheme, tensors, whole=False),  # own code is given again on loading
         "coreset": encode(coreset, tensors, whole=False),
-        "state": encode(vars(state) | {"history": state.history.to_tensors()}, tensors),
-        "model": encode(fingerprint.take(model, state.templates), tensors),
+        "state": encode(fields, tensors),
+        "model": encode(marks, tensors),
     }
     _write(path, content, tensors)
 
@@ -70,9 +73,10 @@ def load(
         raise InputError(f"{path} is damaged: it has no tensor {key}") from None
     saved = decode(header["model"], tensors)
     if difference := fingerprint.difference(
-        saved, with_scale(model, state.prior_scale), state.templates
+        saved, with_scale(model, state.prior_scale), state.templates, state.past.posterior.mean
     ):
         raise InputError(f"{path} was saved for another model: {difference}")
+    state = replace(state, spans=fingerprint.spans_of(saved, state.templates))
     settings: dict[str, Any] = {"scheme": scheme, "coreset": coreset}
     for name, given in settings.items():
         try:

@@ -1,59 +1,214 @@
-"""Recognising the model that a checkpoint belongs to, without storing its code."""
+"""Recognising the model that stored work belongs to, without storing its code or any row.
+
+A fingerprint is plain JSON. For each head it has the log densities of the template's two rows, and
+a survey: those of many made-up rows that cover the `Span` of each column.
+"""
 
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from bayes_cl.errors import InputError
+from bayes_cl.continual.spans import Span, Spans, holds_indices, rows_for_every_index
 from bayes_cl.models import Model
-from bayes_cl.posteriors import Gaussian
+from bayes_cl.posteriors import Gaussian, Sites
 from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
 
+Fingerprint = dict[str, Any]
+
+# What a model may raise on rows that it was not written for.
+_MISFITS = (ValueError, RuntimeError, LookupError, TypeError, AssertionError, ArithmeticError)
+_USUAL_ROWS = 1024
+_SUMS = 16
+_TOLERANCE = 1e-3
+_NOT_FINITE = -100.0  # in place of asinh(log p)
+_LIKELIHOOD = "the likelihood, or a frozen weight, differs"
+
 
 @torch.no_grad()
-def take(model: Model, templates: Sequence[Task]) -> dict[str, Any]:
-    """The sites' shapes, and the log densities of made-up rows at made-up values."""
+def take(model: Model, templates: Sequence[Task], spans: Spans, learnt: Sites) -> Fingerprint:
+    """The model's fingerprint.
+
+    Args:
+        templates: one for each head.
+        spans: of the rows that were learnt. Only coarse ones are kept.
+        learnt: the posterior's mean, for the sites that have one.
+    """
+    surveys = [_survey(model, one, spans.get(one.head, {}), learnt) for one in templates]
+    return outline(model, templates) | {"surveys": surveys}
+
+
+@torch.no_grad()
+def outline(model: Model, templates: Sequence[Task]) -> Fingerprint:
+    """The sites' shapes, and the log prior and the templates' log densities at made-up values."""
     shapes: dict[str, list[int]] = {}
     densities = []
     for template in templates:
         layout = model.layout([template])
         shapes |= {name: list(shape) for name, shape in layout.items()}
+        theta = _made_up(model, template)
         with seeded(0):
             shapes |= {name: [*one.shape] for name, one in model.initial_points(template).items()}
-            like = next(iter(model.initial(Gaussian(), [template]).values()))
-        theta = layout.unflatten(
-            (0.3 * torch.arange(1, layout.size + 1, dtype=torch.float64).square().sin()).to(like)[
-                None
-            ]
-        )
-        densities.append(
-            [
-                float(model.log_prior(theta, [template], layout)),
-                *model.probe(theta, template)[0].tolist(),
-            ]
-        )
+            prior = float(model.log_prior(theta, [template], layout))
+            densities.append([prior, *model.probe(theta, template)[0].tolist()])
     return {"kind": model.describe()["kind"], "shapes": shapes, "log_densities": densities}
 
 
-def difference(saved: dict[str, Any], model: Model, templates: Sequence[Task]) -> str | None:
+@torch.no_grad()
+def difference(
+    saved: Fingerprint, model: Model, templates: Sequence[Task], learnt: Sites
+) -> str | None:
     """In words, how the model differs from the saved fingerprint, if it does."""
     if saved["kind"] != model.describe()["kind"]:
         return f"that was a {saved['kind']} model, and this is a {model.describe()['kind']} one"
     try:
-        found = take(model, templates)
-    except (InputError, RuntimeError, IndexError, TypeError) as error:
+        if found := _outlines_differ(saved, outline(model, templates)):
+            return found
+        for template, survey in _surveys(saved, templates):
+            rows = _cover(template, _read_spans(survey), survey["rows"])
+            for index, (theta, task) in enumerate(_trials(model, template, rows, learnt)):
+                sums = _sums(_squashed(model, theta, task, survey["batch"]))
+                if (abs(sums - survey["sums"][index]) > survey["slack"][index]).any():
+                    return f"{_LIKELIHOOD} within the range of the rows that were learnt"
+    except _MISFITS as error:
         return f"this one does not take the same data ({error})"
+    return None
+
+
+def spans_of(saved: Fingerprint, templates: Sequence[Task]) -> Spans:
+    """The coarse spans that the fingerprint was taken at."""
+    return {template.head: _read_spans(survey) for template, survey in _surveys(saved, templates)}
+
+
+def _outlines_differ(saved: Fingerprint, found: Fingerprint) -> str | None:
     for site in saved["shapes"] | found["shapes"]:
         was, now = (fingerprint["shapes"].get(site, "absent") for fingerprint in (saved, found))
         if was != now:
             return f"site {site!r} was {was}, and is {now}"
-    for before, now in zip(saved["log_densities"], found["log_densities"], strict=True):
-        for index, pair in enumerate(zip(before, now, strict=True)):
-            if not (math.isclose(*pair, rel_tol=1e-3, abs_tol=1e-4) or all(map(math.isnan, pair))):
-                return (
-                    "the likelihood, or a frozen weight, differs" if index else "the prior differs"
-                )
+    for before, after in zip(saved["log_densities"], found["log_densities"], strict=True):
+        for index, (was, now) in enumerate(zip(before, after, strict=True)):
+            # A template's row may lie outside a support, where its value tells nothing.
+            if index and not math.isfinite(was + now):
+                continue
+            both_nan = math.isnan(was) and math.isnan(now)
+            if not (math.isclose(was, now, rel_tol=_TOLERANCE, abs_tol=1e-4) or both_nan):
+                return _LIKELIHOOD if index else "the prior differs"
     return None
+
+
+def _survey(
+    model: Model, template: Task, spans: Mapping[str, Span], learnt: Sites
+) -> dict[str, Any] | None:
+    """Over every column that the model lets vary; the others keep the template's values."""
+    coarse = {
+        name: span.coarse(exact_wholes=holds_indices(template, name, span))
+        for name, span in spans.items()
+        if name in template.rows
+    }
+    if not coarse:
+        return None
+    if whole := _measured(model, template, coarse, learnt):
+        return whole
+    found, kept = None, {}
+    for name in coarse:
+        # Floats may serve as indices too.
+        for span in (coarse[name], spans[name].coarse(exact_wholes=True)):
+            if survey := _measured(model, template, kept | {name: span}, learnt):
+                found, kept = survey, kept | {name: span}
+                break
+    return found
+
+
+def _measured(
+    model: Model, template: Task, spans: Mapping[str, Span], learnt: Sites
+) -> dict[str, Any] | None:
+    """None if the model fails on these spans.
+
+    Another machine rounds otherwise. The slack allows for several times what a change in the last
+    bits of θ does, which is large wherever the model magnifies rounding.
+    """
+    model.layout([template])  # which shows a module how large its rows are
+    chunk = model.chunk_size(1)
+    batch = max(2, min(_USUAL_ROWS, chunk // 4))
+    # The costlier a row is, the smaller the chunk, and the fewer chunks are affordable.
+    count = max(batch, min(rows_for_every_index(template, spans), chunk**2 // 64, 2**20))
+    if count > batch:
+        batch = min(count, max(batch, chunk // 4))
+    sums, slack = [], []
+    try:
+        for theta, task in _trials(model, template, _cover(template, spans, count), learnt):
+            eps = max(torch.finfo(value.dtype).eps for value in theta.values())
+            nudge = min(64 * eps, 0.02)
+            nudged = {name: value * (1 + nudge * _wobble(value)) for name, value in theta.items()}
+            values, others = (_squashed(model, one, task, batch) for one in (theta, nudged))
+            sums.append(_sums(values).round(6).tolist())
+            noise = 4 * np.sqrt(_sums((values - others) ** 2))
+            slack.append((max(_TOLERANCE, 8 * eps) + noise).round(6).tolist())
+    except _MISFITS:
+        return None
+    plain = {name: span.plain() for name, span in spans.items()}
+    return {"spans": plain, "rows": count, "batch": batch, "sums": sums, "slack": slack}
+
+
+def _surveys(saved: Fingerprint, templates: Sequence[Task]) -> list[tuple[Task, dict[str, Any]]]:
+    pairs = zip(templates, saved.get("surveys", ()), strict=False)
+    return [(template, survey) for template, survey in pairs if survey]
+
+
+def _read_spans(survey: Mapping[str, Any]) -> dict[str, Span]:
+    return {name: Span.from_plain(fields) for name, fields in survey["spans"].items()}
+
+
+def _cover(template: Task, spans: Mapping[str, Span], count: int) -> Task:
+    generator = np.random.RandomState(0)  # whose stream is the same in every version of NumPy
+    rows = template[torch.arange(count) % len(template)]
+    covered = {
+        name: span.cover(template.rows[name], count, generator) for name, span in spans.items()
+    }
+    return rows.replace(rows=rows.rows | covered)
+
+
+def _trials(model: Model, template: Task, rows: Task, learnt: Sites) -> list[tuple[Sites, Task]]:
+    """Made-up values with the template's small outcomes, and learnt values with real-sized ones.
+
+    Mixed otherwise, the residuals could be so large as to hide a change.
+    """
+    made_up = _made_up(model, template)
+    fitted = {
+        name: learnt[name][None].to(value)
+        for name, value in made_up.items()
+        if name in learnt and learnt[name].shape == value.shape[1:]
+    }
+    small = template[torch.arange(len(rows)) % len(template)].outcomes
+    return [(made_up, rows.replace(rows=rows.rows | small)), (made_up | fitted, rows)]
+
+
+def _made_up(model: Model, template: Task) -> Sites:
+    layout = model.layout([template])
+    with seeded(0):
+        like = next(iter(model.initial(Gaussian(), [template]).values()))
+    places = torch.arange(1, layout.size + 1, dtype=torch.float64)
+    return layout.unflatten((0.3 * places.square().sin()).to(like)[None])
+
+
+def _wobble(like: Tensor) -> Tensor:
+    signs = torch.randint(2, like.shape, generator=torch.Generator().manual_seed(0))
+    return (2 * signs - 1).to(like)
+
+
+def _squashed(model: Model, theta: Sites, rows: Task, batch: int) -> Any:
+    """(N,): asinh of the log densities, whose changes are relative ones where those are large."""
+    with seeded(0), warnings.catch_warnings(action="ignore"):  # some rows lie outside a support
+        terms = torch.cat([model.probe(theta, part)[0] for part in rows.batches(batch)])
+    squashed = terms.cpu().double().asinh()
+    return squashed.nan_to_num(_NOT_FINITE, _NOT_FINITE, _NOT_FINITE).numpy()
+
+
+def _sums(values: Any) -> Any:
+    """(_SUMS,): each adds up its share of the rows, so that the size of a survey is fixed."""
+    return np.bincount(np.arange(len(values)) % _SUMS, values, _SUMS)

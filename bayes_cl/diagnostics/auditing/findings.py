@@ -159,23 +159,37 @@ def _metrics(predictions_only: bool) -> tuple[list[str], list[str]]:
     return ["mean_error", "sd_ratio"], ["correlation_error", "distance"]
 
 
+def inherits(rows: pd.DataFrame, traits: Traits, predictions_only: bool) -> bool:
+    """Whether an error that the finding names after this task is one that `REMEDY` is for."""
+    named = _worst(rows, traits, predictions_only)[1]
+    return not predictions_only and any(_is_inherited(row, rows) for row in named)
+
+
+def _worst(
+    rows: pd.DataFrame, traits: Traits, predictions_only: bool
+) -> tuple[dict[str, Any], list[Any]]:
+    """The worst notable row of each metric, and those among them to name."""
+    main, others = _metrics(predictions_only)
+    ranked = _notable(rows[(rows.source == "total") & rows.metric.isin(main + others)])
+    worst = {row.metric: row for row in ranked.drop_duplicates("metric").itertuples()}
+    if traits.form == "point":
+        worst = {metric: row for metric, row in worst.items() if metric == main[0]}
+    named = [row for metric, row in worst.items() if metric in main] or list(worst.values())[:1]
+    return worst, named
+
+
 def _errors(
     rows: pd.DataFrame, limits: pd.DataFrame, traits: Traits, predictions_only: bool
 ) -> list[str]:
     """The worst error of the means and of the sds, each with its cause; then what else is wrong."""
     total = rows[rows.source == "total"]
     main, others = _metrics(predictions_only)
-    ranked = _notable(total[total.metric.isin(main + others)])
-    worst = {row.metric: row for row in ranked.drop_duplicates("metric").itertuples()}
-    sentences = []
-    if traits.form == "point":
-        sentences.append("It is a single point, with no uncertainty.")
-        worst = {metric: row for metric, row in worst.items() if metric == main[0]}
-    named = [row for metric, row in worst.items() if metric in main] or list(worst.values())[:1]
+    worst, named = _worst(rows, traits, predictions_only)
+    sentences = ["It is a single point, with no uncertainty."] * (traits.form == "point")
     sentences += [f"{_statement(row)}{_cause(row, rows, limits, traits)}" for row in named]
     if "correlation_error" in worst and worst.keys() & set(main):
         sentences.append(f"{_statement(worst['correlation_error'])}.")
-    if not predictions_only and any(_is_inherited(row, rows) for row in named):
+    if inherits(rows, traits, predictions_only):
         sentences.append(REMEDY)
     return sentences or [_all_clear(total[total.metric.isin(main + others)], others[-1])]
 

@@ -23,7 +23,6 @@ from bayes_cl.diagnostics.auditing import gaps
 from bayes_cl.diagnostics.auditing.beliefs import DRAWS, Array, Belief, Evaluator
 from bayes_cl.diagnostics.auditing.findings import Traits
 from bayes_cl.diagnostics.auditing.gaps import Row
-from bayes_cl.diagnostics.auditing.journal import Journal
 from bayes_cl.diagnostics.auditing.progress import steps
 from bayes_cl.diagnostics.auditing.references import Reference, reference
 from bayes_cl.diagnostics.auditing.result import COLUMNS, EXACT, Audit, Sketch
@@ -62,7 +61,9 @@ class Auditor:
     orders: int
     seed: int
     show_progress: bool = False
-    journal: Journal = field(default_factory=Journal)
+    # keep(key, make, like=None) is make(), or what that gave before the audit was stopped; the two
+    # agree, as each result has a seed of its own. A learner is read back with another `like` it.
+    keep: Callable[..., Any] = field(default_factory=lambda: _make_anew)
     _rows: list[tuple] = field(default_factory=list)
     _references: list[dict[str, Any]] = field(default_factory=list)
     _sketches: dict[tuple[str, int], Sketch] = field(default_factory=dict)
@@ -115,13 +116,22 @@ class Auditor:
             begin(f"running {name}")
             try:
                 learner = Learner(self.model, scheme, coreset, self.seed)
-                runs[name] = _learn(learner, self.tasks, self.journal.at("learner", name))
+                runs[name] = self._learn(learner, self.tasks, ("learner", name))
             except InputError as error:
                 errors.append(error)
                 self._remarks[name] = [str(error)]
         if not runs:
             raise errors[0]
         return runs
+
+    def _learn(self, learner: Learner, tasks: Iterable[Task], key: tuple) -> list[Learner]:
+        """The learner after each task."""
+        snapshots = []
+        for index, task in enumerate(tasks):
+            learner = self.keep((*key, index), partial(_updated, learner, task), like=learner)
+            _predictive_posterior(learner)  # refining on a coreset may fail too
+            snapshots.append(learner)
+        return snapshots
 
     def _known(self, seen: Sequence[Task]) -> list[int]:
         """The tasks whose heads and groups are all among those seen."""
@@ -146,7 +156,7 @@ class Auditor:
                 self.chains,
                 self.draws,
                 whole=name == EXACT,
-                journal=self.journal.at("reference", name, index),
+                keep=lambda thinning, make: self.keep(("reference", name, index, thinning), make),
             )
         self._references.append(
             {
@@ -234,7 +244,7 @@ class Auditor:
             lesson = Lesson(Gaussian(), evaluator.seen)
             fit = lambda: advance(self.model, learner.scheme, lesson, seed)[:2]  # noqa: E731
             try:
-                batch, info = self.journal.at("family", name, index).value(fit)
+                batch, info = self.keep(("family", name, index), fit)
             except InputError as error:
                 self._remarks.setdefault(name, []).append(
                     f"fitted to all the data at once, it failed: {error}"
@@ -271,7 +281,7 @@ class Auditor:
             seed = derive_seed(self.seed, "again")
             again = Learner(self.model, learner.scheme, learner.coreset, seed, check=False)
             tasks = [self.tasks[index] for index in order]
-            again = _learn(again, tasks, self.journal.at("order", name, *order))[-1]
+            again = self._learn(again, tasks, ("order", name, *order))[-1]
             belief = evaluator.belief(*_predictive_posterior(again))
             moved = {"prediction_distance": gaps.hellinger(belief.summary.forecast, given.forecast)}
             if self.parameters and not truth.checks.problem:
@@ -351,14 +361,8 @@ class Auditor:
         self._rows += [(name, index, source, *row) for row in rows]
 
 
-def _learn(learner: Learner, tasks: Iterable[Task], journal: Journal) -> list[Learner]:
-    """The learner after each task."""
-    snapshots = []
-    for index, task in enumerate(tasks):
-        learner = journal.at(index).learner(partial(_updated, learner, task), like=learner)
-        _predictive_posterior(learner)  # refining on a coreset may fail too
-        snapshots.append(learner)
-    return snapshots
+def _make_anew(key: tuple, make: Callable[[], Any], like: Learner | None = None) -> Any:
+    return make()
 
 
 def _updated(learner: Learner, task: Task) -> Learner:

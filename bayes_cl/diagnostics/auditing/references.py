@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 
@@ -14,12 +14,11 @@ from torch import Tensor
 
 from bayes_cl.diagnostics.auditing import gaps
 from bayes_cl.diagnostics.auditing.beliefs import Belief, Evaluator, Summary
-from bayes_cl.diagnostics.auditing.journal import Journal
 from bayes_cl.engines import nuts
-from bayes_cl.export import arviz_seam
 from bayes_cl.models import Target
 from bayes_cl.posteriors import Full, Gaussian, Posterior
 from bayes_cl.randomness import seeded
+from bayes_cl.schemes.nuts import mixing
 from bayes_cl.schemes.nuts.mixing import LEAST_ESS, MOST_R_HAT
 
 _HOPELESS_R_HAT = 1.3
@@ -102,12 +101,12 @@ def reference(
     chains: int,
     draws: int | None,
     whole: bool,
-    journal: Journal,
+    keep: Callable[[int, Callable[[], tuple[Tensor, int]]], tuple[Tensor, int]],
 ) -> Reference:
     """A run that fails narrowly is made once more, longer and with smaller steps.
 
     The `whole` posterior also gets its evidence, and a wider search for modes than a step from one
-    Gaussian needs.
+    Gaussian needs. Each run is made through `keep`, under its thinning.
     """
     small = target.model.is_small(target.tasks)
     if small and target.is_gaussian():
@@ -136,7 +135,7 @@ def reference(
     compiled = nuts.is_compiled(target)
     effort = nuts.Effort(draws or (1000 if compiled else 400), acceptance=0.9 if compiled else 0.8)
     for _ in range(2):
-        flat, divergences = journal.at(effort.thinning).value(partial(sample, effort))
+        flat, divergences = keep(effort.thinning, partial(sample, effort))
         flat = flat.to(target.model.device)
         theta = target.model.growth.join(target.layout.unflatten(flat))
         posterior = evaluator.particles(evaluator.layout.flatten(theta))
@@ -168,11 +167,9 @@ def _check(belief: Belief, chains: int, divergences: int, parameters: bool) -> C
         if parameters or not means.size
         else means[:, :: math.ceil(means.shape[1] / 32)]
     )
-    draws = draws.reshape(chains, -1, draws.shape[1])
-    with np.errstate(all="ignore"):  # a chain that never moved gives NaN, which must fail
-        r_hat = np.nan_to_num(arviz_seam.rhat(draws), nan=np.inf, posinf=np.inf).max()
-        ess = np.nan_to_num([arviz_seam.ess(draws, method) for method in ("bulk", "tail")]).min()
-    return Checks(float(r_hat), float(ess), divergences)
+    by_chain = torch.as_tensor(draws).reshape(chains, -1, draws.shape[1])
+    ess = min(mixing.bulk_ess(by_chain), mixing.tail_ess(by_chain))
+    return Checks(mixing.r_hat(by_chain), ess, divergences)
 
 
 @torch.no_grad()
@@ -203,7 +200,7 @@ def _bridge(target: Target, chains: Tensor) -> tuple[float, float]:
     )
     left = expit(proposed - log_z)
     right = expit(log_z - sampled)
-    effective = float(arviz_seam.ess(right.reshape(len(chains), -1), "mean"))
+    effective = float(mixing.ess(torch.from_numpy(right).reshape(len(chains), -1, 1)))
     return float(log_z), 2.6 * math.sqrt(
         left.var() / len(left) + right.var() / effective
     ) / right.mean()

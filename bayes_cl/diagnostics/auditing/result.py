@@ -10,7 +10,13 @@ from typing import NamedTuple
 import pandas as pd
 
 from bayes_cl.diagnostics.auditing.beliefs import Array
-from bayes_cl.diagnostics.auditing.findings import Traits, scheme_finding, truth_finding, verdict
+from bayes_cl.diagnostics.auditing.findings import (
+    Traits,
+    inherits,
+    scheme_finding,
+    truth_finding,
+    verdict,
+)
 
 COLUMNS = ["scheme", "after_task", "source", "metric", "subject", "value", "noise_floor"]
 EXACT = "exact posterior"  # the name under which the truth appears among the schemes
@@ -122,6 +128,15 @@ class Audit:
             name: verdict(now[now.scheme == name], exact, self.traits[name], self.predictions_only)
             for name in self.schemes
         }
+
+    @property
+    def inherits(self) -> bool:
+        """Whether some scheme's error after `judged_task` comes mostly from earlier steps."""
+        now = self.frame[self.frame.after_task == self.judged_task]
+        return any(
+            inherits(now[now.scheme == name], self.traits[name], self.predictions_only)
+            for name in self.schemes
+        )
 
     def table(self) -> pd.DataFrame:
         """Each scheme's distance from the truth after `judged_task`, and from each other source."""

@@ -28,7 +28,7 @@ class Network:
         hidden: the hidden layers' widths; none makes a linear model. By default 200 for split
             MNIST, Fashion-MNIST and notMNIST, 100 and 100 for permuted ones, and else 50.
         prior_scale: as in `from_module`. None, which `compare` takes unless it is given a model, is
-            "inverse_fan_in"; but a comparison that began under an sd of 1 goes on under it.
+            "inverse_fan_in".
     """
 
     hidden: Sequence[int] | None = None

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bayes_cl import data
 from bayes_cl.data.images import Folder
-from bayes_cl.experiments.inputs.arms import Arm
+from bayes_cl.experiments.inputs.arms import Arm, name_arms
+from bayes_cl.experiments.storage.configuration import describe
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Preset:
         metric: the leading figure, which the published ones are of.
         beside: more rows of the same experiment, which need another stream.
         pruning: whether to measure which hidden units each task recruits.
-        rivals: for each tuned row, the settings that it is chosen against, by what differs.
+        rivals: for each tuned row, the settings that it won against, by what differs.
     """
 
     protocol: str
@@ -52,6 +54,11 @@ class Preset:
     def rows(self) -> list[str]:
         return [row for part in (self, *self.beside) for row in part.arms]
 
+    def settings(self) -> dict[str, str]:
+        """Each row's scheme, coreset, model and draws, with every setting, as JSON."""
+        arms = name_arms(self.arms, None, self.model)
+        return {name: json.dumps(describe(arm)) for name, arm in arms.items()}
+
     def search(self, rows: Sequence[str]) -> Preset:
         """The experiment in which each of these rows meets its rivals."""
         arms = {}
@@ -68,3 +75,8 @@ def varied(scheme: Any, model: Any = None, **others: Sequence[Any]) -> dict[str,
         for setting, values in others.items()
         for value in values
     }
+
+
+def also(change: str, rivals: Mapping[str, Arm]) -> dict[str, Arm]:
+    """Rivals that share a second change."""
+    return {f"{change}, {name}": arm for name, arm in rivals.items()}

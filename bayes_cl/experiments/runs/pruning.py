@@ -12,14 +12,16 @@ from bayes_cl.diagnostics.pruning.analysis import Pruning, pruning
 from bayes_cl.errors import InferenceWarning
 from bayes_cl.experiments.inputs.arms import Arm
 from bayes_cl.experiments.inputs.own_models import build_model
-from bayes_cl.experiments.storage.folder import Folder
+from bayes_cl.experiments.storage.comparison_folder import ComparisonFolder
 from bayes_cl.experiments.storage.records import Run
 from bayes_cl.experiments.storage.spreadsheets import write_csv
 
 TABLES = ("units", "removal", "ablation", "transfer")
 
 
-def measure_units(run: Run, arm: Arm, stream: Stream, folder: Folder, device: str) -> pd.DataFrame:
+def measure_units(
+    run: Run, arm: Arm, stream: Stream, folder: ComparisonFolder, device: str
+) -> pd.DataFrame:
     """A row for each layer. The whole analysis goes to `pruning/` in the folder.
 
     A run with a coreset is measured twice: as it predicts, and before the coreset refines it.
@@ -38,7 +40,7 @@ def measure_units(run: Run, arm: Arm, stream: Stream, folder: Folder, device: st
 
 
 def _measure(
-    name: str, seed: int, history: list[Learner], stream: Stream, folder: Folder
+    name: str, seed: int, history: list[Learner], stream: Stream, folder: ComparisonFolder
 ) -> list[dict[str, str | int]]:
     with warnings.catch_warnings(action="ignore", category=InferenceWarning):  # the run has them
         found = pruning(history, stream)

@@ -9,7 +9,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,7 +27,8 @@ from bayes_cl.experiments.inputs.named_data import NamedTask
 from bayes_cl.experiments.inputs.own_code import one_line
 from bayes_cl.experiments.inputs.own_models import build_model
 from bayes_cl.experiments.runs.generative import score_class
-from bayes_cl.experiments.storage.folder import Folder
+from bayes_cl.experiments.storage.comparison_folder import ComparisonFolder
+from bayes_cl.experiments.storage.folder import recall, store
 from bayes_cl.experiments.storage.records import Run, Step
 from bayes_cl.models.prediction import Prediction
 from bayes_cl.posteriors import Particles
@@ -44,7 +45,7 @@ class Job:
     evaluate: str
     device: str
     threads: int
-    folder: Folder | None
+    folder: ComparisonFolder | None
 
 
 def perform(job: Job, stream: Stream, notify: Callable[[Run], object] = lambda run: None) -> Run:
@@ -61,8 +62,7 @@ def perform(job: Job, stream: Stream, notify: Callable[[Run], object] = lambda r
                 return failed(run, error)
             if folder:
                 if folder.keeps_checkpoints or not run.finished:
-                    with suppress(InputError):  # what cannot be stored is run again from the start
-                        learner.save(folder.checkpoint(run))
+                    store(folder.checkpoint(run), learner)
                 folder.write(run)
             notify(run)
     return run
@@ -73,7 +73,7 @@ def failed(run: Run, error: BaseException) -> Run:
 
 
 def _learn(
-    job: Job, run: Run, stream: Stream, folder: Folder | None
+    job: Job, run: Run, stream: Stream, folder: ComparisonFolder | None
 ) -> Iterator[tuple[Run, Learner]]:
     arm = job.arm
     stream = stream.reordered(job.order)
@@ -81,8 +81,7 @@ def _learn(
     learner = Learner(model, arm.scheme, arm.coreset, run.seed)
     if folder and run.steps:
         # Without its checkpoint the run begins again, and comes to the same figures.
-        with suppress(InputError):
-            learner = Learner.load(folder.checkpoint(run), model, arm.scheme, arm.coreset)
+        learner = recall(folder.checkpoint(run), like=learner) or learner
     steps = run.steps[: len(learner.history)]
     for index in range(len(steps), len(stream)):
         last = index == len(stream) - 1
@@ -116,11 +115,8 @@ def _step(learner: Learner, seen: Stream, evaluate: bool, draws: int | None) -> 
             bins.append(counts)
             method = prediction.method
     calibration = np.sum(bins, 0).tolist() if bins else []
-    facts = _plain(dataclasses.asdict(info))
-    if facts["check"]:
-        del facts["check"]["past"]  # two numbers for each weight, which only the learner needs
     return Step(
-        facts,
+        _plain(dataclasses.asdict(info)),
         seconds,
         messages,
         _sds(learner, data.head),

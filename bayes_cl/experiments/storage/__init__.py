@@ -1,4 +1,4 @@
-"""An experiment on disk: its configuration, a record of each run, and CSV files.
+"""An experiment on disk: its configuration, the work that is done, and CSV files.
 
-A folder holds one experiment, which can be stopped, resumed and extended.
+A `Folder` holds one comparison or one audit, which can be stopped and resumed.
 """

@@ -9,7 +9,7 @@ import inspect
 import json
 import math
 import platform
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bayes_cl.continual import spans
 from bayes_cl.continual.checkpoints import fingerprint
 from bayes_cl.data import Stream
 from bayes_cl.errors import InputError
@@ -25,8 +26,10 @@ from bayes_cl.experiments.inputs.named_data import NamedTask
 from bayes_cl.experiments.inputs.networks import Network
 from bayes_cl.models import Model
 from bayes_cl.models.base import one_draw
+from bayes_cl.models.tasks import prepare_like, widened
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.randomness import seeded
+from bayes_cl.task import Head, Task
 
 _LIBRARIES = ("bayes-cl", "torch", "pyro-ppl", "numpyro", "jax", "numpy", "pandas", "scikit-learn")
 
@@ -57,15 +60,47 @@ def describe_stream(stream: Stream) -> dict[str, Any]:
     }
 
 
+@dataclasses.dataclass(eq=False)
+class ModelOnData:
+    """A model, with a function that gives its prepared tasks: what a fingerprint is taken of."""
+
+    model: Model
+    tasks: Callable[[], Iterable[Task]]
+
+    @functools.cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        _, templates, found = self._read
+        return fingerprint.take(self.model, templates, found, {})
+
+    def difference(self, saved: dict[str, Any]) -> str | None:
+        first, templates, _ = self._read
+        # A fingerprint with no surveys was taken on the first task alone.
+        return fingerprint.difference(
+            saved, self.model, templates if "surveys" in saved else [first], {}
+        )
+
+    @functools.cached_property
+    def _read(self) -> tuple[Task, list[Task], spans.Spans]:
+        """The first template, each head's widest, and the spans. One task is in memory at once."""
+        found: spans.Spans = {}
+        by_head: dict[Head, list[Task]] = {}
+        with seeded(0):
+            for task in self.tasks():
+                found = spans.spanning(found, [task])
+                by_head.setdefault(task.head, []).append(task.template())
+            widest = [widened(self.model, own)[-1] for own in by_head.values()]
+        return next(iter(by_head.values()))[0], widest, found
+
+
 def describe_model(source: Any, model: Model, stream: Stream) -> dict[str, Any]:
     """Also tries the model on the first task, so that a misfit is refused before any training."""
     if source is None or isinstance(source, Network):
         return {"hidden": (source or Network()).widths(stream), **describe(model.describe())}
     try:
         with seeded(0):
-            rows = model.prepare(stream[0].data)
+            rows = prepare_like(model, stream[0].data, None)
             template = rows.template()
-            found = fingerprint.take(model, [template])
+            sites = fingerprint.outline(model, [template])["shapes"]
             theta = one_draw(model.initial(Gaussian(), [template]))
             classifies = model.moments(theta, template).probs is not None
     except Exception as error:
@@ -78,14 +113,7 @@ def describe_model(source: Any, model: Model, stream: Stream) -> dict[str, Any]:
             "the target was read as classes, but the model gives no class probabilities; "
             "for a table of numbers or counts, use --kind regression --no-scale"
         )
-    # Four digits, so that another machine's rounding does not make it another model.
-    densities = [f"{value:.4g}" for value in found["log_densities"][0]]
-    return {
-        "source": describe(source),
-        **describe(model.describe()),
-        "sites": found["shapes"],
-        "probe": densities,
-    }
+    return {"source": describe(source), **describe(model.describe()), "sites": sites}
 
 
 def describe(value: Any, depth: int = 6) -> Any:
@@ -118,12 +146,7 @@ def describe(value: Any, depth: int = 6) -> Any:
         name for name in getattr(value, "__dict__", ()) if not name.startswith("_")
     ]
     if dataclasses.is_dataclass(value):
-        # A setting that a later release added must not change the identity of a stored audit.
-        names = [
-            field.name
-            for field in dataclasses.fields(value)
-            if not (field.metadata.get("added") and getattr(value, field.name) is field.default)
-        ]
+        names = [field.name for field in dataclasses.fields(value)]
     return describe({"class": type(value)} | {name: getattr(value, name) for name in names}, depth)
 
 

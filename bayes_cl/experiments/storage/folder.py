@@ -1,85 +1,71 @@
-"""An experiment's output folder, as docs/compare.md describes it.
+"""The one way to stop an experiment and go on: a locked folder, its header, and work kept in it.
 
-A change means a new `FORMAT` and a new fixture.
+A change to a header means a new `FORMAT`, a migration and a fixture.
 """
 
 from __future__ import annotations
 
-import hashlib
-import itertools
 import json
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from filelock import FileLock, Timeout
 
+from bayes_cl.continual import Learner, checkpoints
 from bayes_cl.errors import InputError
-from bayes_cl.experiments.storage.configuration import describe
-from bayes_cl.experiments.storage.records import Run
+from bayes_cl.experiments.storage.configuration import ModelOnData, versions
 from bayes_cl.files import write_atomically
-from bayes_cl.schemes import BUILT_IN
 
-FORMAT = 1
-HEADER = "experiment.json"
-_OUTPUTS = ("results.csv", "summary.csv", "report.html", "runs")
+FORMAT = 2
+Header = dict[str, Any]
 
-
-_DEFAULTS = {kind.__name__: describe(kind()) for kind in BUILT_IN.values()}
-
-
-def planned(config: dict[str, Any]) -> list[Run]:
-    """Every run of the experiment, not yet begun."""
-    return [
-        Run(*key)
-        for key in itertools.product(config["arms"], config["seeds"], range(len(config["orders"])))
-    ]
+# What any kind of experiment writes, and so what none may find without its own header.
+_OUTPUTS = (
+    *("results.csv", "summary.csv", "runs", "experiment.json"),
+    *("audit.csv", "references.csv", "audit.json", "report.html"),
+)
 
 
 @dataclass(frozen=True)
-class Folder:
+class Folder(ABC):
+    HEADER: ClassVar[str]
     path: Path
-    keeps_checkpoints: bool = False  # that of every task, and not only the one to resume from
 
     def holds_experiment(self) -> bool:
-        return (self.path / HEADER).is_file()
+        return (self.path / self.HEADER).is_file()
 
-    def header(self) -> dict[str, Any]:
+    def header(self) -> Header:
+        """As it was written, in any format so far."""
+        path = self.path / self.HEADER
         if not self.holds_experiment():
-            raise InputError(f"{self.path} holds no results: it has no {HEADER}")
+            raise InputError(f"{self.path} holds no results: it has no {self.HEADER}")
         try:
-            header = json.loads((self.path / HEADER).read_bytes())
+            header = json.loads(path.read_bytes())
             newer = header["format"] > FORMAT
         except (ValueError, KeyError, TypeError):
-            raise InputError(
-                f"{self.path / HEADER} is damaged, or was not written by bayes_cl"
-            ) from None
+            raise InputError(f"{path} is damaged, or was not written by bayes_cl") from None
         if newer:
             raise InputError(
                 f"{self.path} has format {header['format']}; upgrade bayes_cl to read it"
             )
         return header
 
+    def write_header(self, header: Header) -> None:
+        write_atomically(self.path / self.HEADER, json.dumps(header, indent=1, ensure_ascii=False))
+
     @contextmanager
     def claimed(
-        self, config: dict[str, Any], versions: dict[str, str], command: str | None
+        self, config: dict[str, Any], models: Mapping[str, ModelOnData], command: str | None
     ) -> Iterator[None]:
-        """Begin this experiment here, or go on with it, perhaps with more seeds or arms.
-
-        Refuse any other.
-        """
+        """Begin this experiment here or go on with it, as the only writer. Refuse any other."""
         if self.path.is_file():
             raise InputError(f"{self.path} is a file; the output goes in a folder")
-        if not self.holds_experiment() and (
-            taken := [name for name in _OUTPUTS if (self.path / name).exists()]
-        ):
-            raise InputError(
-                f"{self.path} already holds a {taken[0]} of something else; choose another folder"
-            )
         self.path.mkdir(parents=True, exist_ok=True)
+        self._require_own()  # before the lock's file is left among a user's own
         try:
             lock = FileLock(self.path / ".lock").acquire(timeout=0)
         except Timeout:
@@ -87,93 +73,72 @@ class Folder:
                 f"another command is writing to {self.path}; wait, or choose another folder"
             ) from None
         with lock:
-            old = self.header() if self.holds_experiment() else None
-            # After a mistake in the model, say, no run has begun, and there is nothing to lose.
-            if old and (begun := {run.scheme for run in self.runs(old["config"]) if run.steps}):
-                config = self._joined(old["config"], config, begun)
-                versions = {
-                    name: _also(old["versions"].get(name, now), now)
-                    for name, now in versions.items()
+            self._require_own()
+            header: Header = {"config": config, "versions": versions(), "fingerprints": {}}
+            # After a mistake in the model, say, no work has begun, and there is nothing to lose.
+            if old := self.begun():
+                header = old | {
+                    "config": self.joined(old, config),
+                    "versions": _joined_versions(old["versions"], header["versions"]),
                 }
-            header = {"format": FORMAT, "command": command, "versions": versions, "config": config}
-            write_atomically(self.path / HEADER, json.dumps(header, indent=1, ensure_ascii=False))
+                self._require_same_models(old["fingerprints"], models)
+            fingerprints = header["fingerprints"] | {
+                name: model.fingerprint for name, model in models.items()
+            }
+            self.write_header(
+                header | {"format": FORMAT, "command": command, "fingerprints": fingerprints}
+            )
             yield
 
-    def runs(self, config: dict[str, Any]) -> tuple[Run, ...]:
-        return tuple(map(self.read, planned(config)))
+    @abstractmethod
+    def begun(self) -> Header | None:
+        """The header in the present format, less whatever has no stored work; None if none has."""
 
-    def read(self, run: Run) -> Run:
-        """The run as far as it has come."""
-        path = self._file(run, "json")
-        try:
-            return Run.from_json(path.read_bytes())
-        except FileNotFoundError:
-            return run
-        except (ValueError, KeyError, TypeError):
-            raise InputError(
-                f"{path} is damaged; delete it, and that run will be made again"
-            ) from None
+    @abstractmethod
+    def joined(self, old: Header, config: dict[str, Any]) -> dict[str, Any]:
+        """The configuration that covers the stored work and the new; or raise `refusal`."""
 
-    def write(self, run: Run) -> None:
-        """Record the run, and only then drop the checkpoints that it no longer needs."""
-        record = self._file(run, "json")
-        write_atomically(record, run.to_json())
-        if self.keeps_checkpoints:
-            return
-        needed = {record} if run.finished else {record, self.checkpoint(run)}
-        for path in {
-            *record.parent.glob(f"{record.stem}.*"),
-            *record.parent.glob(f".{record.stem}.*"),
-        } - needed:
-            path.unlink(missing_ok=True)
+    def refusal(self, difference: str, remedy: str = "") -> InputError:
+        advice = f"{remedy}choose another folder"
+        return InputError(f"{self.path} holds a different experiment ({difference}); {advice}")
 
-    def checkpoint(self, run: Run) -> Path:
-        """Where the learner is kept that has made exactly `run.steps`."""
-        return self._file(run, f"{len(run.steps)}.safetensors")
+    def _require_own(self) -> None:
+        taken = [name for name in _OUTPUTS if (self.path / name).exists()]
+        if taken and not self.holds_experiment():
+            raise self.refusal(f"it already holds a {taken[0]} of something else")
 
-    def tasks_done(self, runs: list[Run]) -> dict[tuple[str, int, int], int]:
-        """How far the runs that are under way have come, from the names of their checkpoints."""
-        names = (path.name.split(".")[:2] for path in (self.path / "runs").glob("*.*.safetensors"))
-        done = dict(sorted(names, key=lambda name: int(name[1])))
-        return {
-            run.key: int(done[stem])
-            for run in runs
-            if (stem := self._file(run, "json").stem) in done
-        }
-
-    def _file(self, run: Run, ending: str) -> Path:
-        # The digest keeps apart names that differ only in case or punctuation.
-        words = re.sub(r"[^A-Za-z0-9]+", "-", run.scheme).strip("-")[:60]
-        digest = hashlib.sha256(run.scheme.encode()).hexdigest()[:8]
-        return self.path / "runs" / f"{words}-{digest}-seed{run.seed}-order{run.order}.{ending}"
-
-    def _joined(self, old: dict[str, Any], new: dict[str, Any], begun: set[str]) -> dict[str, Any]:
-        arms = {name: arm for name, arm in old["arms"].items() if name in begun}
-        may_grow = {"arms": None, "seeds": None}
-        # The notes only describe the data, which have a digest, and a release may reword them.
-        old = old | {"data": old["data"] | {"notes": new["data"]["notes"]}}
-        change = _difference(old | may_grow, new | may_grow)
-        if not (arms.keys() <= new["arms"].keys() or new["arms"].keys() <= old["arms"].keys()):
-            change = change or f"its schemes are {' '.join(arms)}; name them too, to add to them"
-        shared = [name for name in arms if name in new["arms"]]
-        change = change or _difference(arms, arms | {name: new["arms"][name] for name in shared})
-        if change:
-            raise InputError(
-                f"{self.path} holds a different experiment ({change}); choose another folder"
-            )
-        arms = new["arms"] if arms.keys() <= new["arms"].keys() else arms | new["arms"]
-        return new | {"arms": arms, "seeds": sorted({*old["seeds"], *new["seeds"]})}
+    def _require_same_models(
+        self, fingerprints: Mapping[str, Any], models: Mapping[str, ModelOnData]
+    ) -> None:
+        checked = []
+        for name in filter(models.__contains__, fingerprints):
+            if (pair := (models[name], fingerprints[name])) not in checked:
+                checked.append(pair)
+                if difference := models[name].difference(fingerprints[name]):
+                    raise self.refusal(f"it was begun with another model: {difference}")
 
 
-def _also(earlier: str, now: str) -> str:
-    return earlier if now in earlier.split(", ") else f"{earlier}, {now}"
+def store(path: Path, value: Any) -> None:
+    """Keep a learner, or any value that a checkpoint can hold. Any other is made again."""
+    with suppress(InputError):
+        if isinstance(value, Learner):
+            value.save(path)
+        else:
+            checkpoints.save_value(path, value)
 
 
-def _difference(old: Any, new: Any, place: str = "") -> str | None:
-    """The first setting that differs, in words."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        # A later release may have added a setting.
-        old = _DEFAULTS.get(old.get("class", ""), {}) | old
-        found = (_difference(old.get(key), new.get(key), f"{place} {key}") for key in old | new)
-        return next(filter(None, found), None)
-    return None if old == new else f"{place.strip()} was {old!s:.60}, and is now {new!s:.60}"
+def recall(path: Path, like: Learner | None = None) -> Any:
+    """What `store` kept, or None if it is absent or damaged. A learner needs another `like` it."""
+    with suppress(InputError):
+        if like is None:
+            return checkpoints.load_value(path)
+        return Learner.load(path, like.model, like.scheme, like.coreset)
+    return None
+
+
+def _joined_versions(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str]:
+    earlier = {name: old.get(name, now) for name, now in new.items()}
+    return {
+        name: was if new[name] in was.split(", ") else f"{was}, {new[name]}"
+        for name, was in earlier.items()
+    }

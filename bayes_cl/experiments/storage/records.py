@@ -108,11 +108,7 @@ class Run:
         return worst
 
     def to_json(self) -> str:
-        fields = dataclasses.asdict(self)
-        for step in fields["steps"]:
-            if not step["pictures"]:  # other runs' records stay readable by earlier releases
-                del step["pictures"]
-        return json.dumps(fields)
+        return json.dumps(dataclasses.asdict(self))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Run:

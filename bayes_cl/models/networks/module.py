@@ -267,6 +267,12 @@ class ModuleModel(NetworkModel):
     def log_likelihood(self, theta: Sites, task: Task) -> Tensor:
         return self.likelihood.over(task.y).log_prob(self.outputs(theta, task), theta, task.y)
 
+    def probe(self, theta: Sites, task: Task) -> Tensor:
+        """Past the survey, which would take made-up rows for real ones."""
+        points = ({name: theta[name][draw] for name in theta} for draw in range(count_draws(theta)))
+        outputs = torch.stack([self.forward(point, task.inputs, task.head) for point in points])
+        return self.likelihood.over(task.y).log_prob(outputs, theta, task.y)
+
     def moments(self, theta: Sites, task: Task) -> Moments:
         return self.likelihood.over(task.y).moments(self.outputs(theta, task), theta, task.y)
 

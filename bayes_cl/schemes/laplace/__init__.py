@@ -8,7 +8,7 @@ effects are integrated out first, so that μ holds the mode of the other sites' 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -52,7 +52,7 @@ class Laplace(ModeSearch):
     curvature_weight: float = 1.0
     prediction: str | None = None
     forgetting: float = 1.0
-    integrate: Sequence[str] | None = field(default=None, metadata={"added": True})
+    integrate: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -45,13 +45,34 @@ def judge_mixing(target: Target, sampled: Sampled) -> Mixing:
         theta = target.layout.unflatten(draws.flatten(0, 1))
         terms = target.model.log_likelihood(theta, target.tasks[-1].peek(_JUDGED_ROWS))
         draws = terms.unflatten(0, draws.shape[:2])
-    bulk = _normal_scores(draws)
-    tails = _normal_scores((draws - draws.flatten(0, 1).median(0).values).abs())
-    r_hat = max(float(split_gelman_rubin(scores).max()) for scores in (bulk, tails))
+    return Mixing(r_hat(draws), bulk_ess(draws), int(sampled.divergences.sum()))
+
+
+def r_hat(draws: Tensor) -> float:
+    """The worst split R-hat of (chains, draws, size), in the bulk or folded about the median."""
+    folded = (draws - draws.flatten(0, 1).median(0).values).abs()
+    return max(float(split_gelman_rubin(_normal_scores(part)).max()) for part in (draws, folded))
+
+
+def ess(draws: Tensor) -> float:
+    """The least effective sample size for a mean of (chains, draws, size); 0 if one is constant."""
+    half = draws.shape[1] // 2
+    halves = torch.cat([draws[:, :half], draws[:, -half:]]).double()
+    count = halves[..., 0].numel()
+    shares = (count / effective_sample_size(halves)).nan_to_num(torch.inf, torch.inf)
     # Draws that alternate can have a huge or even a negative estimate.
-    shares = (bulk[..., 0].numel() / effective_sample_size(bulk)).clamp_min(0.25)
-    ess = float(bulk[..., 0].numel() / shares.max())
-    return Mixing(r_hat, ess, int(sampled.divergences.sum()))
+    return float(count / shares.clamp_min(0.25).max())
+
+
+def bulk_ess(draws: Tensor) -> float:
+    return ess(_normal_scores(draws))
+
+
+def tail_ess(draws: Tensor) -> float:
+    """For the 5% and 95% quantiles."""
+    ordered = draws.flatten(0, 1).sort(0).values
+    low, high = (ordered[round(level * (len(ordered) - 1))] for level in (0.05, 0.95))
+    return ess(torch.cat([draws <= low, draws >= high], 2))
 
 
 def _normal_scores(draws: Tensor) -> Tensor:
