@@ -1,10 +1,12 @@
 import copy
+import json
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
+from release.test_stored_files import assert_holds
 
 import bayes_cl as bcl
 from bayes_cl.cli import main
@@ -135,6 +137,9 @@ def test_a_search_scores_a_row_and_its_rivals_on_validation_rows(tmp_path, monke
         stream, [scheme, bcl.OWM(alpha=1e4)], model=network, seeds=1, validation=0.1
     )
     assert found.index.tolist() == ["owm", "owm, alpha=10000.0"]
+    kept = pd.read_csv("results/search-digits/search.csv")
+    assert kept["accuracy"].tolist() == pytest.approx(found.tolist())
+    assert [json.loads(text)["scheme"]["alpha"] for text in kept["settings"]] == [1, 1e4]
     assert found.tolist() == by_hand.summary()["accuracy"].tolist()
 
     with pytest.raises(bcl.InputError, match="unknown tuned row 'untuned'"):
@@ -144,10 +149,14 @@ def test_a_search_scores_a_row_and_its_rivals_on_validation_rows(tmp_path, monke
 
 
 @pytest.mark.parametrize("name", [name for name, preset in PRESETS.items() if preset.rivals])
-def test_the_kept_scores_are_those_of_the_presets_present_search(name):
+def test_the_kept_scores_are_of_the_present_settings_and_each_row_is_its_winner(name):
     preset, scores = PRESETS[name], pd.read_csv(SEARCHES / f"{name}.csv", index_col="scheme")
-    assert scores.index.tolist() == preset.search(preset.rivals).rows
-    assert scores[preset.metric].notna().all()
+    settings = preset.search(preset.rivals).settings()
+    assert scores.index.tolist() == list(settings)
+    for row, now in settings.items():
+        assert_holds(json.loads(now), json.loads(scores.loc[row, "settings"]), 0, row)
+    for row in preset.rivals:
+        assert scores.loc[preset.search([row]).rows, preset.metric].idxmax(skipna=False) == row
 
 
 def test_names_are_listed_and_near_ones_suggested(capsys):

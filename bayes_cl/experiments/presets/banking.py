@@ -10,7 +10,7 @@ from bayes_cl.data.banking import banking77
 from bayes_cl.data.images import Folder
 from bayes_cl.experiments.inputs.arms import Arm
 from bayes_cl.experiments.presets import encoder
-from bayes_cl.experiments.presets.preset import Preset, varied
+from bayes_cl.experiments.presets.preset import Preset, also, varied
 from bayes_cl.models import Model
 from bayes_cl.models.networks.features import RandomFourier
 from bayes_cl.models.networks.heads import GrowingLinear, MultiHead
@@ -19,8 +19,7 @@ from bayes_cl.models.networks.module import from_module
 from bayes_cl.schemes import OWM, VCL, FineTune, Laplace
 
 _INTENTS = 11
-_ON_FOURIER = OWM(alpha=0.01)
-_ON_EMBEDDINGS = OWM(alpha=0.1)
+_READOUT = OWM(alpha=0.01)
 
 
 @lru_cache(1)
@@ -39,7 +38,7 @@ def _states(folder: Folder) -> data.Stream:
     return data.split(train, test, _INTENTS, "task", "banking77")
 
 
-def _fourier(inputs: int, length_scale: float = 1.4) -> nn.Module:
+def _fourier(inputs: int, length_scale: float) -> nn.Module:
     features = RandomFourier(inputs, 4000, length_scale=length_scale)
     return nn.Sequential(features, GrowingLinear(features.out_features))
 
@@ -54,10 +53,11 @@ def _adapted(device: str) -> Model:
     return from_module(network, Categorical(), prior_scale=0.1, prior_mean="weights")
 
 
+_BY_LENGTH = {scale: partial(_fourier, length_scale=scale) for scale in (1.0, 1.4, 2.0)}
 _OTHER_LENGTHS = {
-    f"length_scale={scale}": Arm(_ON_FOURIER, model=partial(_fourier, length_scale=scale))
-    for scale in (1.0, 2.0)
+    f"length_scale={scale}": Arm(_READOUT, model=_BY_LENGTH[scale]) for scale in (1.0, 1.4)
 }
+_OTHER_ALPHAS = also("length_scale=1.4", varied(_READOUT, _BY_LENGTH[1.4], alpha=[0.001, 0.1]))
 _LORA = Preset(
     "With a head for each task: LoRA of rank 8 on the queries and values of the encoder's last "
     "layer, for two epochs a task.",
@@ -79,13 +79,13 @@ PRESETS = {
         "Banking77 in 7 tasks of 11 new intents, from all-MiniLM-L6-v2, with no stored rows. With "
         "no task label: an exact readout of 4,000 Fourier features of the frozen embeddings.",
         _embeddings,
-        _fourier,
-        {"owm": _ON_FOURIER, "owm-plain": Arm(_ON_EMBEDDINGS, model=_plain)},
+        _BY_LENGTH[2.0],
+        {"owm": _READOUT, "owm-plain": Arm(_READOUT, model=_plain)},
         figures=("nll", "ece"),
         beside=(_LORA,),
         rivals={
-            "owm": varied(_ON_FOURIER, alpha=[0.001, 0.1]) | _OTHER_LENGTHS,
-            "owm-plain": varied(_ON_EMBEDDINGS, _plain, alpha=[0.01, 1.0]),
+            "owm": _OTHER_LENGTHS | _OTHER_ALPHAS,
+            "owm-plain": varied(_READOUT, _plain, alpha=[0.1, 1.0]),
         },
     )
 }

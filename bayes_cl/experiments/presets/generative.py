@@ -36,18 +36,18 @@ _ROWS = {
     "vcl": _vcl(34),
     "vcl-short": _vcl(_SHORT["epochs"]),
     "finetune": FineTune(**_SHORT),
-    "ewc": EWC(**_SHORT, strength=300),
+    "ewc": EWC(**_SHORT, strength=100),
     "ewc-long": EWC(**_SHORT | {"epochs": 34}, strength=300),
     "laplace-diagonal": Laplace(**_SHORT, covariance="diagonal"),
-    "si": SI(**_SHORT, strength=30, damping=1e-3),
+    "si": SI(**_SHORT, strength=10, damping=1e-3),
     "laplace-kronecker": Laplace(
         covariance="kronecker", epochs=25, batch_size=_BATCH_SIZE, lr=1e-3
     ),
 }
 _RIVALS = {
     "vcl": varied(_ROWS["vcl"], precondition=[False]),
-    "ewc": varied(_ROWS["ewc"], strength=[100, 1000]),
-    "si": varied(_ROWS["si"], strength=[10, 100]),
+    "ewc": varied(_ROWS["ewc"], strength=[300, 1000]),
+    "si": varied(_ROWS["si"], strength=[30, 100]),
 }
 
 

@@ -40,7 +40,7 @@ _TEN_TASKS = replace(_STEPWISE, alpha=(0.3, 0.6))
 _READOUT = OWM(alpha=0.01)
 _PERMUTED_OWM = replace(
     _STEPWISE,
-    alpha=(1.0, 0.3),
+    alpha=(1.0, 1.0),
     alpha_decay=1.0,
     epochs=12,
     batch_size=100,
@@ -72,7 +72,7 @@ PRESETS = {
         Network([100]),
         {"owm": _PERMUTED_OWM},
         {"owm": (Claim(95.21, "OWM", checked=True),)},
-        rivals={"owm": varied(_PERMUTED_OWM, alpha=[(1.0, 1.0)])},
+        rivals={"owm": varied(_PERMUTED_OWM, alpha=[(1.0, 0.3)])},
     ),
     "owm-random-features": Preset(
         "Class-incremental split MNIST in one pass: an exact readout of 4,096 fixed "

@@ -6,7 +6,7 @@ from dataclasses import replace
 from bayes_cl import data
 from bayes_cl.experiments.inputs.arms import Arm
 from bayes_cl.experiments.inputs.networks import Network
-from bayes_cl.experiments.presets.preset import Claim, Preset, varied
+from bayes_cl.experiments.presets.preset import Claim, Preset, also, varied
 from bayes_cl.pasts.coresets import KCenter, Random
 from bayes_cl.schemes import ADF, EWC, SI, VCL, CoresetOnly, FineTune, Laplace, Scheme
 
@@ -37,21 +37,21 @@ AS_IN_2019 = replace(
 PRESETS = {
     "split-mnist": Preset(
         "Five pairs of digits, a head for each, 200 hidden units, prior "
-        "N(0, 1); for ADF, N(0, 0.1²).",
+        "N(0, 1); for ADF, N(0, 0.03²).",
         data.split_mnist,
         Network(),
         {
             "vcl": VCL(),
             "vcl-random": Arm(VCL(), Random(40, scheme=_REFINE)),
             "vcl-k-center": Arm(VCL(), KCenter(40, scheme=_REFINE)),
-            "adf": Arm(ADF(), model=_NARROW),
+            "adf": Arm(ADF(), model=Network(prior_scale=0.03)),
         },
         {
             "vcl": _published(97.0, 98.5),
             "vcl-random": _published(98.4),
             "vcl-k-center": _published(98.4),
         },
-        rivals={"adf": _priors(ADF(), 0.03, 0.3)},
+        rivals={"adf": _priors(ADF(), 0.1, 0.3)},
     ),
     "permuted-mnist": Preset(
         "Ten permutations, one head, 2×100 hidden units. Mean-field VCL has the prior "
@@ -119,13 +119,17 @@ PRESETS = {
         {"vcl-5000": _published(95.5)},
     ),
     "split-fashion": Preset(
-        "Five pairs of Fashion-MNIST classes, a head for each, 200 hidden units, prior N(0, 0.3²).",
+        "Five pairs of Fashion-MNIST classes, a head for each, 200 hidden units, prior N(0, 1).",
         data.split_fashion,
-        Network(prior_scale=0.3),
+        Network(),
         {"laplace": _FASHION},
         {"laplace": (Claim(99.17, "S-FSVI", checked=True),)},
         rivals={
-            "laplace": varied(_FASHION, curvature_weight=[1, 10]) | _priors(_FASHION, 0.1, 1.0)
+            "laplace": _priors(_FASHION, 0.1, 0.3)
+            | also(
+                "prior_scale=0.3",
+                varied(_FASHION, Network(prior_scale=0.3), curvature_weight=[1, 10]),
+            )
         },
     ),
 }
