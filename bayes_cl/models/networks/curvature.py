@@ -16,7 +16,7 @@ from torch.func import jacrev, vmap
 
 from bayes_cl.models.base import NetworkModel, require_dense
 from bayes_cl.models.networks.calling import quiet_vmap
-from bayes_cl.models.networks.layers import Layer, Operation, join_matrix, split_matrix
+from bayes_cl.models.networks.layers import Layer, Taps, join_matrix, split_matrix
 from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Kronecker, Layout, Sites
 from bayes_cl.task import Rows, Task, count_rows
 
@@ -32,11 +32,10 @@ class Sensitivity:
         self.layers = anatomy.layers
         self.others = anatomy.other_sites
         self.lone_readout = anatomy.lone_readout
-        self.inputs: dict[Layer, Tensor] = {}  # (N, positions, D)
-        self.layer_outputs: dict[Layer, Tensor] = {}
-        hooks = {layer.weight: partial(self._record, layer) for layer in self.layers}
+        self._taps = Taps(self.layers)
+        self.inputs = self._taps.inputs
         with torch.enable_grad():
-            self._outputs = model.forward(point, batch.inputs, batch.head, hooks)
+            self._outputs = model.forward(point, batch.inputs, batch.head, self._taps.hooks())
         self.outputs = self._outputs.detach()
 
     def gradients(self, directions: Tensor) -> dict[Layer, Tensor]:
@@ -45,17 +44,7 @@ class Sensitivity:
             return {}
         if self.lone_readout:  # its outputs are the module's
             return {self.layers[0]: directions.mT[:, :, None]}
-        targets = [self.layer_outputs[layer] for layer in self.layers]
-        columns = [
-            torch.autograd.grad(
-                self._outputs, targets, direction, retain_graph=True, materialize_grads=True
-            )
-            for direction in directions.unbind(-1)
-        ]
-        return {
-            layer: torch.stack([layer.by_position(gradient) for gradient in gradients], 1)
-            for layer, gradients in zip(self.layers, zip(*columns, strict=True), strict=True)
-        }
+        return self._taps.gradients(self._outputs, directions)
 
     def layer_jacobians(self, layer: Layer, gradients: Tensor) -> Sites:
         """{site: (N, C, *shape)}."""
@@ -122,12 +111,33 @@ class Sensitivity:
             (places[:, None], places), (block + block.T) / 2
         )
 
-    def _record(
-        self, layer: Layer, operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | None
-    ) -> Tensor:
-        self.inputs[layer] = layer.patches(operation, x.detach(), weight)
-        outputs = self.layer_outputs[layer] = operation(x, weight, bias).requires_grad_()
-        return outputs.clone()  # an in-place activation must not overwrite what is differentiated
+
+class LayerSums:
+    """Layers' Fisher information, batch by batch: its diagonal, or (Σ ggᵀ) ⊗ (mean aaᵀ)."""
+
+    def __init__(self, structure: str) -> None:
+        self.kronecker = structure == "kronecker"
+        self.sums: dict[Layer, list[Tensor]] = {}
+
+    def add(self, gradients: dict[Layer, Tensor], inputs: dict[Layer, Tensor], batch: Task) -> None:
+        """g and a as `Taps` gives them. The gradients hold the roots of the rows' weights."""
+        for layer, g in gradients.items():
+            a = inputs[layer]
+            new = _kronecker_terms(g, a, batch) if self.kronecker else [_squares(g, a)]
+            old = self.sums.get(layer)
+            self.sums[layer] = list(map(torch.add, old, new)) if old else new
+
+    def blocks(self, point: Sites) -> list[Block]:
+        if self.kronecker:
+            return [
+                Block(layer.sites, Kronecker(g, a / (count or 1), bias=layer.bias is not None))
+                for layer, (g, a, count) in self.sums.items()
+            ]
+        return [
+            Block((site,), Diagonal(values.flatten()))
+            for layer, (squares,) in self.sums.items()
+            for site, values in split_matrix(layer, squares, point).items()
+        ]
 
 
 def gram(rows: Tensor) -> Tensor:
@@ -150,7 +160,7 @@ def gauss_newton(
     """
     layout = Layout({name: value.shape for name, value in point.items()})
     diagonals = {name: torch.zeros_like(value) for name, value in point.items()}
-    factors: dict[Layer, list[Tensor]] = {}
+    sums = LayerSums(structure)
     if structure == "full":
         require_dense(layout.size)
         matrix = torch.zeros(
@@ -168,39 +178,20 @@ def gauss_newton(
         if structure == "full":
             matrix += sensitivity.jacobian_gram(roots, layout)
             continue
-        squares = {
-            site: part.square().sum((0, 1))
-            for site, part in sensitivity.other_jacobians(roots).items()
-        }
-        for layer, gradients in sensitivity.gradients(roots).items():
-            inputs = sensitivity.inputs[layer]
-            if structure == "kronecker":
-                terms = _kronecker_terms(gradients, inputs, batch)
-                sums = factors.setdefault(layer, [torch.zeros_like(term) for term in terms])
-                factors[layer] = list(map(torch.add, sums, terms))
-            elif layer.shared:
-                squares |= {
-                    s: j.square().sum((0, 1))
-                    for s, j in sensitivity.layer_jacobians(layer, gradients).items()
-                }
-            else:
-                squares |= split_matrix(
-                    layer, gradients.square().sum((1, 2)).T @ inputs[:, 0].square(), point
-                )
-        for site, square in squares.items():
-            diagonals[site] += square
+        for site, part in sensitivity.other_jacobians(roots).items():
+            diagonals[site] += part.square().sum((0, 1))
+        sums.add(sensitivity.gradients(roots), sensitivity.inputs, batch)
     if structure == "full":
         return [Block(tuple(layout), Full(matrix + torch.diag(layout.flatten(diagonals))))]
-    blocks = [
-        Block(layer.sites, Kronecker(outputs, inputs / (count or 1), bias=layer.bias is not None))
-        for layer, (outputs, inputs, count) in factors.items()
-    ]
-    layered = {site for block in blocks for site in block.sites}
-    return blocks + [
-        Block((site,), Diagonal(diagonals[site].flatten()))
+    layered = {block.sites[0]: block for block in sums.blocks(point)}
+    covered = {site for block in layered.values() for site in block.sites}
+    others = {
+        site: Block((site,), Diagonal(diagonals[site].flatten()))
         for site in layout
-        if site not in layered
-    ]
+        if site not in covered
+    }
+    blocks = layered | others
+    return [blocks[site] for site in (blocks if sums.kronecker else layout)]
 
 
 def _site_information(model: NetworkModel, sensitivity: Sensitivity) -> Sites:
@@ -226,6 +217,13 @@ def _kronecker_terms(gradients: Tensor, inputs: Tensor, batch: Task) -> list[Ten
     if not (weights == 1).all():
         inputs = inputs * weights.sqrt()[..., None]
     return [gram(gradients), gram(inputs), weights.double().sum()]
+
+
+def _squares(gradients: Tensor, inputs: Tensor) -> Tensor:
+    """(K, D): the sum of each row's squared derivatives in [W | b]."""
+    if inputs.shape[1] == 1:
+        return gradients.square().sum((1, 2)).T @ inputs[:, 0].square()
+    return torch.einsum("ncpk,npd->nckd", gradients, inputs).square().sum((0, 1))
 
 
 def rows_at_once(model: NetworkModel, task: Task, structure: str) -> int:

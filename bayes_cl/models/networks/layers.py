@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -60,6 +61,44 @@ def split_matrix(layer: Layer, matrix: Tensor, point: Sites) -> Sites:
     if layer.bias is None:
         return {layer.weight: matrix.reshape(shape)}
     return {layer.weight: matrix[..., :-1].reshape(shape), layer.bias: matrix[..., -1]}
+
+
+class Taps:
+    """Hooks that keep what passes through these layers in one forward pass.
+
+    Attributes:
+        inputs: each layer's a, (N, positions, D).
+    """
+
+    def __init__(self, layers: Iterable[Layer]) -> None:
+        self.layers = tuple(layers)
+        self.inputs: dict[Layer, Tensor] = {}
+        self._outputs: dict[Layer, Tensor] = {}
+
+    def hooks(self) -> dict[str, Hook]:
+        return {layer.weight: partial(self._record, layer) for layer in self.layers}
+
+    def gradients(self, result: Tensor, directions: Tensor) -> dict[Layer, Tensor]:
+        """Each layer's g, (N, C, positions, K), for `result` (N, …) along directions (N, …, C).
+
+        Rows are independent, so one backward pass gives each its own g.
+        """
+        outputs = [self._outputs[layer] for layer in self.layers]
+        columns = [
+            torch.autograd.grad(result, outputs, one, retain_graph=True, materialize_grads=True)
+            for one in directions.unbind(-1)
+        ]
+        return {
+            layer: torch.stack([layer.by_position(gradient) for gradient in gradients], 1)
+            for layer, gradients in zip(self.layers, zip(*columns, strict=True), strict=True)
+        }
+
+    def _record(
+        self, layer: Layer, operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        self.inputs[layer] = layer.patches(operation, x.detach(), weight)
+        outputs = self._outputs[layer] = operation(x, weight, bias).requires_grad_()
+        return outputs.clone()  # an in-place activation must not overwrite what is differentiated
 
 
 class Intercept(TorchFunctionMode):

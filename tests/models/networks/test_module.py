@@ -1,6 +1,7 @@
 import contextlib
 import copy
 import cProfile
+import itertools
 
 import pyro
 import pytest
@@ -130,3 +131,27 @@ def test_an_update_does_little_for_each_head_that_it_does_not_touch():
         if profile:
             calls[head] = sum(entry.callcount for entry in profile.getstats())
     assert calls[59] < 1.15 * calls[9]
+
+
+@pytest.mark.parametrize("swaps", range(4))
+def test_an_interrupt_between_two_swaps_of_weights_harms_nothing(swaps, monkeypatch, tmp_path):
+    x, y = torch.randn(20, 2), torch.arange(20) % 2
+    learner = bcl.Learner(bcl.from_module(nn.Linear(2, 2), Categorical()), bcl.Laplace())
+    learner.update(x, y)
+    own = dict(learner.model.module.named_parameters())
+    accessor = torch.nn.utils._named_member_accessor
+    swap, done = accessor.swap_tensor, itertools.count()
+
+    def interrupted(*args, **kwargs):
+        previous = swap(*args, **kwargs)
+        if next(done) == swaps:
+            raise KeyboardInterrupt
+        return previous
+
+    monkeypatch.setattr(accessor, "swap_tensor", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        learner.update(x, y)
+    assert all(value is own[name] for name, value in learner.model.module.named_parameters())
+    learner.save(tmp_path / "learner.safetensors")
+    learner.update(x, y)
+    assert len(learner.history) == 2

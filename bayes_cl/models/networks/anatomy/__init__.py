@@ -92,12 +92,12 @@ def examine(forward: Forward, weights: Sites, probe: Probe, head: Head) -> Anato
     linear = _is_affine(forward, weights, probe.rows)
     calls, outputs = record(forward, weights, probe.rows)
     stochastic = not _same(forward(weights, probe.rows), outputs)
-    layers = _find_layers(calls, weights, probe.count)
+    layers = find_layers(calls, weights, probe.count)
     # A layer sees the rows along its first axis if its inputs follow them when they are reordered.
     again = record(forward, weights, probe.reordered)[0]
     moved = {
         layer: again[place].args[0]
-        for place, layer in _find_layers(again, weights, len(probe.order)).items()
+        for place, layer in find_layers(again, weights, len(probe.order)).items()
     }
     layers = {
         place: layer
@@ -120,7 +120,7 @@ def examine(forward: Forward, weights: Sites, probe: Probe, head: Head) -> Anato
     )
 
 
-def _find_layers(calls: Sequence[Call], weights: Sites, rows: int) -> dict[int, Layer]:
+def find_layers(calls: Sequence[Call], weights: Sites, rows: int) -> dict[int, Layer]:
     """The layers, by their places among the calls. Tied weights form no layer."""
     names = {id(value): name for name, value in weights.items()}
     uses = Counter(

@@ -82,7 +82,7 @@ class Call(NamedTuple):
 
 def record(forward: Forward, weights: Sites, rows: Rows) -> tuple[list[Call], Tensor]:
     """The operations of one forward pass, and its outputs."""
-    with _Recorder() as recorder:
+    with Recorder() as recorder:
         outputs = forward(weights, rows)
     return recorder.calls, outputs
 
@@ -97,7 +97,7 @@ def agree(first: Tensor, second: Tensor, tolerance: float = 10.0) -> bool:
     return bool(gap <= min(0.1, tolerance * epsilon**0.5) * first.abs().max())
 
 
-class _Recorder(TorchFunctionMode):
+class Recorder(TorchFunctionMode):
     """Records each operation that does more than read a tensor's shape, dtype or device."""
 
     def __init__(self) -> None:

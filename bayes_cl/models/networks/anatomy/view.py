@@ -62,7 +62,14 @@ class View:
     def run(self, weights: Sites, rows: Rows) -> Tensor:
         """The outputs in the module's own shape."""
         named = {f"module.{name}": value for name, value in weights.items()}
-        return functional_call(self.caller, named, (rows,))
+        own = [(part._parameters, dict(part._parameters.items())) for part in self.module.modules()]
+        try:
+            return functional_call(self.caller, named, (rows,))
+        except BaseException:  # an interrupt may have come while it swapped the weights in or out
+            for held, parameters in own:
+                for name, parameter in parameters.items():
+                    held[name] = parameter
+            raise
 
     def arranged(self, outputs: Tensor) -> Tensor:
         """With the classes last, where tokens or pixels have labels."""

@@ -17,12 +17,13 @@ from torch import Tensor
 
 from bayes_cl.errors import InputError
 from bayes_cl.models.base import count_draws, one_draw
-from bayes_cl.models.networks.anatomy import Anatomy
+from bayes_cl.models.networks.anatomy import Anatomy, find_layers
+from bayes_cl.models.networks.anatomy.probe import Recorder
 from bayes_cl.models.networks.layers import Hook
 from bayes_cl.models.programs.call import Signature
 from bayes_cl.models.programs.evaluation import Evaluation
 from bayes_cl.models.programs.neural.guides import Guide, at_draw
-from bayes_cl.models.programs.neural.layers import Uses, fisher
+from bayes_cl.models.programs.neural.layers import fisher
 from bayes_cl.models.programs.neural.parameters import Parameters
 from bayes_cl.models.programs.neural.run import NeuralRunner, made_up
 from bayes_cl.models.programs.pyro.program import PyroProgram
@@ -234,8 +235,9 @@ class NeuralProgram(PyroProgram):
         if self.guide:  # on other rows, which shows a parameter that has a value for each
             more = repeated(task, 2 * TRIAL)
             runner.once(self._guide(task).require_suitable, structure.call, point, more)
-        with Uses({name: point[name] for name in weights}) as uses:
+        with Recorder() as recorder:
             runner.once(lambda model: model.runs, structure.call, point, rows)
         # Quadrature needs the same weights at all of a row's nodes.
-        layers = uses.layers(TRIAL) if self.guide or not structure.call.local else ()
+        found = find_layers(recorder.calls, {name: point[name] for name in weights}, TRIAL)
+        layers = tuple(found.values()) if self.guide or not structure.call.local else ()
         return _Parts(weights, points, Anatomy(layers, hidden_layers=len(layers) > 1))
