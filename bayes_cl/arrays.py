@@ -22,7 +22,7 @@ from bayes_cl.memory import require_memory
 
 _NUMBERS = (Real, Decimal, np.bool_)
 _DATES = (datetime.date, np.datetime64, pd.Period)
-_DURATIONS = (datetime.timedelta, np.timedelta64, datetime.time)
+_DURATIONS = (datetime.timedelta, np.timedelta64)
 _TO_DAYS = {  # by whether they are durations, and whether they are polars'
     (False, False): (
         '(pd.to_datetime(values, utc=True) - pd.Timestamp("2020-01-01", tz="UTC"))'
@@ -42,6 +42,8 @@ def as_tensor(values: Any, name: str) -> Tensor:
     """
     if isinstance(values, Tensor):
         return _widened(values.detach().to_dense(), name)
+    if isinstance(values, np.ndarray):
+        return _numbers(as_cells(values, name), name)
     if isinstance(frame := nw.from_native(as_frame(values, name), pass_through=True), nw.DataFrame):
         return _side_by_side(frame, name)
     return _numbers(as_cells(values, name), name)
@@ -49,10 +51,14 @@ def as_tensor(values: Any, name: str) -> Tensor:
 
 def as_cells(values: Any, name: str) -> np.ndarray:
     """An array of numbers, text or gaps. Dates and durations, which have no unit, are refused."""
-    column = nw.from_native(values, allow_series=True, pass_through=True)
+    column = values
+    if not isinstance(values, np.ndarray):
+        column = nw.from_native(values, allow_series=True, pass_through=True)
     polars = isinstance(column, nw.Series) and is_polars_series(column.to_native())
     if polars and column.dtype in (nw.Int128, nw.UInt128):  # NumPy has none
         column = column.cast(nw.Decimal(38, 0))
+    if isinstance(column, nw.Series) and column.dtype == nw.Categorical:
+        values = column = np.array(column.to_list(), object)  # Arrow's to_numpy fills the gaps
     try:
         cells = column.to_numpy() if isinstance(column, nw.Series) else _as_array(values)
         if cells.dtype == object and cells.size and np.ndim(cells.flat[0]):  # a column of vectors
@@ -62,9 +68,11 @@ def as_cells(values: Any, name: str) -> np.ndarray:
     kinds = set(map(type, cells.flat)) if cells.dtype == object else {cells.dtype.type}
     for durations, times in ((False, _DATES), (True, _DURATIONS)):
         if any(issubclass(kind, times) for kind in kinds - {type(pd.NaT)}):
+            line = _TO_DAYS[durations, polars]
+            line = line.replace("values", "values.astype(str)") if pd.Period in kinds else line
             raise InputError(
                 f"{name} holds {'durations' if durations else 'dates'}, which have no unit as "
-                f"numbers; turn these values into days: {_TO_DAYS[durations, polars]}"
+                f"numbers; turn these values into days: {line}"
             )
     return cells
 
@@ -145,6 +153,9 @@ def _as_array(values: Any) -> np.ndarray:
 
 def _side_by_side(frame: nw.DataFrame, name: str) -> Tensor:
     """(N, columns), in the narrowest dtype that holds them all."""
+    plain = set(frame.schema.dtypes()) in ({nw.Float32()}, {nw.Float64()}, {nw.Int64()})
+    if plain:  # for a wide frame, many times quicker than column by column
+        return _numbers(frame.to_numpy(), name)
     named = {f"column {column.name!r} of {name}": column for column in frame.iter_columns()}
     columns = {told: _numbers(as_cells(column, told), told) for told, column in named.items()}
     if not columns or any(values.dim() > 1 for values in columns.values()):
@@ -174,7 +185,7 @@ def _unboxed(cells: np.ndarray, name: str) -> np.ndarray:
     others = {kind for kind in set(map(type, cells[~gaps])) if not issubclass(kind, _NUMBERS)}
     for place, cell in np.ndenumerate(cells) if others else ():
         if type(cell) in others and not gaps[place]:
-            kind = "text" if isinstance(cell, str | bytes) else f"a {type(cell).__name__}"
+            kind = "text" if isinstance(cell, str | bytes) else f"the {type(cell).__name__}"
             row = f" in row {place[0]}" if place else ""
             raise InputError(f"{name} has {kind}{row}, {str(cell)[:40]!r}, but must hold numbers")
     numbers = np.array(np.where(gaps, np.nan, cells).tolist())

@@ -18,12 +18,12 @@ def as_frame(values: Any, name: str) -> Any:
 
     A table's columns have names, and not just pandas' 0, 1, 2, … So may those of xarray's matrices.
     """
-    if isinstance(values, nw.DataFrame):
-        return values
     if _is_a(values, "xarray", "DataArray") and values.ndim == 2 and _label_axes(values):
         values = values.to_pandas()
     elif _is_a(values, "pyarrow", "RecordBatch"):
         values = sys.modules["pyarrow"].table(values)
+    if isinstance(values, nw.DataFrame) or not hasattr(type(values), "columns"):
+        return values
     if is_pandas_like_dataframe(values):
         if (labels := list(values.columns)) == [*range(len(labels))]:
             return values

@@ -99,6 +99,12 @@ def test_whole_numbers_stay_exact_or_are_refused():
         as_tensor(X * 1j, "x")
 
 
+def test_a_missing_category_stays_missing():
+    codes = pa.array([5, None, 7]).dictionary_encode()
+    for values in (codes, pa.table({"id": codes}), pd.Series([5, None, 7], dtype="category")):
+        np.testing.assert_array_equal(as_tensor(values, "id").flatten(), [5, np.nan, 7])
+
+
 DATES = pd.Series(pd.to_datetime(["2020-01-02", "2020-01-04"]))
 ZONED = DATES.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")
 SPANS = DATES - pd.Timestamp("2020-01-01")
@@ -111,6 +117,8 @@ SPANS = DATES - pd.Timestamp("2020-01-01")
         *(make(one) for one in (ZONED, SPANS) for make in (list, pd.Index, pl.Series, pa.array)),
         DATES.to_numpy("datetime64[ns]"),
         DATES.dt.date,
+        DATES.dt.to_period("D"),
+        DATES.astype("category"),
         xr.DataArray(DATES),
         pl.Series([datetime.date(2020, 1, 2), datetime.date(2020, 1, 4)]),
     ],

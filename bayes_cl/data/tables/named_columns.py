@@ -63,8 +63,8 @@ def read_columns(
     table = Table(frame, [*frame.attrs["notes"]], decimal)
     cuts_only = [table.find(one) for one in required if fold_name(one) not in map(fold_name, names)]
     offered = [column for column in frame if column not in cuts_only]
-    headers = {}
-    arguments = {}
+    headers: dict[str, str] = {}
+    arguments: dict[str, str] = {}
     for argument, found in match_columns(names, offered, valued).items():
         own = {argument: found} if isinstance(found, str) else {one: one for one in found}
         headers |= own
