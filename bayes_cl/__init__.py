@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from bayes_cl.diagnostics import plots as plots
     from bayes_cl.diagnostics.pruning import pruning as pruning
     from bayes_cl.diagnostics.subspaces import subspaces as subspaces
+    from bayes_cl.engines.target import Target as Target
     from bayes_cl.errors import InferenceWarning as InferenceWarning
     from bayes_cl.errors import InputError as InputError
     from bayes_cl.estimators import ContinualClassifier as ContinualClassifier
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from bayes_cl.experiments.results import Results as Results
     from bayes_cl.experiments.sweeps import sweep as sweep
     from bayes_cl.export import to_arviz as to_arviz
-    from bayes_cl.models import Target as Target
     from bayes_cl.models.networks import features as features
     from bayes_cl.models.networks import likelihoods as likelihoods
     from bayes_cl.models.networks.heads import GrowingLinear as GrowingLinear
@@ -74,7 +74,7 @@ _HOMES = {
     "experiments.reproduction": ["reproduce"],
     "experiments.results": ["Results"],
     "experiments.sweeps": ["sweep"],
-    "models": ["Target"],
+    "engines.target": ["Target"],
     "models.networks.heads": ["GrowingLinear", "MultiHead"],
     "models.networks.module": ["from_module"],
     "models.programs.pyro.model": ["from_pyro"],

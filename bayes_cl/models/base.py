@@ -9,7 +9,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import pyro.distributions as dist
@@ -25,7 +24,7 @@ from bayes_cl.models.networks.layers import Hook
 from bayes_cl.models.networks.likelihoods import Likelihood
 from bayes_cl.models.networks.priors import Scale
 from bayes_cl.models.programs.call import Signature
-from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Layout, Posterior, Sites
+from bayes_cl.posteriors import Block, Gaussian, Layout, Posterior, Sites
 from bayes_cl.posteriors.growth import Growth
 from bayes_cl.task import Head, Rows, Task, as_task
 
@@ -52,7 +51,7 @@ class Model(ABC):
     """A prior over named sites and a likelihood with one term for each row."""
 
     device = torch.device("cpu")  # where a loaded checkpoint goes
-    jax: Any = None  # the same density as a JAX function, if the model offers one: a `JaxDensity`
+    terms: Any = None  # its own subclass of a density's `Terms`, if its engine is not torch
     signature: Signature | None = None  # a program's arguments
     growth = Growth(Layout({}), Layout({}))  # which sites it holds in two parts; see `growing`
 
@@ -84,7 +83,7 @@ class Model(ABC):
 
     @abstractmethod
     def log_likelihood(self, theta: Sites, task: Task) -> Tensor:
-        """(S, N), differentiable in `theta`."""
+        """(S, N). A torch model's is differentiable in `theta`."""
 
     @abstractmethod
     def moments(self, theta: Sites, task: Task) -> Moments:
@@ -241,36 +240,9 @@ class Model(ABC):
         added = self.gaussian_prior(tasks).split(prior.loc)[1]
         return prior | replace(added, new=frozenset(added.loc))
 
-    def curvature(self, point: Sites, tasks: Sequence[Task], structure: str) -> list[Block]:
-        """Minus the Hessian of the log-likelihood, or a stand-in, over the sites of `point`."""
-        if structure == "kronecker":
-            raise InputError(
-                'covariance="kronecker" needs the layers of a module; use "diagonal" or "full"'
-            )
-        matrix = -sum(
-            self.hessian(partial(self.total_log_likelihood, task=batch), point)
-            for task in tasks
-            for batch in task.batches(self.chunk_size(64))
-        )
-        assert isinstance(matrix, Tensor)
-        return [
-            Block(
-                tuple(point), Full(matrix) if structure == "full" else Diagonal(matrix.diagonal())
-            )
-        ]
-
-    def prior_curvature(
-        self, point: Sites, tasks: Sequence[Task], sites: Collection[str]
-    ) -> Tensor:
-        """Minus the Hessian of `log_prior`, in float64."""
-        return -self.hessian(lambda theta: self.log_prior(theta, tasks, sites), point)
-
-    @staticmethod
-    def hessian(log_density: Callable[[Sites], Tensor], point: Sites) -> Tensor:
-        layout = Layout({name: value.shape for name, value in point.items()})
-        require_dense(layout.size)
-        gradient = torch.func.grad(lambda flat: log_density(layout.unflatten(flat[None])).sum())
-        return torch.func.jacrev(gradient, chunk_size=64)(layout.flatten(point)).double()
+    def curvature(self, point: Sites, tasks: Sequence[Task], structure: str) -> list[Block] | None:
+        """A stand-in for minus the Hessian of the log-likelihood, if the model has one."""
+        return None
 
 
 class NetworkModel(Model):

@@ -80,6 +80,18 @@ class Growth:
         whole = Layout({name: value.shape for name, value in places.items()})
         return whole, whole.flatten(places)
 
+    def split_block(self, block: Block, split: Layout) -> Block:
+        """A precision over whole sites as one over their parts, in the order of `split`."""
+        parts = {part for name in block.sites for part in self.parts(name)}
+        if len(parts) == len(block.sites):
+            return block
+        layout = split.only(name for name in split if name in parts)
+        joined = self.join(layout.unflatten(torch.arange(layout.size)))
+        places = torch.cat([joined[name].flatten() for name in block.sites]).argsort()
+        if isinstance(block.precision, Diagonal):
+            return Block(tuple(layout), Diagonal(block.precision.values[places]))
+        return Block(tuple(layout), Full(block.precision.dense()[places][:, places]))
+
     def join_belief(self, belief: Gaussian | Particles) -> Gaussian | Particles:
         """A posterior over the parts as one over whole sites."""
         if not self:

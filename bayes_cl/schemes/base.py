@@ -10,8 +10,9 @@ from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
+from bayes_cl.engines.target import Target
 from bayes_cl.errors import Doubt, InputError, require_positive
-from bayes_cl.models import Model, Target
+from bayes_cl.models import Model
 from bayes_cl.posteriors import Layout, Particles, Posterior
 from bayes_cl.randomness import seeded
 from bayes_cl.task import Task

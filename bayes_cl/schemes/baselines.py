@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-import torch
-
+from bayes_cl.engines.target import Target
 from bayes_cl.errors import require_positive
-from bayes_cl.models import Model, Target
+from bayes_cl.models import Model
 from bayes_cl.pasts import Earlier
 from bayes_cl.pasts.carried import discounted
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
@@ -35,7 +34,7 @@ def _point_fit(
     if model.is_small(tasks):
         point, warnings = settings.find_mode(target, start)
     else:
-        point, warnings = settings.search(target, start, with_prior=False)
+        point, warnings, _ = settings.search(target, start, with_prior=False)
     return previous | point, warnings
 
 
@@ -149,9 +148,8 @@ class SI(Descent):
         target = Target(model, discounted(model, prior, tasks, self.forgetting), tasks)
         layout = target.layout
         start = target.initial()
-        path_integral = torch.zeros_like(start)
-        point, warnings = self.search(
-            target, layout.unflatten(start), observe=lambda g, move: path_integral.sub_(g * move)
+        point, warnings, path_integral = self.search(
+            target, layout.unflatten(start), tracks_path=True
         )
         importance = path_integral.clamp_min(0) / (
             (layout.flatten(point) - start).square() + self.damping

@@ -11,7 +11,7 @@ from scipy.optimize import minimize
 from torch.testing import assert_close
 
 import bayes_cl as bcl
-from bayes_cl.schemes.laplace.marginal import Marginal
+from bayes_cl.schemes.laplace import marginal as laplace_marginal
 
 GROUPS = 24
 RANDOM = np.random.default_rng(0)
@@ -91,19 +91,22 @@ def test_either_form_has_the_mode_curvature_and_mass_of_the_exact_marginal(ppl, 
 
 
 def test_a_trial_step_whose_curvature_no_jitter_can_mend_is_shortened(monkeypatch):
-    precision, climb, spoilt = bcl.Target.precision, Marginal._climb, []
+    expand, conditional_mode = bcl.Target.expand, laplace_marginal.conditional_mode
+    trials, spoilt = [], []
 
     def far_out(target, point):
-        monkeypatch.setattr(bcl.Target, "precision", precision)
+        monkeypatch.setattr(bcl.Target, "expand", expand)
         spoilt.append(point)
-        return torch.full_like(precision(target, point), 1e20).fill_diagonal_(1)
+        found = expand(target, point)
+        return found._replace(precision=torch.full_like(found.precision, 1e20).fill_diagonal_(1))
 
-    def first_trial_far_out(self, start, move):
-        if not spoilt:
-            monkeypatch.setattr(bcl.Target, "precision", far_out)
-        return climb(self, start, move)
+    def first_step_far_out(*arguments):
+        trials.append(None)
+        if len(trials) == 2:
+            monkeypatch.setattr(bcl.Target, "expand", far_out)
+        return conditional_mode(*arguments)
 
-    monkeypatch.setattr(Marginal, "_climb", first_trial_far_out)
+    monkeypatch.setattr(laplace_marginal, "conditional_mode", first_step_far_out)
     learner = streamed(hierarchy(PYRO, False), 1)
     assert spoilt and not learner.history[0].warnings
     assert_close(marginal(learner)[0] / SDS, MODE / SDS, atol=1e-3, rtol=0)

@@ -9,8 +9,9 @@ import torch
 from bayes_cl.continual.checking import signs
 from bayes_cl.continual.checking.advice import advise
 from bayes_cl.continual.checking.anchors import Anchors
+from bayes_cl.engines.target import Target
 from bayes_cl.errors import Doubt
-from bayes_cl.models import Model, Target
+from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL
 from bayes_cl.pasts.carried import discounted
 from bayes_cl.posteriors import Gaussian, Sites

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bayes_cl.models import Target
+from bayes_cl.engines.target import Target
 from bayes_cl.posteriors import Sites
 
 

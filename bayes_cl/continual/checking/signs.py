@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from bayes_cl.continual.checking.anchors import Anchors
-from bayes_cl.models import Target
+from bayes_cl.engines.target import Target
 from bayes_cl.posteriors import Full, Gaussian
 from bayes_cl.task import count_rows
 
@@ -56,9 +56,9 @@ def estimate(target: Target, posterior: Gaussian, anchors: Anchors) -> tuple[Err
     noise = torch.randn(pairs, len(loc)).to(root)
     moves = torch.cat([noise @ root.T, anchors.lag(loc, own.matrix)[None]]).to(loc)
     points = torch.cat([loc + moves, loc - moves, loc[None]])
-    gradients = target.value_and_grad(points, with_prior=False)[1].double()
+    gradients = target.terms.likelihood.value_and_grad(points)[1].double()
     by_rows = gradients @ root @ entries
-    by_prior = _prior_gradient(target, points).double() @ root @ entries
+    by_prior = target.without_rows().value_and_grad(points)[1].double() @ root @ entries
 
     plus, minus = (by_rows + by_prior)[:-1].chunk(2)
     shift, variance = _moments(plus[:-1], minus[:-1], noise @ entries)
@@ -112,12 +112,3 @@ def _correlated(target: Target, loc: Tensor, own: Full) -> Full:
     precision = target.precision(loc)
     usable = precision.isfinite().all() and not torch.linalg.cholesky_ex(precision).info
     return Full(precision) if usable else own
-
-
-@torch.enable_grad()
-def _prior_gradient(target: Target, points: Tensor) -> Tensor:
-    points = points.detach().requires_grad_()
-    log_prior = target.log_prior(points).sum()
-    if not log_prior.requires_grad:  # it is flat
-        return torch.zeros_like(points)
-    return torch.autograd.grad(log_prior, points)[0]

@@ -26,9 +26,10 @@ from bayes_cl.diagnostics.auditing.gaps import Row
 from bayes_cl.diagnostics.auditing.progress import steps
 from bayes_cl.diagnostics.auditing.references import Reference, reference
 from bayes_cl.diagnostics.auditing.result import COLUMNS, EXACT, Audit, Sketch
+from bayes_cl.engines.target import Target
 from bayes_cl.errors import InferenceWarning, InputError
 from bayes_cl.export import arviz_seam
-from bayes_cl.models import Model, Target
+from bayes_cl.models import Model
 from bayes_cl.models.prediction import predict
 from bayes_cl.models.tasks import widened
 from bayes_cl.pasts import Lesson

@@ -15,7 +15,7 @@ from torch import Tensor
 from bayes_cl.diagnostics.auditing import gaps
 from bayes_cl.diagnostics.auditing.beliefs import Belief, Evaluator, Summary
 from bayes_cl.engines import nuts
-from bayes_cl.models import Target
+from bayes_cl.engines.target import Target
 from bayes_cl.posteriors import Full, Gaussian, Posterior
 from bayes_cl.randomness import seeded
 from bayes_cl.schemes.nuts import mixing

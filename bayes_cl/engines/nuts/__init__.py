@@ -6,16 +6,16 @@ normal, so root·rootᵀ is the inverse mass matrix.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
 from bayes_cl.engines.nuts.batched import batched_kernel
 from bayes_cl.engines.nuts.kernel import Kernel, Launch, Pace
-from bayes_cl.engines.nuts.launch import plan_launch
+from bayes_cl.engines.nuts.launch import made_possible, plan_launch
 from bayes_cl.engines.nuts.warm_up import warm_up
-from bayes_cl.models.programs.call import PLACES
-from bayes_cl.models.target import Target
+from bayes_cl.models import Density
 
 __all__ = ["Effort", "Launch", "Sampled", "is_compiled", "plan_launch", "sample"]
 
@@ -34,17 +34,14 @@ class Sampled(NamedTuple):
     warm_up: int  # transitions of each chain
 
 
-def is_compiled(target: Target) -> bool:
+def is_compiled(density: Density) -> bool:
     """A row's latents are in compiled code only if the sampler itself holds them."""
-    integrated = any(PLACES not in task.peek(1).rows for task in target.tasks)
-    if integrated and target.model.local_sites(target.tasks):
-        return False
-    return target.model.jax is not None
+    return density.model.terms is not None and not density.terms.integrates
 
 
-def sample(target: Target, launch: Launch, effort: Effort) -> Sampled:
-    kernel = _kernel(target, launch)
-    launch, spent = warm_up(kernel, launch, effort.acceptance)
+def sample(density: Density, launch: Launch, effort: Effort) -> Sampled:
+    kernel = _kernel(density, launch)
+    launch, spent = warm_up(kernel, launch, effort.acceptance, partial(made_possible, density))
     assert launch.step_size is not None
     path = kernel(launch, Pace.steady(effort.draws * effort.thinning, launch.step_size))
     kept = path.positions[:, effort.thinning - 1 :: effort.thinning]
@@ -52,9 +49,9 @@ def sample(target: Target, launch: Launch, effort: Effort) -> Sampled:
     return Sampled(launch.place(kept), divergences, launch.root, launch.step_size, spent)
 
 
-def _kernel(target: Target, launch: Launch) -> Kernel:
-    if not is_compiled(target):
-        return batched_kernel(target, launch)
+def _kernel(density: Density, launch: Launch) -> Kernel:
+    if not is_compiled(density):
+        return batched_kernel(density, launch)
     from bayes_cl.engines.nuts.compiled import compiled_kernel  # loads JAX
 
-    return compiled_kernel(target)
+    return compiled_kernel(density)

@@ -14,12 +14,12 @@ from torch.fx import GraphModule
 
 from bayes_cl.engines.nuts.kernel import Kernel, Launch, Pace, Path
 from bayes_cl.engines.nuts.trees import Array, Asking, Chain
-from bayes_cl.models.target import Target
+from bayes_cl.models import Density
 
-Density = Callable[[Tensor], tuple[Tensor, ...]]
+Evaluate = Callable[[Tensor], tuple[Tensor, ...]]
 
 
-def batched_kernel(target: Target, launch: Launch) -> Kernel:
+def batched_kernel(target: Density, launch: Launch) -> Kernel:
     density = recorded(target.value_and_grad, launch.place(launch.starts))
 
     def kernel(launch: Launch, pace: Pace) -> Path:
@@ -57,7 +57,7 @@ def _together(
     return [results[index] for index in range(len(chains))]
 
 
-def _where_defined(density: Density, theta: Tensor) -> tuple[Tensor, ...]:
+def _where_defined(density: Evaluate, theta: Tensor) -> tuple[Tensor, ...]:
     """NaN, and so a divergence, for a chain at which some matrix has no Cholesky factor."""
     try:
         return density(theta)
@@ -70,7 +70,7 @@ def _where_defined(density: Density, theta: Tensor) -> tuple[Tensor, ...]:
     return tuple(torch.stack([part[0] for part in parts]) for parts in zip(*alone, strict=True))
 
 
-def recorded(function: Density, example: Tensor) -> Density:
+def recorded(function: Evaluate, example: Tensor) -> Evaluate:
     """The function's tensor operations alone, which run ten times as fast without Python and Pyro.
 
     `make_fx` comes first because it refuses a program that branches on a value, which `jit.trace`

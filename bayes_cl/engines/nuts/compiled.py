@@ -3,109 +3,98 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
 from jax import Array
-from numpyro.infer.hmc_util import (
-    IntegratorState,
-    build_tree,
-    euclidean_kinetic_energy,
-    velocity_verlet,
-)
-from torch import Tensor
+from numpyro.infer.hmc_util import IntegratorState, build_tree, euclidean_kinetic_energy
 
 from bayes_cl.engines.nuts.kernel import DEEPEST, DIVERGENCE, JITTER, Kernel, Launch, Pace, Path
-from bayes_cl.models.programs.numpyro.bridge import padded, random_seeds, room_for
-from bayes_cl.models.programs.numpyro.density import JaxDensity, LogDensity
-from bayes_cl.models.target import Target
+from bayes_cl.models import Density
+from bayes_cl.models.density.engine import LogDensity
+from bayes_cl.models.density.quadratic import Quadratic
+from bayes_cl.models.programs.numpyro.bridge import padded, random_seeds
 
-_AT_ONCE = 250  # transitions in a call. It is fixed, so that any number shares one compilation.
+_AT_ONCE = 500  # transitions in a call. It is fixed, so that any number shares one compilation.
 _LEAST_ROWS = 256  # fewer would save less time than another compilation takes
 
 
-def compiled_kernel(target: Target) -> Kernel:
-    source: JaxDensity = target.model.jax
-    static = (source.function(target.tasks, target.layout),)
-    rows = [
-        source.rows(task, power, room_for(max(len(task), _LEAST_ROWS)))
-        for task, power in zip(target.tasks, target.powers, strict=True)
-    ]
-    declared = source.declared(target.tasks, target.declared)
-
-    def chain(launch: Launch, pace: Pace, position: Tensor) -> Path:
-        shared = (_space(target, launch), rows, declared, pace.acceptance, pace.depth)
-        log_step = torch.tensor(math.log(pace.step_size))
-        parts = []
-        for gains in pace.gains.split(_AT_ONCE):
-            own = (position, log_step, padded(gains, _AT_ONCE), len(gains), random_seeds(1))
-            whole = source.compiler.call(_transitions, static, position.dtype, *own, *shared)
-            parts.append(Path(*(values[: len(gains)] for values in whole)))
-            position = parts[-1].positions[-1]
-            log_step = parts[-1].log_steps[-1]
-        return Path(*map(torch.cat, zip(*parts, strict=True)))
+def compiled_kernel(density: Density) -> Kernel:
+    terms = replace(density.terms, least_rows=_LEAST_ROWS)  # type: ignore[call-arg]
+    known = density.quadratic()
 
     def kernel(launch: Launch, pace: Pace) -> Path:
-        chains = [chain(launch, pace, start) for start in launch.starts]
-        return Path(*map(torch.stack, zip(*chains, strict=True)))
+        centre, root = launch.centre.double(), launch.root.double()
+        _, level, slope, curvature = known.about(centre)
+        in_z = Quadratic(0 * centre, level, slope @ root, root.T @ curvature @ root)
+        positions = launch.starts
+        log_steps = torch.full((len(positions),), math.log(pace.step_size))
+        parts = []
+        for gains in pace.gains.split(_AT_ONCE):
+            chains = (positions, log_steps, random_seeds(len(positions)))
+            paces = (padded(gains, _AT_ONCE), len(gains), pace.acceptance, pace.depth)
+            whole = terms.run(_chains, None, chains, centre, root, in_z, *paces)
+            parts.append(Path(*(values[:, : len(gains)] for values in whole)))
+            positions = parts[-1].positions[:, -1]
+            log_steps = parts[-1].log_steps[:, -1]
+        return Path(*(torch.cat(values, 1) for values in zip(*parts, strict=True)))
 
     return kernel
 
 
-def _space(target: Target, launch: Launch) -> tuple[Tensor, ...]:
-    """The coordinates, and the carried prior as −gradient·z − ½ zᵀ·hessian·z, found in float64."""
-    layout = target.layout
-    root = launch.root.double()
-    precision = target.prior.dense_precision(layout)
-    loc = layout.flatten(layout.unflatten(launch.centre) | target.prior.loc)
-    gap = launch.centre.double() - loc
-    return launch.centre, root, gap @ precision @ root, root.T @ precision @ root
-
-
-def _transitions(
-    density: LogDensity,
-    start: Array,
-    log_step: Array,
+def _chains(
+    terms: LogDensity,
+    chains: tuple[Array, Array, Array],
+    centre: Array,
+    root: Array,
+    known: Quadratic,
     gains: Array,
     count: Array,
-    seed: Array,
-    space: tuple[Array, ...],
-    rows: list[Any],
-    declared: list[Array],
     acceptance: Array,
     depth: Array,
 ) -> tuple[Array, ...]:
-    """One chain's `Path`, of which the first `count` entries are filled."""
-    centre, root, gradient, hessian = space
-    mass = jnp.ones_like(start)
-    keys = jax.random.split(jax.random.key(seed[0]), _AT_ONCE + 2)
-    momenta = jax.random.normal(keys[-1], (_AT_ONCE, len(start)))
-    jitters = jax.random.uniform(keys[-2], (_AT_ONCE,), minval=1 - JITTER, maxval=1 + JITTER)
+    """A `Path`, of which each chain's first `count` entries are filled. They run one by one."""
+    mass = jnp.ones_like(centre)
 
-    def potential(z: Array) -> Array:
-        return z @ (gradient + hessian @ z / 2) - density(centre + root @ z, rows, declared)
+    def state_at(z: Array, momentum: Array) -> IntegratorState:
+        value, gradient = terms.value_and_grad(centre + root @ z)
+        level, slope = known.value_and_grad(z)
+        return IntegratorState(z, momentum, -value - level, -gradient @ root - slope)
 
-    begin, leapfrog = velocity_verlet(potential, euclidean_kinetic_energy)
+    def leapfrog(step: Array, _: Array, last: tuple[Array, ...]) -> IntegratorState:
+        z, momentum, _, gradient = last
+        halfway = momentum - step / 2 * gradient
+        state = state_at(z + step * halfway, halfway)
+        return state._replace(r=halfway - step / 2 * state.z_grad)
 
-    def transition(index: Array, carry: tuple[Any, Array, tuple]) -> tuple[Any, Array, tuple]:
-        state, log_step, path = carry
-        tree = build_tree(
-            leapfrog,
-            euclidean_kinetic_energy,
-            state._replace(r=momenta[index]),
-            mass,
-            jnp.exp(log_step) * jitters[index],
-            keys[index],
-            DIVERGENCE,
-            (depth, DEEPEST),
-        )
-        state = IntegratorState(tree.z_proposal, state.r, tree.z_proposal_pe, tree.z_proposal_grad)
-        log_step += gains[index] * (tree.sum_accept_probs / tree.num_proposals - acceptance)
-        entries = (state.z, -state.z_grad, log_step, tree.diverging)
-        return state, log_step, jax.tree.map(lambda a, one: a.at[index].set(one), path, entries)
+    def chain(start: Array, log_step: Array, seed: Array) -> tuple[Array, ...]:
+        keys = jax.random.split(jax.random.key(seed), _AT_ONCE + 2)
+        momenta = jax.random.normal(keys[-1], (_AT_ONCE, len(start)))
+        jitters = jax.random.uniform(keys[-2], (_AT_ONCE,), minval=1 - JITTER, maxval=1 + JITTER)
 
-    vectors = jnp.zeros_like(momenta)
-    blank = (vectors, vectors, jnp.zeros(_AT_ONCE), jnp.zeros(_AT_ONCE, bool))
-    return jax.lax.fori_loop(0, count, transition, (begin(start, mass), log_step, blank))[2]
+        def transition(index: Array, carry: tuple[Any, Array, tuple]) -> tuple[Any, Array, tuple]:
+            state, log_step, path = carry
+            tree = build_tree(
+                leapfrog,
+                euclidean_kinetic_energy,
+                state._replace(r=momenta[index]),
+                mass,
+                jnp.exp(log_step) * jitters[index],
+                keys[index],
+                DIVERGENCE,
+                (depth, DEEPEST),
+            )
+            z, gradient = tree.z_proposal, tree.z_proposal_grad
+            log_step += gains[index] * (tree.sum_accept_probs / tree.num_proposals - acceptance)
+            entries = (z, -gradient, log_step, tree.diverging)
+            path = jax.tree.map(lambda array, one: array.at[index].set(one), path, entries)
+            return IntegratorState(z, state.r, tree.z_proposal_pe, gradient), log_step, path
+
+        vectors = jnp.zeros_like(momenta)
+        blank = (vectors, vectors, jnp.zeros(_AT_ONCE), jnp.zeros(_AT_ONCE, bool))
+        return jax.lax.fori_loop(0, count, transition, (state_at(start, mass), log_step, blank))[2]
+
+    return jax.lax.map(lambda own: chain(*own), chains)

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from bayes_cl.engines.nuts.kernel import Launch
-from bayes_cl.errors import InputError
-from bayes_cl.models.target import Target
+from bayes_cl.engines.target import Target
+from bayes_cl.errors import DivergenceError, InputError
+from bayes_cl.models import Density
 from bayes_cl.posteriors import Full
 
 _NEGLIGIBLE = 8.0  # a mode with this many nats less mass than the best would only trap a chain
+_SPREADS = [0.1 * 2**power for power in range(24)]  # of a search for the support
+_CANDIDATES = 32  # at each spread, for each chain
 
 
 def plan_launch(target: Target, chains: int, searches: int) -> Launch:
@@ -43,6 +46,33 @@ def plan_launch(target: Target, chains: int, searches: int) -> Launch:
     peaks = torch.stack([mode for mode, _ in own])
     possible = target.log_prob(points).isfinite()  # a support may end near a mode
     return Launch.at(torch.where(possible[:, None], points, peaks), modes[0][1].root)
+
+
+def made_possible(density: Density, launch: Launch) -> Launch:
+    """With each chain that starts where the density is zero moved to where it is not.
+
+    New rows can rule out all of the last posterior, as one beyond a latent bound does. So the
+    search widens around the starts until it meets the support, and takes the best points there.
+    """
+    starts = launch.starts
+    possible = density.log_prob(launch.place(starts)).isfinite()
+    if possible.all():
+        return launch
+    for spread in _SPREADS:
+        noise = torch.randn(_CANDIDATES, *starts.shape).to(starts)
+        noise[::2] = noise[::2].abs() * noise[::2, :, :1].sign()  # for many bounds at once
+        candidates = launch.place(starts) + spread * noise
+        values = density.log_prob(candidates.flatten(0, 1)).view(noise.shape[:2])
+        values = values.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+        best = values.flatten().topk(len(starts))
+        if best.values.isfinite().all():
+            found = candidates.flatten(0, 1)[best.indices]
+            return Launch.at(
+                torch.where(possible[:, None], launch.place(starts), found), launch.root
+            )
+    raise DivergenceError(
+        "NUTS found no point at which all the rows are possible; check the priors and the data"
+    )
 
 
 def _modes(target: Target, seeds: Tensor) -> list[tuple[Tensor, Full]]:

@@ -5,6 +5,8 @@ S·G·S = C. For a Gaussian that is its covariance, from as few as size + 1 draw
 still on their way to it. So a warm-up can stop as soon as S no longer changes.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -17,12 +19,21 @@ _DEPTH = 7  # long trees would be wasted under a mass matrix that is about to ch
 _RIDGE = 0.01
 
 
-def warm_up(kernel: Kernel, launch: Launch, acceptance: float) -> tuple[Launch, int]:
-    """The chains, ready to sample, and how many transitions each has made."""
+def warm_up(
+    kernel: Kernel, launch: Launch, acceptance: float, rescue: Callable[[Launch], Launch]
+) -> tuple[Launch, int]:
+    """The chains, ready to sample, and how many transitions each has made.
+
+    A chain at an impossible point can only diverge, so `rescue` is asked only if one always has.
+    """
     usual_step = len(launch.centre) ** -0.25
     spent = _LAST_WINDOW
     for count in _WINDOWS:
-        path = kernel(launch, _adapting(count, launch.step_size or usual_step, acceptance))
+        pace = _adapting(count, launch.step_size or usual_step, acceptance)
+        path = kernel(launch, pace)
+        if path.diverged.all(1).any():
+            launch = rescue(launch)
+            path = kernel(launch, pace)
         spent += count
         scales, correction = _correction(path)
         settled = bool(scales.log().abs().max() < _SETTLED)

@@ -16,10 +16,10 @@ def fit_guide(
     model: Model, prior: Gaussian, tasks: Sequence[Task], start: Gaussian, plan: Plan
 ) -> Fit:
     """SVI from `start`, in its structure."""
-    if model.jax is not None and not model.local_sites(tasks):
+    if model.terms is not None:
         from bayes_cl.engines.svi import compiled  # loads JAX
 
-        return compiled.fit(model.jax, prior, tasks, start, plan)
+        return compiled.fit(model, prior, tasks, start, plan)
     network = model.network
     if not plan.local:
         return Problem(model, prior, tasks, start, plan).fit()

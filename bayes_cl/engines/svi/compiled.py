@@ -7,6 +7,7 @@ so that tasks share a compilation. Noise and minibatches come from torch, hundre
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice, repeat
 from types import ModuleType
 from typing import Any
@@ -23,8 +24,9 @@ from torch import Tensor
 from bayes_cl.engines.svi.guides.geometry import Geometry, geometry, triangle
 from bayes_cl.engines.svi.loop import diverged
 from bayes_cl.engines.svi.plan import Fit, Plan
-from bayes_cl.models.programs.numpyro.bridge import padded, room_for
-from bayes_cl.models.programs.numpyro.density import JaxDensity, LogDensity
+from bayes_cl.models.programs.call import Call
+from bayes_cl.models.programs.numpyro.bridge import padded, padded_rows, room_for
+from bayes_cl.models.programs.numpyro.density import JaxTerms, Part, log_density
 from bayes_cl.models.programs.numpyro.run import validating
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.task import Task, count_rows, minibatches
@@ -33,29 +35,29 @@ from bayes_cl.task import Task, count_rows, minibatches
 _ALWAYS_DENSE = 64
 
 
-def fit(
-    source: JaxDensity, prior: Gaussian, tasks: Sequence[Task], start: Gaussian, plan: Plan
-) -> Fit:
+def fit(model: Any, prior: Gaussian, tasks: Sequence[Task], start: Gaussian, plan: Plan) -> Fit:
     layout = start.layout
     size = layout.size
     dtype = layout.flatten(start.loc).dtype
-    density = source.function(tasks, layout)
-    declared = source.declared(tasks, set(start.loc) - set(prior.loc))
+    structures = [model.structure(task) for task in tasks]
+    calls = tuple(structure.call for structure in structures)
+    shares = {name: plan.kl_weight for name in layout if name not in prior.loc}
+    parts = JaxTerms(model, layout, tasks, shares).unfilled(structures)
     units, constant = geometry(prior, start, plan.metric, dense=size <= _ALWAYS_DENSE)
     rates = torch.full((2 * size + (start.structure == "full") * size**2,), plan.scale_lr)
     rates[:size] = plan.lr
     state = torch.zeros(3, len(rates))  # the offsets, and Adam's two averages
     whole = plan.batch_size >= count_rows(tasks)
-    at_once = _steps_at_once(source, tasks, plan, size, whole)
-    batches = _rows(source, tasks, plan, whole, at_once)
+    at_once = _steps_at_once(tasks, plan, size, whole)
+    batches = _rows(tasks, plan, whole, at_once)
     settings = (float(plan.horizon), float(plan.beta2), float(plan.kl_weight))
     losses = []
     for first in range(0, plan.steps, at_once):
         count = min(at_once, plan.steps - first)
         rows = next(batches)
         noise = padded(_noise(count, plan.samples, size), at_once)
-        arguments = (state, units, rates, noise, rows, declared, first, count, *settings)
-        state, trace = source.compiler.call(_advance, (density,), dtype, *arguments)
+        arguments = (state, units, rates, noise, rows, parts, first, count, *settings)
+        state, trace = model.compiler.call(_advance, (calls,), dtype, *arguments)
         losses.append(trace[:count].double() + plan.kl_weight * constant)
         if not losses[-1].isfinite().all():
             raise diverged(first + int((~losses[-1].isfinite()).nonzero()[0]))
@@ -79,43 +81,44 @@ def _noise(steps: int, samples: int, size: int) -> Tensor:
     return torch.cat([half, -half], 1)  # antithetic pairs cancel the odd terms of the estimate
 
 
-def _steps_at_once(
-    source: JaxDensity, tasks: Sequence[Task], plan: Plan, size: int, whole: bool
-) -> int:
+def _steps_at_once(tasks: Sequence[Task], plan: Plan, size: int, whole: bool) -> int:
     """As many steps as keep their noise and their batches within four million numbers."""
     numbers = plan.samples * size
     if not whole:
-        row = jax.tree.leaves([source.rows(task.peek(1)) for task in tasks])
+        row = jax.tree.leaves([padded_rows([task.peek(1)]) for task in tasks])
         numbers += room_for(plan.batch_size) * sum(part.numel() for part in row)
     return max(1, min(512, 2**22 // numbers))
 
 
-def _rows(
-    source: JaxDensity, tasks: Sequence[Task], plan: Plan, whole: bool, steps: int
-) -> Iterator[list[Any]]:
+def _rows(tasks: Sequence[Task], plan: Plan, whole: bool, steps: int) -> Iterator[list[Any]]:
     """Endlessly, each task's rows for `steps` steps, stacked; or once for all, if `whole`."""
     if whole:
-        yield from repeat(jax.tree.map(lambda part: part[None], list(map(source.rows, tasks))))
+        yield from repeat(
+            jax.tree.map(lambda part: part[None], [padded_rows([task]) for task in tasks])
+        )
     batches = islice(minibatches(tasks, plan.batch_size), plan.steps)
     sizes = [
         room_for(max(1, round(plan.batch_size * len(task) / count_rows(tasks)))) for task in tasks
     ]
     while chunk := list(islice(batches, steps)):
         trees = [
-            [source.rows(*batch, size) for batch, size in zip(step, sizes, strict=True)]
+            [
+                padded_rows([batch.weighted(weight)], size)
+                for (batch, weight), size in zip(step, sizes, strict=True)
+            ]
             for step in chunk
         ]
         yield jax.tree.map(lambda *parts: padded(torch.stack(parts), steps), *trees)
 
 
 def _advance(
-    density: LogDensity,
+    calls: tuple[Call, ...],
     state: Array,
     units: Geometry,
     rates: Array,
     noise: Array,
     rows: list[Any],
-    declared: list[Array],
+    parts: list[Part],
     first: Array,
     count: Array,
     horizon: Array,
@@ -136,8 +139,13 @@ def _advance(
         theta = numpyro.sample(
             "theta", dist.ImproperUniform(dist.constraints.real, (), noise.shape[1:])
         )
-        densities = jax.vmap(lambda flat: density(flat, batch, declared, kl_weight))(theta)
-        numpyro.factor("data and declared priors", densities.mean())
+        densities = sum(
+            jax.vmap(partial(log_density, call, part=part._replace(rows=own, weights=weights)))(
+                theta
+            )
+            for call, part, (own, weights) in zip(calls, parts, batch, strict=True)
+        )
+        numpyro.factor("data and declared priors", jnp.mean(densities))
 
     adam = numpyro.optim.Adam(
         lambda step: rates * jnp.minimum(1, 2 * (1 - step / horizon)), b2=beta2

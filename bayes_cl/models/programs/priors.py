@@ -16,7 +16,7 @@ def entries(layout: Layout, sites: Collection[str]) -> Sites:
 
 
 def share_out(layouts: Sequence[Layout], chosen: Sites) -> list[Tensor]:
-    """For each layout, a flat mask of the chosen entries that no earlier layout has."""
+    """For each layout, the flat values of `chosen`, but zeros where an earlier one has the site."""
     left = dict(chosen)
     masks = []
     for layout in layouts:

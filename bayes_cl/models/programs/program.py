@@ -18,7 +18,6 @@ from bayes_cl.errors import InputError
 from bayes_cl.models.base import Model, Moments, Observable, count_draws, one_draw
 from bayes_cl.models.programs.call import SITE_VALUE, Call, Signature
 from bayes_cl.models.programs.evaluation import Evaluation
-from bayes_cl.models.programs.growing import Growing
 from bayes_cl.models.programs.latents import integration
 from bayes_cl.models.programs.latents.rows import RowJoint
 from bayes_cl.models.programs.priors import entries, jittered_start, share_out
@@ -39,6 +38,7 @@ class Program(Model):
 
     # What to remind the user of when the function fails.
     requirement = "take any number of rows, and any number of groups as an argument"
+    joint = RowJoint
 
     def __init__(
         self,
@@ -84,35 +84,41 @@ class Program(Model):
             for name, shape in structure.layout.items():
                 if shapes.setdefault(name, shape) != shape:
                     raise InputError(f"site {name!r} has shape {shapes[name]}, and also {shape}")
-        return Layout(shapes)
+        return self.growth.split_layout(Layout(shapes))
 
     def local_sites(self, tasks: Sequence[Task]) -> Layout:
         return Layout(dict(site for one in self.structures(tasks) for site in one.call.local))
 
     def row_joint(self, theta: Sites, task: Task, call: Call | None = None) -> RowJoint:
         call = call or self.structure(task).call
-        return RowJoint(self._runner(task), call, self._own(theta, task), task)
+        return self.joint(self._runner(task), call, self._own(theta, task), task)
 
     def chunk_size(self, draws: int) -> int:
         if self.reader.has_local_sites:  # each draw and row has its nodes of a quadrature
             return max(16, 2**14 // draws)
         return super().chunk_size(draws)
 
-    def growing(self, known: Layout, tasks: Sequence[Task]) -> Model:
-        growth = Growth(known, self.layout(tasks))
-        return Growing(self, growth) if growth else self
+    def growing(self, known: Layout, tasks: Sequence[Task]) -> Program:
+        """Old entries keep their posterior. New ones have their prior, given its parents."""
+        whole = self._with_growth(Model.growth)
+        growth = Growth(known, whole.layout(tasks))
+        return self._with_growth(growth) if growth else whole
 
     def gaussian_prior(self, tasks: Sequence[Task]) -> Gaussian:
         prior = Gaussian()
         for structure in self.structures(tasks):
             prior |= structure.gaussian.split(prior.loc)[1]
-        return prior
+        if not self.growth:
+            return prior
+        parts = map(self.growth.split, (prior.loc, prior.precision_diagonal()))
+        return Gaussian.from_diagonal(*parts)
 
     def hyperparameters(self, tasks: Sequence[Task]) -> dict[str, list[str]]:
         return {name: own for one in self.structures(tasks) for name, own in one.parents.items()}
 
     def improper_sites(self, tasks: Sequence[Task]) -> list[str]:
-        return [name for structure in self.structures(tasks) for name in structure.improper]
+        names = (name for structure in self.structures(tasks) for name in structure.improper)
+        return [part for name in names for part in self.growth.parts(name)]
 
     def plates(self, tasks: Sequence[Task]) -> dict[str, dict[int, str]]:
         plates: dict[str, dict[int, str]] = {}
@@ -122,10 +128,7 @@ class Program(Model):
         return plates
 
     def log_prior(self, theta: Sites, tasks: Sequence[Task], sites: Collection[str]) -> Tensor:
-        return self.log_prior_of(theta, tasks, entries(self.layout(tasks), sites))
-
-    def log_prior_of(self, theta: Sites, tasks: Sequence[Task], chosen: Sites) -> Tensor:
-        """(S,): the declared log density of the entries at which `chosen` is True."""
+        chosen = self.growth.join(entries(self.layout(tasks), sites))
         total = torch.zeros(())
         structures = self.structures(tasks)
         for structure, mask in zip(
@@ -135,17 +138,11 @@ class Program(Model):
             total = total + shares.where(mask.to(shares.device), 0).sum(1)
         return total
 
-    def prior_curvature(
-        self, point: Sites, tasks: Sequence[Task], sites: Collection[str]
-    ) -> Tensor:
-        return self.prior_curvature_of(point, tasks, entries(self.layout(tasks), sites))
-
-    def prior_curvature_of(self, point: Sites, tasks: Sequence[Task], chosen: Sites) -> Tensor:
-        return -self.hessian(lambda theta: self.log_prior_of(theta, tasks, chosen), point)
-
     def sample_prior(self, given: Sites, tasks: Sequence[Task], count: int) -> Sites:
+        if self.growth:
+            return self._sample_parts(given, tasks, count)
         known = Layout({name: values.shape[1:] for name, values in given.items()})
-        if (model := self.growing(known, tasks)) is not self:
+        if (model := self.growing(known, tasks)).growth:
             return model.growth.join(model.sample_prior(given, tasks, count))
         theta = dict(given)
         for structure in self.structures(tasks):
@@ -252,11 +249,9 @@ class Program(Model):
         like = torch.zeros((), dtype=self.structure(tasks[0]).runner.dtype, device=self.device)
         return jittered_start(self, prior, tasks, like)
 
-    def curvature(self, point: Sites, tasks: Sequence[Task], structure: str) -> list[Block]:
-        if self.local_sites(tasks) and structure != "kronecker":
-            return integration.curvature(self, point, tasks, structure)
-        if structure != "diagonal" or self.is_small(tasks):
-            return super().curvature(point, tasks, structure)
+    def curvature(self, point: Sites, tasks: Sequence[Task], structure: str) -> list[Block] | None:
+        if structure != "diagonal" or self.is_small(tasks) or self.local_sites(tasks):
+            return None
         # Too large for a Hessian: the Fisher's diagonal, from one simulated outcome for each row.
         layout = Layout({name: value.shape for name, value in point.items()})
         squares = {name: torch.zeros_like(value) for name, value in point.items()}
@@ -278,6 +273,28 @@ class Program(Model):
                 for name, square in self._squared_scores(point, batch.replace(rows=rows)).items():
                     squares[name] += square
         return [Block(tuple(layout), Diagonal(layout.flatten(squares)))]
+
+    def _with_growth(self, growth: Growth) -> Program:
+        if growth is self.growth:
+            return self
+        model = copy.copy(self)
+        model.growth = growth
+        return model
+
+    def _sample_parts(self, given: Sites, tasks: Sequence[Task], count: int) -> Sites:
+        """Site by site, so that a later one is drawn given the old entries of an earlier one."""
+        whole = self._with_growth(Model.growth)
+        theta = dict(given)
+        drawn: Sites = {}
+        for name in whole.layout(tasks):
+            if missing := [part for part in self.growth.parts(name) if part not in theta]:
+                if not drawn:
+                    known = self.growth.join(theta)
+                    drawn = self.growth.split(whole.sample_prior(known, tasks, count))
+                theta |= {part: drawn[part] for part in missing}
+                if name not in missing:
+                    drawn = {}
+        return theta
 
     def _complete(self, given: Sites, structure: Structure, count: int) -> Sites:
         """Draws of all the sites of one head: those in `given`, and the rest from the prior."""
@@ -349,10 +366,12 @@ class Program(Model):
         return trial_point(structure.layout, like)
 
     def _own(self, theta: Sites, task: Task) -> Sites:
-        """The task's sites. Entries that `theta` lacks are drawn from their priors."""
+        """The task's sites, each whole. Entries that `theta` lacks are drawn from their priors."""
         layout = self.structure(task).layout
+        if not theta.keys().isdisjoint(self.growth.added.values()):
+            theta = self.growth.join(theta)
         if any(name not in theta or theta[name].shape[1:] != layout[name] for name in layout):
-            theta = self.sample_prior(theta, [task], count_draws(theta))
+            theta = self._with_growth(Model.growth).sample_prior(theta, [task], count_draws(theta))
         return {name: theta[name] for name in layout}
 
     def _each(self, read: Read, theta: Sites, task: Task, call: Call) -> Any:

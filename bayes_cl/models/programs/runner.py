@@ -32,4 +32,4 @@ class Runner(Protocol):
         """`read` for each of `count` draws, stacked. It may have run on more rows, after these."""
 
     def densities(self, read: Read, call: Call, theta: Sites, rows: Rows) -> Tensor:
-        """(S, terms): as `each`, but differentiable in `theta`."""
+        """(S, terms): as `each`, but drawing nothing. Torch's are differentiable in `theta`."""

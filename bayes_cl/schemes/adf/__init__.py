@@ -12,8 +12,9 @@ from typing import Any, Protocol
 
 import torch
 
+from bayes_cl.engines.target import Target
 from bayes_cl.errors import Doubt, InputError, require_choice, require_count
-from bayes_cl.models import Model, Target
+from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL, require_dense
 from bayes_cl.pasts.carried import discounted
 from bayes_cl.posteriors import Full, Gaussian, Particles, Posterior
@@ -70,7 +71,7 @@ class ADF:
     ) -> tuple[Gaussian, Info]:
         require_unweighted("ADF", tasks)
         prior = discounted(model, prior, tasks, self.forgetting)
-        target = Target(model, prior, tasks, [self.passes] * len(tasks))
+        target = Target(model, prior, tasks).weighted(self.passes)
         structure = self.covariance or default_structure(target, "diagonal")
         details: dict[str, Any] = {
             "covariance": structure,

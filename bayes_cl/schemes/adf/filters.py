@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from bayes_cl.models import Model, NetworkModel
+from bayes_cl.models.density.terms import Terms
 from bayes_cl.models.networks.curvature import Sensitivity, rows_at_once
 from bayes_cl.models.networks.likelihoods import Likelihood
 from bayes_cl.posteriors import Diagonal, Full, Gaussian, Kronecker
@@ -100,10 +101,9 @@ class GaussianFilter:
         """The span of the row's gradients at a few draws, or all, if they are independent."""
         scales = torch.tensor(_PROBE_SCALES)
         noise = scales * torch.randn(len(self.loc), len(scales), dtype=torch.float64)
-        with torch.enable_grad():
-            points = (self.loc + self._colour(noise).T).to(self.like).requires_grad_()
-            total = self.model.log_likelihood(self.layout.unflatten(points), row).sum()
-            gradients = torch.autograd.grad(total, points)[0].double().cpu()
+        points = (self.loc + self._colour(noise).T).to(self.like)
+        terms = Terms.of(self.model, self.layout, [row], {})
+        gradients = terms.value_and_grad(points)[1].double().cpu()
         directions = self._span(gradients)
         if directions.shape[1] == 2:  # the steepest first: nearby gradients differ most along it
             change = (self._whiten(gradients[-1] - gradients[-2]) @ directions).nan_to_num()

@@ -12,15 +12,16 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from bayes_cl.engines.target import Target
 from bayes_cl.errors import Doubt, InputError, require_choice, require_positive
-from bayes_cl.models import Model, Target
+from bayes_cl.models import Model
 from bayes_cl.models.base import require_dense
 from bayes_cl.models.mixtures import MIXTURES
 from bayes_cl.pasts.carried import discounted
 from bayes_cl.posteriors import Gaussian, Posterior, Sites
 from bayes_cl.schemes.base import NOT_CONVERGED, Info, Traits, reproducible, require_forgetting
 from bayes_cl.schemes.laplace.hierarchy import group_effects, linked
-from bayes_cl.schemes.laplace.marginal import Marginal
+from bayes_cl.schemes.laplace.marginal import marginal_mode
 from bayes_cl.schemes.laplace.noise_level import with_marginal_noise
 from bayes_cl.schemes.shared.descent import ModeSearch, is_regression
 from bayes_cl.schemes.shared.gaussians import (
@@ -164,7 +165,7 @@ class Laplace(ModeSearch):
         sites = ", ".join(effects)
         dense = structure == "full" or target.model.is_small(target.tasks)
         dense = dense and not target.model.is_neural
-        found = Marginal(target, parts).mode() if dense else None
+        found = marginal_mode(target, parts) if dense else None
         if found is None:
             mode, warnings = self.find_mode(target)
             cause = "they have no conditional mode" if dense else "the model is too large"

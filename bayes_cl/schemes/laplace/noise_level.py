@@ -14,7 +14,7 @@ from collections.abc import Callable
 import torch
 from scipy.optimize import brentq
 
-from bayes_cl.models import Target
+from bayes_cl.engines.target import Target
 from bayes_cl.models.networks.curvature import linearise, rows_at_once
 from bayes_cl.posteriors import Full, Gaussian, Sites
 
@@ -46,7 +46,8 @@ def with_marginal_noise(
 def _best_weights(target: Target, site: str, point: Sites) -> Sites:
     """For a fixed noise the target is Gaussian in the weights, so one Newton step is exact."""
     flat = target.layout.flatten(point)
-    step = Full(target.precision(flat)).repaired()[0].solve(target.value_and_grad(flat[None])[1][0])
+    _, gradient, precision = target.expand(flat)
+    step = Full(precision).repaired()[0].solve(gradient).to(flat)
     return target.layout.unflatten(flat + step) | {site: point[site]}
 
 

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 import torch
 
 from bayes_cl.engines import nuts
+from bayes_cl.engines.target import Target
 from bayes_cl.errors import DivergenceError, InputError, require_count, require_positive
 from bayes_cl.memory import require_memory
-from bayes_cl.models import Model, Target
+from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL
 from bayes_cl.pasts import Earlier
 from bayes_cl.pasts.carried import as_gaussian, discounted

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from bayes_cl.engines.nuts import Launch, Sampled
+from bayes_cl.engines.target import Target
 from bayes_cl.errors import InputError
-from bayes_cl.models import Target
+from bayes_cl.models.density.terms import SAMPLED
 from bayes_cl.models.programs.call import PLACES
-from bayes_cl.models.programs.latents.factors import Factors, fit_factors
+from bayes_cl.models.programs.latents.factors import Factors
 
 MOST_VALUES = 2000  # local ones: the mass matrix is dense
-_LOCAL = "latents of the rows"
 
 
 def require_few_latents(target: Target) -> None:
@@ -45,8 +45,9 @@ class JointTarget(Target):
             task.replace(rows=task[:].rows | {PLACES: own.view(shape)})
             for task, own, shape in zip(marginal.tasks, places, shapes, strict=True)
         ]
-        super().__init__(model, marginal.prior, tasks, marginal.powers)
-        self.layout |= {_LOCAL: (sum(sizes),)}
+        super().__init__(model, marginal.prior, tasks)
+        self.layout |= {SAMPLED: (sum(sizes),)}
+        self.terms = replace(self.terms, layout=self.layout)
 
     def joined(self, launch: Launch) -> Launch:
         """A launch for θ, with z drawn from its factors, and a mass matrix in which z follows θ."""
@@ -75,13 +76,4 @@ class JointTarget(Target):
     def _factors(self, points: Tensor) -> list[Factors]:
         theta = self.marginal.layout.unflatten(points)
         tasks = (task[:] for task in self.marginal.tasks if self.model.local_sites([task]))
-        return [fit_factors(self.model.row_joint(theta, task)) for task in tasks]
-
-    def _likelihood_terms(self, flat: Tensor) -> Iterator[Tensor]:
-        for task in self.tasks:
-            theta = self.layout.unflatten(flat)
-            if self.model.local_sites([task]):
-                z = flat[:, task.rows[PLACES]]
-                yield self.model.row_joint(theta, task)(z[None])[0].sum(1)
-            else:
-                yield self.model.total_log_likelihood(theta, task)
+        return [self.model.row_joint(theta, task).factors() for task in tasks]

@@ -7,8 +7,8 @@ from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
 
 from bayes_cl.engines.nuts import Sampled
+from bayes_cl.engines.target import Target
 from bayes_cl.errors import Doubt
-from bayes_cl.models import Target
 
 MOST_R_HAT = 1.01
 LEAST_ESS = 400
@@ -42,8 +42,7 @@ def judge_mixing(target: Target, sampled: Sampled) -> Mixing:
     """A network's chains need only agree on some rows: its weights have many equivalent modes."""
     draws = sampled.draws
     if target.model.anatomy(target.tasks).hidden_layers:
-        theta = target.layout.unflatten(draws.flatten(0, 1))
-        terms = target.model.log_likelihood(theta, target.tasks[-1].peek(_JUDGED_ROWS))
+        terms = target.row_terms(draws.flatten(0, 1), target.tasks[-1].peek(_JUDGED_ROWS))
         draws = terms.unflatten(0, draws.shape[:2])
     return Mixing(r_hat(draws), bulk_ess(draws), int(sampled.divergences.sum()))
 

@@ -3,7 +3,7 @@
 import torch
 
 from bayes_cl.engines.nuts import Launch, plan_launch
-from bayes_cl.models import Target
+from bayes_cl.engines.target import Target
 from bayes_cl.models.base import count_draws
 from bayes_cl.posteriors import Chains, Full, Particles
 

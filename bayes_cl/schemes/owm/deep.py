@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from bayes_cl.engines.adam import decay, without_denormals
+from bayes_cl.engines.target import Target
 from bayes_cl.errors import DivergenceError, Doubt
-from bayes_cl.models import NetworkModel, Target
+from bayes_cl.models import NetworkModel
 from bayes_cl.models.networks.curvature import Sensitivity
 from bayes_cl.models.networks.layers import Layer, join_matrix, split_matrix
 from bayes_cl.posteriors import Gaussian

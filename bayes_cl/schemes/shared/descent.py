@@ -3,15 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from bayes_cl.engines.target import Target
 from bayes_cl.errors import Doubt, require_count, require_positive
-from bayes_cl.models import Model, Target
+from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL
 from bayes_cl.posteriors import Sites
 from bayes_cl.schemes.base import NOT_CONVERGED, worst_site
-from bayes_cl.schemes.shared.loss import End, Loss, Observer
+from bayes_cl.schemes.shared.loss import End, Loss
 from bayes_cl.task import Task, count_rows
 
 BATCH_SIZE = 256
@@ -43,6 +45,12 @@ def is_regression(target: Target) -> bool:
     )
 
 
+class Found(NamedTuple):
+    point: Sites
+    warnings: tuple[str, ...]
+    path_integral: Any  # as in `End`, over all the rounds
+
+
 @dataclass(frozen=True, kw_only=True)
 class Descent:
     """The settings of a search for a mode. Left out, they suit the model and the data."""
@@ -60,27 +68,21 @@ class Descent:
     ) -> tuple[Sites, tuple[str, ...]]:
         """The target's mode and any warning: by Newton's method for a small model, else by Adam."""
         if not target.model.is_small(target.tasks):
-            return self.search(target, start)
+            return self.search(target, start)[:2]
         mode, converged = target.mode(None if start is None else target.layout.flatten(start))
         return target.layout.unflatten(mode), () if converged else (_no_mode(target, mode),)
 
-    def descend(
-        self,
-        target: Target,
-        start: Sites | None = None,
-        with_prior: bool = True,
-        observe: Observer | None = None,
-    ) -> Sites:
+    def descend(self, target: Target, start: Sites | None = None, with_prior: bool = True) -> Sites:
         """The point that `search` finds, for a fit that only starts from it."""
-        return self.search(target, start, with_prior, observe)[0]
+        return self.search(target, start, with_prior)[0]
 
     def search(
         self,
         target: Target,
         start: Sites | None = None,
         with_prior: bool = True,
-        observe: Observer | None = None,
-    ) -> tuple[Sites, tuple[str, ...]]:
+        tracks_path: bool = False,
+    ) -> Found:
         """Adam on −log target, and a warning if it stopped short.
 
         Unless `epochs` is given, a small network gets more rounds until its loss is level.
@@ -90,27 +92,30 @@ class Descent:
         steps = count_steps(target.tasks, batch_size, self.epochs, 8, 1500 if regression else 200)
         lr = self.lr or (0.01 if regression else 0.003)
         rows = count_rows(target.tasks)
-        loss = Loss(target, batch_size, with_prior)
+        loss = Loss(target, batch_size, with_prior, tracks_path)
         flat = target.initial() if start is None else target.layout.flatten(start)
-        end = loss.minimise(flat, steps, lr, observe)
+        end = loss.minimise(flat, steps, lr)
         taken = steps
+        path_integral = end.path_integral
         extended = self.epochs is None and target.layout.size <= SMALL
         for _ in range(_MORE_ROUNDS if extended else 0):
             if end.is_level(rows) or _noise_is_falling(target, end):
                 break
             more = max(steps, 400)
-            end = loss.minimise(end.point, more, self.lr or (0.01 if regression else 0.02), observe)
+            end = loss.minimise(end.point, more, self.lr or (0.01 if regression else 0.02))
             taken += more
+            if path_integral is not None:
+                path_integral += end.path_integral
         point = target.layout.unflatten(end.point)
         if not end.stopped_short(rows):
-            return point, ()
+            return Found(point, (), path_integral)
         fault = f"{end}. {more_epochs(type(self).__name__, target.tasks, batch_size, taken)}"
         if self.epochs is None and _noise_is_falling(target, end):
             fault = (
                 f"{end.moving!r} is still falling, as it does when a network can fit every row. "
                 "Try bcl.VCL(), or a likelihood with a known scale"
             )
-        return point, (_not_converged(fault, end.moving),)
+        return Found(point, (_not_converged(fault, end.moving),), path_integral)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from bayes_cl.engines.target import Target
 from bayes_cl.errors import Doubt
-from bayes_cl.models import Model, Target
+from bayes_cl.models import Model
 from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Kronecker, Sites
 from bayes_cl.task import Task
 
@@ -20,13 +21,11 @@ def sharpened(
     layout = target.layout
     point = {name: point[name] for name in layout}
     flat = layout.flatten(point)
-    (power,) = set(target.powers)
-    curvature = target.model.curvature(point, target.tasks, structure)
-    weight = weight * power
     if structure == "full":
-        matrix = target.prior_precision(flat) + weight * curvature[0].precision.dense()
+        matrix = target.weighted(weight).precision(flat)
         precision, jitter = Full(matrix if added is None else matrix + added).repaired()
         return Gaussian.from_flat(layout, flat, precision), jitter
+    curvature = target.terms.row_curvature(flat, structure)
     diagonal = target.prior_diagonal(flat)
     diagonals = layout.unflatten(
         diagonal if added is None else diagonal + added.diagonal().to(flat)

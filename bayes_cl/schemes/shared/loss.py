@@ -1,7 +1,7 @@
 """One round of minibatch Adam on −log target, and how far from level a descent ended."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,14 +9,11 @@ import torch
 from torch import Tensor
 
 from bayes_cl.engines.adam import Adam, without_denormals
+from bayes_cl.engines.target import Target
 from bayes_cl.errors import DivergenceError
-from bayes_cl.models import Target
-from bayes_cl.models.base import one_draw
-from bayes_cl.posteriors import Sites
+from bayes_cl.models.density.terms import Terms
 from bayes_cl.schemes.base import worst_site
 from bayes_cl.task import Step, minibatches
-
-Observer = Callable[[Tensor, Tensor], object]  # of each step's gradient of −log p(D | θ), and move
 
 _AVERAGED = 16  # points
 _COMPARED = 4  # minibatches
@@ -31,12 +28,15 @@ class End(NamedTuple):
             Taking their mean removes the jitter that annealing would have removed anyway.
         moving: the site that moved the most between the two.
         whole_fall: how much lower the loss is than at the round's start.
+        path_integral: (size,), if the loss tracks it: −Σ g·δθ over the steps, where g is the
+            gradient without the carried Gaussian. It is each entry's share of the fall.
     """
 
     point: Tensor
     fall: float
     moving: str
     whole_fall: float
+    path_integral: Tensor | None = None
 
     def is_level(self, rows: int) -> bool:
         """Whether another round has next to nothing to gain."""
@@ -64,54 +64,48 @@ class Loss:
     target: Target
     batch_size: int
     with_prior: bool
+    tracks_path: bool = False
+
+    @property
+    def terms(self) -> Terms:
+        """All but the carried Gaussian, whose gradient is known."""
+        return self.target.terms if self.with_prior else self.target.terms.likelihood
 
     @without_denormals()
-    def minimise(self, start: Tensor, steps: int, lr: float, observe: Observer | None) -> End:
+    def minimise(self, start: Tensor, steps: int, lr: float) -> End:
         layout = self.target.layout
-        flat = start.detach().clone().requires_grad_()
+        flat = start.detach().clone()
         blocks = list(self.target.prior.parts()) if self.with_prior else []
-        moved = [flat, *self.target.model.free_points]
-        adam = Adam(moved, lr, steps)
+        adam = Adam([flat, *self.target.model.free_points], lr, steps)
         trail = Trail(self, start, steps)
+        path_integral = torch.zeros_like(start) if self.tracks_path else None
         batches = minibatches(self.target.tasks, self.batch_size)
         for index, step in zip(range(steps), batches, strict=False):
-            with torch.enable_grad():
-                point = layout.unflatten(flat)
-                loss = self._on(step, point)
-                gradient, *by_points = torch.autograd.grad(loss, moved, materialize_grads=True)
+            loss, (gradient, *by_points) = self.terms.descent(step, flat)
             if not torch.isfinite(loss):
                 raise DivergenceError(
                     f"the fit diverged: the loss is not finite at step {index}; "
                     "lower lr or rescale the data"
                 )
             with torch.no_grad():
-                trail.visit(index, step, point)
+                trail.visit(index, step, flat)
+                point = layout.unflatten(flat)
                 by_prior = {name: torch.zeros_like(point[name]) for name in self.target.declared}
                 for part, loc, precision in blocks:
                     by_prior |= part.unflatten(precision.matvec(part.flatten(point) - loc))
-                before = flat.clone() if observe else flat
+                before = flat.clone() if self.tracks_path else flat
                 total = gradient + layout.flatten(by_prior) if self.with_prior else gradient
                 adam.step([total, *by_points])
-                if observe:
-                    observe(gradient, flat - before)
-        return trail.end(flat.detach())
-
-    def _on(self, step: Step, point: Sites) -> Tensor:
-        """The loss without the carried Gaussian, whose gradient needs no autograd."""
-        target = self.target
-        theta = one_draw(point)
-        terms = [
-            weight * target.model.total_log_likelihood(theta, batch).sum() for batch, weight in step
-        ]
-        if self.with_prior and target.declared:
-            terms.append(target.model.log_prior(theta, target.tasks, target.declared).sum())
-        return -sum(terms[1:], terms[0])
+                if path_integral is not None:
+                    path_integral.sub_(gradient * (flat - before))
+        return trail.end(flat)._replace(path_integral=path_integral)
 
     @torch.no_grad()
     def fall(self, earlier: Tensor, end: Tensor, steps: Sequence[Step]) -> float:
         """On the same minibatches at both points, less twice its standard error."""
         before, after = map(self.target.layout.unflatten, (earlier, end))
-        falls = torch.stack([self._on(step, before) - self._on(step, after) for step in steps])
+        on = self.terms.on_minibatch
+        falls = torch.stack([on(step, end) - on(step, earlier) for step in steps])
         fall = float(falls.mean() - 2 * falls.std(correction=0) / len(steps) ** 0.5)
         for part, loc, precision in self.target.prior.parts() if self.with_prior else ():
             move = part.flatten(before) - part.flatten(after)
@@ -132,10 +126,10 @@ class Trail:
         self.latest: deque[Step] = deque(maxlen=_COMPARED)
 
     @torch.no_grad()
-    def visit(self, index: int, step: Step, point: Sites) -> None:
+    def visit(self, index: int, step: Step, point: Tensor) -> None:
         self.latest.append(step)
         if index in self.averaged:
-            self.earlier += self.layout.flatten(point) / len(self.averaged)
+            self.earlier += point / len(self.averaged)
 
     def end(self, point: Tensor) -> End:
         fall = self.loss.fall(self.earlier, point, self.latest)

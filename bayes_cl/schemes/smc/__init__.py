@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
+from bayes_cl.engines.target import Target
 from bayes_cl.errors import DivergenceError, Doubt, InputError, require_count, require_positive
 from bayes_cl.memory import require_memory
-from bayes_cl.models import Model, Target
+from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL
 from bayes_cl.pasts import Earlier
 from bayes_cl.pasts.carried import as_gaussian, discounted

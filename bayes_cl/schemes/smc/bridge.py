@@ -12,8 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bayes_cl.engines.target import Target
 from bayes_cl.errors import DivergenceError
-from bayes_cl.models import Model, Target
+from bayes_cl.models import Model
+from bayes_cl.models.density.quadratic import Quadratic
 from bayes_cl.posteriors import Full, Gaussian, Sites
 from bayes_cl.task import Task
 
@@ -39,7 +41,8 @@ class Bridge:
         self.first = first
         self.terms = terms
         self.tasks = tasks = [term.task for term in terms]
-        self.step = Target(model, first, tasks, [term.after - term.before for term in terms])
+        changes = [task.weighted(after - before) for task, before, after in terms]
+        self.step = Target(model, first, changes)
         improper = model.improper_sites(tasks)
         flat = [name for name in self.step.declared if name in improper and name not in known]
         self.proposal = _proposal(self._plain(1.0), flat) if flat else Gaussian()
@@ -50,9 +53,11 @@ class Bridge:
         return self.step.layout.flatten(self.model.sample_prior(given, self.tasks, count))
 
     def at(self, power: float) -> Target:
-        if not self.proposal.loc or power == 1:
-            return self._plain(power)
-        return _Proposed(self, power)
+        target = self._plain(power)
+        if not self.proposal.loc:
+            return target
+        proposal = Quadratic.of(self.proposal, target.layout, self.model.device)
+        return target.tilted(proposal.scaled(1 - power), dict.fromkeys(self.proposal.loc, power))
 
     @torch.no_grad()
     def log_ratios(self, particles: Tensor) -> Tensor:
@@ -74,21 +79,11 @@ class Bridge:
         declared = self.model.log_prior(theta, self.tasks, self.proposal.loc)
         return declared - self.proposal.log_prob(theta)
 
-    def powers(self, power: float) -> list[float]:
-        return [before + power * (after - before) for _, before, after in self.terms]
-
     def _plain(self, power: float) -> Target:
-        return Target(self.model, self.first, self.tasks, self.powers(power))
-
-
-class _Proposed(Target):
-    def __init__(self, bridge: Bridge, power: float) -> None:
-        super().__init__(bridge.model, bridge.first, bridge.tasks, bridge.powers(power))
-        self.bridge = bridge
-        self.power = power
-
-    def log_prior(self, flat: Tensor) -> Tensor:
-        return super().log_prior(flat) - (1 - self.power) * self.bridge.log_prior_ratio(flat)
+        tasks = [
+            task.weighted(before + power * (after - before)) for task, before, after in self.terms
+        ]
+        return Target(self.model, self.first, tasks)
 
 
 def _proposal(target: Target, sites: list[str]) -> Gaussian:

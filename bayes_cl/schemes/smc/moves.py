@@ -1,22 +1,27 @@
-"""Hamiltonian moves for a population of particles, tuned from the population itself."""
+"""Hamiltonian moves for a population of particles, tuned from the population itself.
+
+Momenta are in the population's own sds: with RRᵀ its covariance, θ moves by R·momentum.
+"""
 
 import math
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from bayes_cl.models import Target
+from bayes_cl.engines.svi.guides.geometry import times
+from bayes_cl.models import Density
+from bayes_cl.models.density.engine import Array, LogDensity, where_each
 from bayes_cl.posteriors import Diagonal, Full, Particles
 
 _ACCEPTANCE = 0.75
 _TRAJECTORY = math.pi / 2  # after this time a well-scaled Gaussian has forgotten where it started
 _MOST_LEAPS = 12
 _FORGOTTEN = 0.25  # the correlation with the starting points at which moving stops
+_AT_ONCE = 8  # transitions for which noise is drawn, and which enter the model's engine together
 
 
-@dataclass(frozen=True)
-class Moved:
+class Moved(NamedTuple):
     particles: Tensor
     step_size: float
     acceptance: float
@@ -24,76 +29,144 @@ class Moved:
     gradients: int
 
 
-def move(target: Target, particles: Tensor, step_size: float, most: int) -> Moved:
-    """Up to `most` transitions that leave the target invariant, adapting the step size between."""
-    mass = _mass(target, particles)
-    start = particles
-    spread = _squared_length(mass, start - start.mean(0)).mean()
-    state: tuple[Tensor, ...] = (particles, *target.value_and_grad(particles))
-    rates = []
-    gradients = 1
-    for _ in range(most):
-        leaps = min(_MOST_LEAPS, math.ceil(_TRAJECTORY / step_size))
-        state, rate = _transition(target, mass, state, step_size, leaps)
-        step_size = min(_TRAJECTORY, step_size * math.exp(1.5 * (rate - _ACCEPTANCE)))
-        rates.append(rate)
-        gradients += leaps
-        correlation = float(
-            1 - (_squared_length(mass, state[0] - start).mean() / (2 * spread)).nan_to_num(0, 0)
-        )
-        if max(correlation, _slowest(start, state[0])) < _FORGOTTEN:
+class _Particles(NamedTuple):
+    position: Array  # (S, size)
+    value: Array
+    gradient: Array  # Rᵀ∇log p
+    travel: Array  # from the start, in the population's sds
+
+
+class _Progress(NamedTuple):
+    step_size: Array
+    transitions: Array
+    accepted: Array  # the sum of the transitions' rates
+    gradients: Array
+    correlation: Array
+    slowest: Array
+
+
+class _Population(NamedTuple):
+    start: Array
+    root: Array  # R; a vector stands for a diagonal matrix
+    spread: Array  # the mean squared distance from the mean, in sds
+    variances: Array  # of the values whose own correlations are watched, and else infinite
+
+
+def move(density: Density, particles: Tensor, step_size: float, most: int) -> Moved:
+    """Up to `most` transitions that leave the density invariant, adapting the step size between."""
+    count, size = particles.shape
+    mass = _mass(density, particles)
+    gaps = particles - particles.mean(0)
+    population = _Population(
+        particles,
+        (mass.root if isinstance(mass, Full) else mass.values.rsqrt()).to(particles),
+        (gaps * mass.matvec(gaps)).sum(1).mean(),
+        particles.var(0),
+    )
+    zeros = torch.zeros_like(particles)
+    state = _Particles(particles, zeros[:, 0], zeros, zeros)
+    progress = _Progress(*particles.new_tensor([step_size, 0, 0, 0, 1, 1]))
+    for first in range(0, most, _AT_ONCE):
+        chunk = min(_AT_ONCE, most - first)
+        momenta = torch.randn(chunk, count, size).to(particles)
+        chances = torch.rand(chunk, 2, count).to(particles)
+        state, progress = density.run(_transitions, population, state, progress, momenta, chances)
+        if progress.slowest < _FORGOTTEN:
             break
-    return Moved(state[0], step_size, sum(rates) / len(rates), correlation, gradients)
+    return Moved(
+        state.position.to(particles),
+        float(progress.step_size),
+        float(progress.accepted / progress.transitions),
+        float(progress.correlation),
+        int(progress.gradients),
+    )
 
 
-def _slowest(start: Tensor, moved: Tensor) -> float:
-    """The correlation of the slowest value, such as a hierarchy's scale, which an average hides.
-
-    It is left out where there are too few values to hide one, or too few particles to tell.
-    """
-    count, size = start.shape
-    if size <= 10 or count < 5 * size:
-        return 0.0
-    correlations = 1 - (moved - start).square().mean(0) / (2 * start.var(0))
-    return float(correlations.nan_to_num(0, 0, 0).max())
-
-
-def _mass(target: Target, particles: Tensor) -> Diagonal | Full:
+def _mass(density: Density, particles: Tensor) -> Diagonal | Full:
     """The particles' precision or, if they are few, a linear module's curvature."""
     count, size = particles.shape
-    if target.model.network and target.model.is_small(target.tasks) and count < 20 * size:
-        return Full(target.precision(particles.mean(0))).repaired()[0]
+    if density.model.network and density.model.is_small(density.tasks) and count < 20 * size:
+        return Full(density.curvature(particles.mean(0)).dense()).repaired()[0]
     population = Particles({"all": particles}, particles.new_zeros(count))
     precision = population.gaussian(full=population.suffice).blocks[0].precision
     assert isinstance(precision, Diagonal | Full)
     return precision
 
 
-def _transition(
-    target: Target, mass: Diagonal | Full, state: tuple[Tensor, ...], step_size: float, leaps: int
-) -> tuple[tuple[Tensor, ...], float]:
-    """Leapfrog and a Metropolis test for each particle's (position, log density, gradient)."""
-    position, value, gradient = state
-    # Each particle has its own step, over a factor of four, so that some suit a narrow region.
-    steps = step_size * 2 ** (2 * torch.rand_like(value)[:, None] - 1.3)
-    velocity = mass.colour(torch.randn_like(position))
-    energy = _squared_length(mass, velocity) / 2 - value
-    for _ in range(leaps):
-        velocity = velocity + steps / 2 * mass.solve(gradient)
-        position = position + steps * velocity
-        value, gradient = target.value_and_grad(position)
-        velocity = velocity + steps / 2 * mass.solve(gradient)
-    gain = (energy - _squared_length(mass, velocity) / 2 + value).nan_to_num(
-        nan=-torch.inf, posinf=-torch.inf
-    )
-    accepted = torch.rand_like(gain).log() < gain
-    proposal = (position, value, gradient)
-    kept = tuple(
-        torch.where(accepted.view(-1, *[1] * (new.dim() - 1)), new, old)
-        for new, old in zip(proposal, state, strict=True)
-    )
-    return kept, float(accepted.float().mean())
+def _transitions(
+    density: LogDensity,
+    population: _Population,
+    state: _Particles,
+    progress: _Progress,
+    momenta: Array,
+    chances: Array,
+) -> tuple[_Particles, _Progress]:
+    """A transition for each of the momenta, until the particles have mixed.
+
+    Before them comes one of no length, which finds the gradients with the same compiled code.
+    """
+    engine = density.engine
+    xp = engine.xp
+
+    def transition(carry: tuple[Any, _Particles, _Progress]) -> tuple[Any, _Particles, _Progress]:
+        index, state, progress = carry
+        real = index >= 0
+        jitter, chance = chances[index]
+        steps = real * progress.step_size * _factor(xp, jitter)
+        leaps = xp.clip(real * xp.ceil(_TRAJECTORY / progress.step_size), 1, _MOST_LEAPS)
+        proposal, gain = _leapfrog(density, population.root, state, momenta[index], steps, leaps)
+        accepted = (xp.log(chance) < gain) | (index < 0)
+        state = _Particles(*where_each(xp, accepted, proposal, state))
+        rate = engine.cast(accepted, gain).mean()
+        correlation = 1 - xp.nan_to_num((state.travel**2).sum(1).mean() / (2 * population.spread))
+        adapted = _Progress(
+            xp.clip(progress.step_size * xp.exp(1.5 * (rate - _ACCEPTANCE)), 0, _TRAJECTORY),
+            progress.transitions + 1,
+            progress.accepted + rate,
+            progress.gradients + leaps,
+            correlation,
+            xp.maximum(correlation, _slowest(xp, population, state.position)),
+        )
+        ready = progress._replace(gradients=progress.gradients + 1)
+        return index + 1, state, engine.choose(real, adapted, ready)
+
+    def goes_on(carry: tuple[Any, _Particles, _Progress]) -> Array:
+        return (carry[0] < len(momenta)) & (carry[2].slowest >= _FORGOTTEN)
+
+    return engine.while_loop(
+        goes_on, transition, (-1, state._replace(gradient=0 * state.travel), progress)
+    )[1:]
 
 
-def _squared_length(mass: Diagonal | Full, vectors: Tensor) -> Tensor:
-    return (vectors * mass.matvec(vectors)).sum(1)
+def _factor(xp: Any, jitter: Array) -> Array:
+    """Each particle has its own step, over a factor of four, so that some suit a narrow region."""
+    return 2 ** (2 * jitter - 1.3)
+
+
+def _slowest(xp: Any, population: _Population, moved: Array) -> Array:
+    count, size = moved.shape
+    correlations = 1 - ((moved - population.start) ** 2).mean(0) / (2 * population.variances)
+    return xp.nan_to_num(correlations).max() * (size > 10 and count >= 5 * size)
+
+
+def _leapfrog(
+    density: LogDensity, root: Array, state: _Particles, momentum: Array, steps: Array, leaps: Array
+) -> tuple[_Particles, Array]:
+    """Where the particles end, and the fall in their energy, which is NaN if they are lost."""
+    xp = density.engine.xp
+    steps = steps[:, None]
+
+    def force(gradient: Array) -> Array:
+        return gradient * root if root.ndim == 1 else gradient @ root
+
+    def leap(carry: tuple[Any, _Particles, Array]) -> tuple[Any, _Particles, Array]:
+        count, now, momentum = carry
+        halfway = momentum + steps / 2 * now.gradient
+        position = now.position + times(root, steps * halfway)
+        value, gradient = density.value_and_grad(position)
+        now = _Particles(position, value, force(gradient), now.travel + steps * halfway)
+        return count + 1, now, halfway + steps / 2 * now.gradient
+
+    _, end, last = density.engine.while_loop(lambda c: c[0] < leaps, leap, (0, state, momentum))
+    gain = end.value - state.value + ((momentum**2).sum(1) - (last**2).sum(1)) / 2
+    return end, xp.where(gain < math.inf, gain, math.nan)

@@ -8,6 +8,7 @@ units it steps, and when it has converged.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ import torch
 from bayes_cl.engines.svi import Fit, Plan, fit_guide
 from bayes_cl.engines.svi.sites import INITIAL_VARIANCE
 from bayes_cl.engines.svi.stock import fit_own_guide, fit_reference
+from bayes_cl.engines.target import Target
 from bayes_cl.errors import (
     InputError,
     require_below_one,
@@ -22,7 +24,7 @@ from bayes_cl.errors import (
     require_count,
     require_positive,
 )
-from bayes_cl.models import Model, Target
+from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL, require_dense
 from bayes_cl.pasts.carried import discounted
 from bayes_cl.posteriors import Gaussian, Posterior
@@ -119,7 +121,7 @@ class VCL:
         self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
     ) -> tuple[Gaussian, Info]:
         prior = discounted(model, prior, tasks, self.forgetting)
-        target = Target(model, prior, tasks, [1 / self.kl_weight] * len(tasks))
+        target = Target(model, prior, tasks)
         if self.covariance == "full":
             require_dense(target.layout.size)
         if self.covariance == "kronecker":
@@ -211,8 +213,9 @@ class VCL:
         Steps are in the sds of the Laplace approximation, if there is one, and so do not depend on
         the units of the data.
         """
-        mode, found = target.mode()
-        laplace = sharpened(target, target.layout.unflatten(mode), "full")[0] if found else None
+        tempered = self._tempered(target)
+        mode, found = tempered.mode()
+        laplace = sharpened(tempered, target.layout.unflatten(mode), "full")[0] if found else None
         guide, at_mode = self._small_start(target, laplace)
         metric = laplace if laplace and at_mode else prior_metric(target, guide)
         schedule = SCHEDULES[f"small {self.covariance}"]
@@ -230,7 +233,7 @@ class VCL:
             fit = fit_guide(target.model, target.prior, target.tasks, guide, plan)
             guide = fit.posterior
             losses.append(fit.losses)
-            unsettled = unsettled_sites(target, guide)
+            unsettled = unsettled_sites(tempered, guide)
             if not unsettled and rounds >= least_rounds:
                 break
             plan = replace(plan, metric=later_metric or guide)
@@ -245,7 +248,8 @@ class VCL:
             return previous, False
         if self.covariance == "diagonal":
             laplace = Gaussian.from_diagonal(laplace.loc, laplace.precision_diagonal())
-        if self.start or estimate_elbo(target, laplace) >= estimate_elbo(target, previous):
+        elbo = partial(estimate_elbo, self._tempered(target))
+        if self.start or elbo(laplace) >= elbo(previous):
             return laplace, True
         return previous, False  # as in a funnel, whose mode is a poor start
 
@@ -278,7 +282,12 @@ class VCL:
         return "fresh" if new_head and self.covariance == "diagonal" else "previous"
 
     def _start(self, target: Target, kind: str) -> Gaussian:
+        target = self._tempered(target) if kind == "mode" else target
         return starting_guide(target, kind, self.covariance, self.initial_variance, self.batch_size)
+
+    def _tempered(self, target: Target) -> Target:
+        """What the guide approximates. SVI itself weights the KL, not the rows."""
+        return target.weighted(1 / self.kl_weight)
 
 
 def _keeps_weights(model: Model) -> bool:

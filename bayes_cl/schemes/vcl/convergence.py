@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from bayes_cl.engines.target import Target
 from bayes_cl.errors import Doubt
-from bayes_cl.models import Target
 from bayes_cl.posteriors import Diagonal, Full, Gaussian
 from bayes_cl.schemes.base import NOT_CONVERGED
 

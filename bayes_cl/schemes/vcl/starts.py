@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from bayes_cl.models import Target
+from bayes_cl.engines.target import Target
 from bayes_cl.posteriors import Full, Gaussian, Sites
 from bayes_cl.schemes.shared.descent import BATCH_SIZE, Descent
 from bayes_cl.schemes.shared.gaussians import sharpened

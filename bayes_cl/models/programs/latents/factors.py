@@ -11,85 +11,91 @@ Both come from gradients at 2d points, so one step is exact if z is Gaussian giv
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from bayes_cl.models.programs.latents.rows import RowJoint
+from bayes_cl.models.density.engine import Array, Engine, where_each
 
 _MOST_STEPS = 60
 _SETTLED = 1e-2  # the squared size of a step that is not worth taking: weights correct the rest
 
+ValueAndGrad = Callable[[Array], tuple[Array, Array]]  # z (K, S, N, d) → (K, S, N) and its gradient
+
 
 class Factors(NamedTuple):
-    loc: Tensor  # (S, N, d)
-    root: Tensor  # (S, N, d, d), upper triangular
+    loc: Array  # (S, N, d)
+    root: Array  # (S, N, d, d), upper triangular
 
-    def at(self, noise: Tensor) -> Tensor:
+    def at(self, noise: Array) -> Array:
         """m + R·ε, for ε that broadcasts to (K, S, N, d)."""
         return self.loc + (self.root * noise[..., None, :]).sum(-1)
 
-    def log_volume(self) -> Tensor:
-        return self.root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    def log_volume(self, engine: Engine) -> Array:
+        return engine.xp.log(self.root.diagonal(0, -2, -1)).sum(-1)
 
-    def log_weights(self, joint: RowJoint, noise: Tensor) -> Tensor:
+    def log_weights(self, joint: Any, noise: Array) -> Array:
         """(K, S, N): log p(row, z | θ) − log q(z | θ) at z = m + R·ε."""
-        log_normal = -(noise.square() + math.log(2 * math.pi)).sum(-1) / 2
-        return joint(self.at(noise)) + self.log_volume() - log_normal
+        log_normal = -(noise**2 + math.log(2 * math.pi)).sum(-1) / 2
+        return joint(self.at(noise)) + self.log_volume(joint.engine) - log_normal
+
+    def for_all(self, noise: Array) -> Array:
+        """(K, d) → (K, 1, 1, d), so that every factor has the same ε."""
+        return noise.reshape(len(noise), *[1] * (self.loc.ndim - 1), -1)
 
 
 class _Expectations(NamedTuple):
-    elbo: Tensor  # (S, N)
-    gradient: Tensor  # g
-    hessian: Tensor  # H
+    elbo: Array  # (S, N)
+    gradient: Array  # g
+    hessian: Array  # H
 
 
-@torch.no_grad()
-def fit_factors(joint: RowJoint) -> Factors:
-    """Each factor has its own ρ, which shrinks when a step would lower its ELBO."""
-    joint = joint.detached()
-    loc = joint.zeros()
-    identity = torch.eye(loc.shape[-1]).to(loc)
-    factors = Factors(loc, identity.expand(*loc.shape, -1))
-    found = _expectations(joint, factors)
-    rate = torch.ones_like(found.elbo)
-    for _ in range(_MOST_STEPS):
+class _Search(NamedTuple):
+    """Each factor, and the one to try next. `rate` is ρ, which shrinks when the ELBO would fall."""
+
+    factors: Factors
+    found: _Expectations
+    trial: Factors
+    rate: Array
+    moving: Array
+    steps: Any
+
+
+def fit_factors(engine: Engine, value_and_grad: ValueAndGrad, zeros: Array) -> Factors:
+    """From N(0, I), for each of `zeros` (S, N, d)."""
+    xp = engine.xp
+    identity = zeros[..., None] + engine.identity(zeros.reshape(-1, zeros.shape[-1])[0])
+
+    def advance(search: _Search) -> _Search:
+        there = _expectations(engine, value_and_grad, search.trial)
+        better = (there.elbo >= search.found.elbo) | (search.steps == 0)
+        factors = Factors(*where_each(xp, better, search.trial, search.factors))
+        found = _Expectations(*where_each(xp, better, there, search.found))
+        rate = xp.clip(xp.where(better & search.moving, 2 * search.rate, search.rate / 4), 0, 1)
         change = rate[..., None, None] * (found.hessian - identity)
-        lower, failed = torch.linalg.cholesky_ex(identity + change)
-        narrowing = torch.linalg.solve_triangular(lower.mT, identity, upper=True)
+        narrowing = engine.solve_upper(engine.cholesky(identity + change).mT, identity)
         pull = rate[..., None, None] * narrowing.mT @ found.gradient[..., None]
-        size = pull.square().sum((-2, -1)) + change.square().sum((-2, -1))
-        moving = found.elbo.isfinite() & ((size > _SETTLED) | (failed > 0))
-        if not moving.any():
-            break
+        size = (pull**2).sum((-2, -1)) + (change**2).sum((-2, -1))
         root = factors.root @ narrowing
         trial = Factors(factors.loc + (root @ pull)[..., 0], root)
-        trial = Factors(*_where(moving & (failed == 0), trial, factors))
-        there = _expectations(joint, trial)
-        better = (there.elbo >= found.elbo) & (failed == 0)
-        factors = Factors(*_where(better, trial, factors))
-        found = _Expectations(*_where(better, there, found))
-        rate = torch.where(better, 2 * rate, rate / 4).clamp_max(1)
-    return factors
+        moving = (size > _SETTLED) & xp.isfinite(size + found.elbo)
+        trial = Factors(*where_each(xp, moving, trial, factors))
+        unsettled = xp.isfinite(found.elbo) & ~(size <= _SETTLED)
+        steps = xp.where(unsettled.any(), search.steps + 1, _MOST_STEPS)
+        return _Search(factors, found, trial, rate, moving, steps)
+
+    start = Factors(zeros, identity)
+    blank = _Expectations(zeros[..., 0], zeros, identity)
+    first = _Search(start, blank, start, zeros[..., 0] + 1, zeros[..., 0] == 0, 0)
+    return engine.while_loop(lambda search: search.steps < _MOST_STEPS, advance, first).factors
 
 
-def _expectations(joint: RowJoint, factors: Factors) -> _Expectations:
+def _expectations(engine: Engine, value_and_grad: ValueAndGrad, factors: Factors) -> _Expectations:
+    xp = engine.xp
     size = factors.loc.shape[-1]
-    axes = math.sqrt(size) * torch.eye(size).to(factors.loc)
-    z = factors.at(torch.cat([axes, -axes])[:, None, None]).requires_grad_()
-    with torch.enable_grad():
-        values = joint(z)
-        gradients = torch.autograd.grad(values.sum(), z)[0]
+    axes = math.sqrt(size) * engine.identity(factors.loc.reshape(-1, size)[0])
+    values, gradients = value_and_grad(factors.at(factors.for_all(xp.concatenate([axes, -axes]))))
     gradients = (gradients[..., None] * factors.root).sum(-2)
-    hessian = (gradients[size:] - gradients[:size]).movedim(0, -1) / (2 * math.sqrt(size))
-    elbo = values.detach().mean(0) + factors.log_volume()
-    elbo = elbo.where(hessian.isfinite().all((-2, -1)), torch.nan)
+    hessian = xp.moveaxis(gradients[size:] - gradients[:size], 0, -1) / (2 * math.sqrt(size))
+    elbo = values.mean(0) + factors.log_volume(engine)
+    elbo = xp.where(xp.isfinite(hessian).all((-2, -1)), elbo, math.nan)
     return _Expectations(elbo, gradients.mean(0), (hessian + hessian.mT) / 2)
-
-
-def _where(chosen: Tensor, new: tuple[Tensor, ...], old: tuple[Tensor, ...]) -> list[Tensor]:
-    return [
-        torch.where(chosen[(..., *[None] * (one.dim() - 2))], one, other)
-        for one, other in zip(new, old, strict=True)
-    ]

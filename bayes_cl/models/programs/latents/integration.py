@@ -9,7 +9,7 @@ The nodes are held still as θ varies, which by Fisher's identity gives the righ
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from itertools import product
 from typing import Any
@@ -19,13 +19,10 @@ import torch
 from torch import Tensor
 
 from bayes_cl.errors import Doubt
-from bayes_cl.models.base import Model, Moments, require_dense
-from bayes_cl.models.programs.latents.factors import fit_factors
+from bayes_cl.models.base import Moments
+from bayes_cl.models.density.engine import Array
 from bayes_cl.models.programs.latents.rows import RowJoint
 from bayes_cl.models.programs.runner import Read
-from bayes_cl.models.target import Target
-from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Layout, Sites
-from bayes_cl.task import Task, count_rows
 
 _NODES_AN_AXIS = {1: 15, 2: 5, 3: 4, 4: 3}  # by the number of a row's latents
 _CANDIDATES = 16  # draws of a factor, from which one is resampled
@@ -33,17 +30,20 @@ _REPEATS = 4  # draws of the latents for each θ, which tell their spread from t
 _CHECKING_DRAWS = 1024
 
 
-def by_quadrature(joint: RowJoint) -> Tensor:
+def by_quadrature(joint: Any) -> Array:
     """(S, N): log p(row | θ). It is exact if the latents are Gaussian given the row and θ."""
-    factors = fit_factors(joint)
-    nodes, log_weights = (part.to(factors.loc) for part in _rule(joint.layout.size))
-    terms = factors.log_weights(joint, nodes[:, None, None])
-    return (terms + log_weights[:, None, None]).logsumexp(0)
+    factors = joint.factors()
+    engine = joint.engine
+    nodes, log_weights = (
+        engine.array(one.numpy(), factors.loc) for one in _rule(joint.layout.size)
+    )
+    terms = factors.log_weights(joint, factors.for_all(nodes))
+    return engine.logsumexp(terms + factors.for_all(log_weights[:, None])[..., 0], 0)
 
 
 def by_one_draw(joint: RowJoint) -> Tensor:
     """(S, N): the logarithm of an unbiased estimate of p(row | θ)."""
-    factors = fit_factors(joint)
+    factors = joint.factors()
     return factors.log_weights(joint, torch.randn_like(factors.loc)[None])[0]
 
 
@@ -51,7 +51,7 @@ def with_drawn_latents(read: Read, joint: RowJoint) -> Any:
     """`read` with each row's latents drawn, given the sites that the call gives."""
     if not joint.call.given:
         return joint.read(read, None)
-    factors = fit_factors(joint)
+    factors = joint.factors()
     noise = torch.randn(_CANDIDATES, *factors.loc.shape).to(factors.loc)
     log_weights = factors.log_weights(joint, noise)
     picks = (log_weights - torch.empty_like(log_weights).exponential_().log()).argmax(0)
@@ -68,37 +68,10 @@ def moments(given_a_draw: Callable[[], Moments]) -> Moments:
     return Moments(mean, noise, average, spread=-between.mean(0) / _REPEATS)
 
 
-def curvature(model: Model, point: Sites, tasks: Sequence[Task], structure: str) -> list[Block]:
-    """Minus the Hessian of the integrated log-likelihood, by central differences of its gradient.
-
-    A first pass finds the scale on which one row's likelihood varies, and so the step.
-    """
-    layout = Layout({name: value.shape for name, value in point.items()})
-    require_dense(layout.size)
-    at = layout.flatten(point)
-    unit = {name: torch.ones_like(value) for name, value in point.items()}
-    likelihood = Target(model, Gaussian.from_diagonal(point, unit), tasks)
-
-    def differenced(steps: Tensor) -> Tensor:
-        below = at - torch.diag(steps)
-        above = at + torch.diag(steps)
-        slopes = likelihood.value_and_grad(torch.cat([below, above]), with_prior=False)[1].double()
-        return (slopes[: len(at)] - slopes[len(at) :]) / (above - below).diagonal()[:, None]
-
-    share = torch.finfo(at.dtype).eps ** (1 / 4)
-    size = 1 + at.abs()
-    rough = differenced(share / 10 * size).diagonal().abs().nan_to_num(math.inf).to(at)
-    scale = (count_rows(tasks) / rough).sqrt()
-    matrix = differenced((share * scale).clamp(share**3 * size, 2 * share * size))
-    matrix = (matrix + matrix.T) / 2
-    precision = Full(matrix) if structure == "full" else Diagonal(matrix.diagonal().to(at))
-    return [Block(tuple(point), precision)]
-
-
 @torch.no_grad()
 def doubts(joint: RowJoint) -> tuple[str, ...]:
     """A warning if importance sampling, half of it from far wider factors, disagrees."""
-    factors = fit_factors(joint)
+    factors = joint.factors()
     wider = 5.0
     noise = torch.randn(_CHECKING_DRAWS, *factors.loc.shape).to(factors.loc)
     noise[::2] *= wider

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from bayes_cl.models.base import count_draws
+from bayes_cl.models.density.engine import TORCH
 from bayes_cl.models.programs.call import Call
 from bayes_cl.models.programs.evaluation import Evaluation
+from bayes_cl.models.programs.latents.factors import Factors, fit_factors
 from bayes_cl.models.programs.runner import Read, Runner
 from bayes_cl.posteriors import Layout, Sites
 from bayes_cl.task import Rows, Task
@@ -25,6 +27,8 @@ class RowJoint:
     theta: Sites
     task: Task
 
+    engine = TORCH
+
     @property
     def layout(self) -> Layout:
         return Layout(dict(self.call.local))
@@ -36,7 +40,7 @@ class RowJoint:
         return like.new_zeros(shape, dtype=self.runner.dtype)
 
     def __call__(self, z: Tensor) -> Tensor:
-        """(K, S, N, d) → (K, S, N), differentiable in z and θ."""
+        """(K, S, N, d) → (K, S, N). Torch's is differentiable in z and θ."""
         theta = {
             name: value.expand(len(z), *value.shape).flatten(0, 1)
             for name, value in self.theta.items()
@@ -56,8 +60,16 @@ class RowJoint:
         local, rows = self._padded(z)
         return self.runner.each(read, self.call, self.theta | local, rows, count)
 
-    def detached(self) -> RowJoint:
-        return replace(self, theta={name: value.detach() for name, value in self.theta.items()})
+    @torch.no_grad()
+    def factors(self) -> Factors:
+        still = replace(self, theta={name: value.detach() for name, value in self.theta.items()})
+
+        @torch.enable_grad()
+        def value_and_grad(z: Tensor) -> tuple[Tensor, Tensor]:
+            values = still(z.requires_grad_())
+            return values.detach(), torch.autograd.grad(values.sum(), z)[0]
+
+        return fit_factors(TORCH, value_and_grad, self.zeros())
 
     def _padded(self, z: Tensor) -> tuple[Sites, Rows]:
         """The runner would pad the rows itself, but not their latents."""

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from bayes_cl.errors import InputError
 from bayes_cl.models.base import count_draws, one_draw
+from bayes_cl.models.density.terms import hessian
 from bayes_cl.models.networks.anatomy import Anatomy, find_layers
 from bayes_cl.models.networks.anatomy.probe import Recorder
 from bayes_cl.models.networks.layers import Hook
@@ -121,12 +122,14 @@ class NeuralProgram(PyroProgram):
     def total_log_likelihood(self, theta: Sites, task: Task) -> Tensor:
         if self.guide is None:
             return super().total_log_likelihood(theta, task)
-        return self._densities(self._guide(task).elbo, theta, task).sum(1)
+        terms = self._densities(self._guide(task).elbo, theta, task)
+        return terms.sum(1) if task.weights is None else terms @ task.weights.to(terms)
 
     def noisy_log_likelihood(self, point: Sites, hooks: Mapping[str, Hook], task: Task) -> Tensor:
         read = self._guide(task).elbo if self.guide else Evaluation.total_log_likelihood
         runner = replace(self._runner(task), hooks=hooks)
-        return runner.once(read, self.structure(task).call, point, task.rows).sum()[None]
+        call = self.structure(task).call
+        return runner.once(read, call, self.growth.join(point), task.rows).sum()[None]
 
     def log_likelihood(self, theta: Sites, task: Task) -> Tensor:
         if not self._is_guided(task):
@@ -157,10 +160,10 @@ class NeuralProgram(PyroProgram):
         runner = replace(self.runner(dtype), points=points | local)
         return runner.densities(Evaluation.log_likelihood, structure.call, theta, task.rows)
 
-    def curvature(self, point: Sites, tasks: Sequence[Task], structure: str) -> list[Block]:
+    def curvature(self, point: Sites, tasks: Sequence[Task], structure: str) -> list[Block] | None:
         """That of the ELBO with the guide held still, which the guide's own point estimates are."""
         if self.guide is None and self.local_sites(tasks):
-            return super().curvature(point, tasks, structure)
+            return None
         layers = () if structure == "full" else self.anatomy(tasks).layers
         batches = (batch for task in tasks for batch in task.batches(self.chunk_size(1) // 2))
         simulated = partial(self._simulated, point)
@@ -178,7 +181,7 @@ class NeuralProgram(PyroProgram):
 
         repeats = min(64, _LEAST_DRAWS // count_rows(tasks) + 1) if self.guide else 1
         batches = (batch for task in [*tasks] * repeats for batch in task.batches(512))
-        terms = (self.hessian(partial(total, batch), varied) for batch in batches)
+        terms = (hessian(partial(total, batch), varied) for batch in batches)
         return -sum((term.detach() for term in terms), torch.zeros(())) / repeats
 
     def _simulated(self, point: Sites, hooks: Mapping[str, Hook], batch: Task) -> Tensor:

@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from torch import Tensor
 
-from bayes_cl.task import Rows, Task
+from bayes_cl.models.density.engine import Engine
+from bayes_cl.task import Rows, Task, count_rows
+
+JAX = Engine(
+    xp=jnp,
+    while_loop=jax.lax.while_loop,
+    cond=jax.lax.cond,
+    choose=lambda truth, one, other: jax.tree.map(partial(jnp.where, truth), one, other),
+    array=lambda values, like: jnp.asarray(values, like.dtype),
+    cast=lambda array, like: array.astype(like.dtype),
+    cholesky=partial(jnp.linalg.cholesky, symmetrize_input=False),
+    solve_upper=partial(jax.lax.linalg.triangular_solve, left_side=True),
+    logsumexp=jax.nn.logsumexp,
+)
 
 
 class Compiler:
@@ -63,31 +77,19 @@ def padded(rows: Tensor, size: int | None = None) -> Tensor:
     return torch.cat([rows, rows[:1].expand(extra, *rows.shape[1:])]) if extra else rows
 
 
-def padded_rows(task: Task, weight: float = 1.0, size: int | None = None) -> tuple[Rows, Tensor]:
-    """The task's rows, and each one's weight, which is zero for the padding."""
-    size = size or room_for(len(task))
+def padded_rows(tasks: Sequence[Task], size: int | None = None) -> tuple[Rows, Tensor]:
+    """The rows of tasks that are alike, and each one's weight, which is zero for the padding."""
+    tasks = [task[:] for task in tasks]
+    size = size or room_for(count_rows(tasks))
+    rows = {name: torch.cat([task.rows[name] for task in tasks]) for name in tasks[0].rows}
     weights = torch.zeros(size, dtype=torch.float64)
-    weights[: len(task)] = weight if task.weights is None else weight * task.weights
-    return {name: padded(values, size) for name, values in task.rows.items()}, weights
+    for task, own in zip(
+        tasks, weights[: count_rows(tasks)].split([*map(len, tasks)]), strict=True
+    ):
+        own += 1 if task.weights is None else task.weights
+    return {name: padded(values, size) for name, values in rows.items()}, weights
 
 
 def random_seeds(count: int) -> Tensor:
     """Seeds for JAX's keys, from torch's global generator, so that `seeded` governs both."""
     return torch.randint(2**31, (count,), dtype=torch.int32)
-
-
-class Differentiable(torch.autograd.Function):
-    """`value(flat)` in torch's autograd, given `backward(flat, cotangent)`. Differentiable once."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, value: Callable[..., Tensor], backward: Callable[..., Tensor], flat: Tensor
-    ) -> Tensor:
-        ctx.gradient = backward
-        ctx.save_for_backward(flat)
-        return value(flat)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[None, None, Tensor]:
-        return None, None, ctx.gradient(*ctx.saved_tensors, cotangent)

@@ -1,86 +1,308 @@
-"""A NumPyro program's density as a JAX function, for the engines that compile around it."""
+"""A NumPyro program's density in JAX. Data and priors are arguments, so tasks share compilations.
+
+`JaxTerms` is on torch's side, and packs the rows. `Traced` is what a compiled loop sees.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
 from jax import Array
 from torch import Tensor
 
+from bayes_cl.models.base import require_dense
+from bayes_cl.models.density.engine import Expansion
+from bayes_cl.models.density.quadratic import Quadratic
+from bayes_cl.models.density.terms import Terms
 from bayes_cl.models.programs.call import PLACES, Call
 from bayes_cl.models.programs.evaluation import Evaluation
-from bayes_cl.models.programs.numpyro.bridge import Compiler, padded_rows
+from bayes_cl.models.programs.latents.integration import by_quadrature
+from bayes_cl.models.programs.numpyro.bridge import JAX, padded, padded_rows, room_for
+from bayes_cl.models.programs.numpyro.latents import TracedJoint
 from bayes_cl.models.programs.numpyro.run import evaluate, unflatten
-from bayes_cl.models.programs.priors import entries, share_out
+from bayes_cl.models.programs.priors import share_out
 from bayes_cl.models.programs.reading.survey import Structure
-from bayes_cl.posteriors import Layout, Sites
-from bayes_cl.task import Task
+from bayes_cl.task import Step, Task, count_rows
+
+_CHUNK = 256  # rows at once, so that memory does not grow with them
+_CHUNK_WITH_LATENTS = 64  # each row has the nodes of a quadrature
+_MOST_NUMBERS = 2**23  # in the rows that enter JAX together
+_FEW_DRAWS = 64  # for these a gradient that is not wanted costs less than another compilation
 
 
-class LogDensity(NamedTuple):
-    """The likelihood of several tasks and some declared priors. Hashable, to key compilations.
+class Part(NamedTuple):
+    """One call of the program.
 
-    `places` has, for each call, where its own flat vector lies in the whole one.
+    Attributes:
+        places: where its own flat vector lies in the whole one.
+        shares: the power of each of those entries' declared prior.
+        rows: {name: (N, …)}; or (chunks, N, …), of which `chunks` are in use.
+        weights: of the rows, and zero for padding. None if only the priors count.
     """
 
-    calls: tuple[Call, ...]
-    places: tuple[range | tuple[int, ...], ...]
+    places: Any
+    shares: Any
+    rows: Any
+    weights: Any = None
+    chunks: Any = 1
 
-    def __call__(
-        self,
-        flat: Array,
-        rows: Sequence[Any],
-        declared: Sequence[Array],
-        prior_weight: Array | float = 1.0,
-    ) -> Array:
-        """At a point (size,), given each task's `JaxDensity.rows` and `JaxDensity.declared`."""
-        total = 0.0
-        for call, places, (own, weights), chosen in zip(*self, rows, declared, strict=True):
-            ordered = isinstance(places, range)
-            point = unflatten(
-                call.shapes, flat[: len(places)] if ordered else flat[np.array(places)]
-            )
-            if call.local:  # a sampler holds them in the flat vector too
-                point |= unflatten(call.local, flat[own[PLACES]])
-            terms, priors = evaluate(_terms_and_priors, call, point, own)
-            total += weights @ terms + prior_weight * jnp.where(chosen, priors, 0).sum()
+
+def log_density(call: Call, flat: Array, part: Part) -> Array:
+    """The part's priors and rows, at a point (size,)."""
+    point = unflatten(call.shapes, flat[part.places])
+    terms = None
+    if call.local and PLACES in part.rows:  # a sampler holds them in the flat vector too
+        point |= unflatten(call.local, flat[part.rows[PLACES]])
+    elif call.local and part.weights is not None:
+        terms = by_quadrature(TracedJoint(call, point, part.rows))
+
+    def total(evaluation: Evaluation) -> Array:
+        priors = _weighted(part.shares, evaluation.log_priors())
+        if part.weights is None:
+            return priors
+        rows = evaluation.log_likelihood() if terms is None else terms
+        return priors + _weighted(part.weights, rows)
+
+    return evaluate(total, call, point, part.rows)
+
+
+def _weighted(weights: Array, terms: Array) -> Array:
+    return jnp.where(weights != 0, weights * terms, 0).sum()
+
+
+class Traced:
+    """A `LogDensity` under `jit`. It works in float64, but for the program if that is `narrow`."""
+
+    engine = JAX
+
+    def __init__(
+        self, calls: Sequence[Call], narrow: bool, parts: Sequence[Part], known: Quadratic | None
+    ) -> None:
+        self.functions = [jax.jit(partial(log_density, call)) for call in calls]  # traced once
+        self.narrow = narrow
+        self.parts = parts
+        self.known = known
+
+    def log_prob(self, flat: Array) -> Array:
+        value = self._summed(lambda f, flat: jax.vmap(f)(flat), flat[:, 0], flat)
+        return value + self.known.value_and_grad(flat)[0] if self.known else value
+
+    def value_and_grad(self, flat: Array) -> tuple[Array, Array]:
+        def each(f: Callable[..., Array], flat: Array) -> tuple[Array, Array]:
+            both = jax.value_and_grad(f)
+            return both(flat) if flat.ndim == 1 else jax.vmap(both)(flat)
+
+        own = self._summed(each, (flat[..., 0], flat), flat)
+        return _added(own, self.known.value_and_grad(flat)) if self.known else own
+
+    def expand(self, at: Array) -> Expansion:
+        def second_order(f: Callable[..., Array], at: Array) -> Expansion:
+            value, gradient, products = _hessian_products(f, at, JAX.identity(at))
+            return Expansion(value, gradient, -products)
+
+        own = self._summed(second_order, Expansion(at[0], at, jnp.diag(at)), at)
+        if self.known is None:
+            return own
+        return _added(own, Expansion(*self.known.value_and_grad(at), self.known.curvature))
+
+    def curvature_slope(self, at: Array, directions: Array) -> Array:
+        def third_order(f: Callable[..., Array], at: Array, directions: Array) -> Array:
+            return jax.grad(lambda at: _bend(f, at, directions))(at)
+
+        return self._summed(third_order, at, at, directions)
+
+    def _summed(self, read: Callable[..., Any], like: Any, *arrays: Array) -> Any:
+        """`read(f, *arrays)`, which is linear in f, over the log density f of each chunk."""
+        total = None
+        with jax.enable_x64(not self.narrow):
+            like, arrays, parts = jax.tree.map(_canonical, (like, arrays, self.parts))
+            for function, part in zip(self.functions, parts, strict=True):
+
+                def chunk(index: Any, function: Any = function, part: Part = part) -> Any:
+                    rows, weights = jax.tree.map(lambda all: all[index], (part.rows, part.weights))
+                    own = Part(part.places, part.shares * (index == 0), rows, weights)
+                    return read(lambda flat: function(flat, own), *arrays)
+
+                if part.weights is None or len(part.weights) == 1:
+                    found = chunk(0)
+                else:
+                    zeros = jax.tree.map(jnp.zeros_like, like)
+                    found = jax.lax.fori_loop(
+                        0, part.chunks, lambda index, sums: _added(sums, chunk(index)), zeros
+                    )
+                total = found if total is None else _added(total, found)
+        return jax.tree.map(lambda array: array.astype(jnp.float64), total)
+
+
+def _hessian_products(f: Callable[..., Array], at: Array, vectors: Array) -> tuple[Array, ...]:
+    """The value, the gradient, and the Hessian's product with each vector (K, size)."""
+    try:
+        along = jax.vmap(lambda v: jax.jvp(jax.value_and_grad(f), (at,), (v,)), 0, (None, 0))
+        (value, gradient), (_, products) = along(vectors)
+    except TypeError:  # a `custom_vjp`, as in `odeint`, has no forward mode
+        gradient, pull, value = jax.vjp(
+            lambda at: jax.value_and_grad(f)(at)[::-1], at, has_aux=True
+        )
+        [products] = jax.vmap(pull)(vectors)
+    return value, gradient, products
+
+
+def _bend(f: Callable[..., Array], at: Array, directions: Array) -> Array:
+    """Σₖ vₖᵀ ∇²f vₖ."""
+
+    def twice(v: Array) -> Array:
+        return jax.jvp(lambda at: jax.jvp(f, (at,), (v,))[1], (at,), (v,))[1]
+
+    try:
+        return jax.vmap(twice)(directions).sum()
+    except TypeError:
+        return (_hessian_products(f, at, directions)[2] * directions).sum()
+
+
+def _added(one: Any, other: Any) -> Any:
+    return jax.tree.map(jnp.add, one, other)
+
+
+def _canonical(array: Any) -> Array:
+    return jnp.asarray(array, jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def _entered(
+    loop: Callable[..., Any],
+    calls: tuple[Call, ...],
+    narrow: bool,
+    parts: list[Part],
+    known: Quadratic | None,
+    *arguments: Any,
+) -> Any:
+    return loop(Traced(calls, narrow, parts, known), *arguments)
+
+
+@dataclass(frozen=True, eq=False)
+class JaxTerms(Terms):
+    """Each method enters JAX once, unless the rows are streamed or too many to hold twice.
+
+    Attributes:
+        least_rows: to pad to. More cost time in each step, and spare compilations.
+    """
+
+    model: Any
+    least_rows: int = 1
+
+    @property
+    def compiles(self) -> bool:
+        return self._fits and not self.integrates
+
+    def run(self, loop: Callable[..., Any], known: Quadratic | None, *arguments: Any) -> Any:
+        calls, parts = self._packed
+        narrow = self.model.structure(self.tasks[0]).runner.dtype != torch.float64
+        static = (loop, calls, narrow)
+        return self.model.compiler.call(_entered, static, torch.float64, parts, known, *arguments)
+
+    def value(self, flat: Tensor) -> Tensor:
+        if 1 < len(flat) <= _FEW_DRAWS:
+            return self.value_and_grad(flat)[0]
+        return self._total(Traced.log_prob, padded(flat))[: len(flat)].to(flat)
+
+    def value_and_grad(self, flat: Tensor) -> tuple[Tensor, Tensor]:
+        value, gradient = self._total(Traced.value_and_grad, padded(flat))
+        return value[: len(flat)].to(flat), gradient[: len(flat)].to(flat)
+
+    def on_minibatch(self, step: Step, at: Tensor) -> Tensor:
+        return -self.descent(step, at)[0]
+
+    def descent(self, step: Step, at: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        batches = [batch.weighted(weight) for batch, weight in step]
+        value, gradient = replace(self, tasks=batches).value_and_grad(at[None])
+        return -value[0], [-gradient[0]]
+
+    def expand(self, at: Tensor) -> Expansion:
+        require_dense(len(at))
+        return super().expand(at) if self.integrates else self._total(Traced.expand, at)
+
+    def precision(self, at: Tensor) -> Tensor:
+        if self.integrates:
+            return self.priors.precision(at) + self._differenced(at)
+        return self.expand(at).precision
+
+    def curvature_slope(self, at: Tensor, directions: Tensor) -> Tensor:
+        if self.integrates:
+            return super().curvature_slope(at, directions)
+        return self._total(Traced.curvature_slope, at, directions)
+
+    def unfilled(self, structures: Sequence[Structure]) -> list[Part]:
+        """A part for each, with no rows. A prior counts in the first that has its site."""
+        growth = self.model.growth
+        places = growth.join(self.layout.unflatten(torch.arange(self.layout.size)))
+        shares = {
+            name: torch.full(shape, self.shares.get(name, 0.0), dtype=torch.float64)
+            for name, shape in self.layout.items()
+        }
+        each = share_out([structure.layout for structure in structures], growth.join(shares))
+        return [
+            Part(structure.layout.flatten(places), own, structure.template.rows)
+            for structure, own in zip(structures, each, strict=True)
+        ]
+
+    @cached_property
+    def _fits(self) -> bool:
+        in_memory = all(type(task) is Task for task in self.counted)
+        return in_memory and sum(map(_count_numbers, self.counted)) <= _MOST_NUMBERS
+
+    @cached_property
+    def _packed(self) -> tuple[tuple[Call, ...], list[Part]]:
+        """Tasks of one structure are one part, so their number does not change what is compiled."""
+        groups: dict[Structure, list[Task]] = {one: [] for one in self.model.structures(self.tasks)}
+        for task in self.counted:
+            groups[self.model.structure(task)].append(task)
+        calls, parts = [], []
+        for (structure, tasks), part in zip(groups.items(), self.unfilled([*groups]), strict=True):
+            if tasks or part.shares.any():
+                calls.append(structure.call)
+                parts.append(self._filled(part, tasks) if tasks else _as_one_chunk(part))
+        return tuple(calls), parts
+
+    def _filled(self, part: Part, tasks: Sequence[Task]) -> Part:
+        count = max(count_rows(tasks), self.least_rows)
+        # Each chunk goes through all the sites, so it should have at least as many rows.
+        most = _CHUNK_WITH_LATENTS if self.integrates else max(_CHUNK, self.layout.size)
+        size = room_for(min(count, most))
+        chunks = math.ceil(count / size)
+        room = 1 if chunks == 1 else 2 * 4 ** math.ceil(math.log2(max(chunks, 8) / 2) / 2)
+        rows, weights = jax.tree.map(
+            lambda values: values.unflatten(0, (room, size)), padded_rows(tasks, room * size)
+        )
+        return part._replace(rows=rows, weights=weights, chunks=torch.tensor(chunks))
+
+    def _total(self, read: Callable[..., Any], *arguments: Tensor) -> Any:
+        total = None
+        for piece in self._pieces():
+            found = piece.run(read, None, *arguments)
+            total = found if total is None else jax.tree.map(torch.add, total, found)
         return total
 
+    def _pieces(self) -> Iterator[Any]:
+        if self._fits:
+            yield self
+            return
+        if self.shares:
+            yield self.priors
+        for task in self.counted:
+            for batch in task.batches(max(1, _MOST_NUMBERS // 4 // _count_numbers(task.peek(1)))):
+                yield replace(self, tasks=[batch], shares={})
 
-def _terms_and_priors(evaluation: Evaluation) -> tuple[Array, Array]:
-    return evaluation.log_likelihood(), evaluation.log_priors()
+
+def _as_one_chunk(part: Part) -> Part:
+    rows = {name: values[None] for name, values in part.rows.items()}
+    return part._replace(rows=rows, chunks=torch.tensor(1))
 
 
-class JaxDensity(NamedTuple):
-    """What `Model.jax` offers. Data are arguments of the function, so tasks share a compilation.
-
-    `split` and `join` go from the program's sites to the engine's and back, if some have grown.
-    """
-
-    compiler: Compiler
-    structure: Callable[[Task], Structure]
-    split: Callable[[Layout], Layout] = Layout
-    join: Callable[[Sites], Sites] = dict
-
-    def function(self, tasks: Sequence[Task], layout: Layout) -> LogDensity:
-        structures = list(map(self.structure, tasks))
-        positions = self.join(layout.unflatten(torch.arange(layout.size)))
-        places: list[range | tuple[int, ...]] = []
-        for structure in structures:
-            own = tuple(structure.layout.flatten(positions).tolist())
-            places.append(range(len(own)) if own == tuple(range(len(own))) else own)
-        return LogDensity(tuple(structure.call for structure in structures), tuple(places))
-
-    def rows(self, task: Task, weight: float = 1.0, size: int | None = None) -> Any:
-        """A tree of tensors with `size` rows each: the task's, and then padding of weight zero."""
-        return padded_rows(task, weight, size)
-
-    def declared(self, tasks: Sequence[Task], sites: Collection[str]) -> list[Tensor]:
-        """For each task, a mask of its entries: those of `sites` that no earlier task has."""
-        layouts = [self.structure(task).layout for task in tasks]
-        whole = Layout({name: shape for layout in layouts for name, shape in layout.items()})
-        return share_out(layouts, self.join(entries(self.split(whole), sites)))
+def _count_numbers(task: Task) -> int:
+    return sum(values.numel() for values in task.rows.values())

@@ -13,13 +13,7 @@ from torch import Tensor
 
 from bayes_cl.models.programs.call import Call
 from bayes_cl.models.programs.evaluation import Evaluation, Report, Sketch
-from bayes_cl.models.programs.numpyro.bridge import (
-    Compiler,
-    Differentiable,
-    padded,
-    random_seeds,
-    room_for,
-)
+from bayes_cl.models.programs.numpyro.bridge import Compiler, padded, random_seeds, room_for
 from bayes_cl.models.programs.numpyro.run import evaluate, unflatten
 from bayes_cl.models.programs.run import Arrays
 from bayes_cl.models.programs.runner import Read
@@ -57,22 +51,9 @@ class NumPyroRunner:
         return jax.tree.map(lambda part: part[:count], stacked)
 
     def densities(self, read: Read, call: Call, theta: Sites, rows: Rows) -> Tensor:
-        rows = jax.tree.map(padded, rows)
         flat = Layout(dict(call.shapes)).flatten(theta)
-
-        def value(flat: Tensor) -> Tensor:
-            return self.compiler.call(_terms, (read, call), self.dtype, padded(flat), rows)
-
-        def backward(flat: Tensor, cotangent: Tensor) -> Tensor:
-            arguments = (padded(flat), rows, cotangent)
-            gradient = self.compiler.call(_backward, (read, call), self.dtype, *arguments)
-            return gradient[: len(flat)].to(flat)
-
-        return Differentiable.apply(value, backward, flat)[: len(flat)]
-
-    def hessian(self, read: Read, call: Call, flat: Tensor, rows: Rows, weights: Tensor) -> Tensor:
-        """Of `weights @ read`, at a point (size,)."""
-        return self.compiler.call(_hessian, (read, call), self.dtype, flat, rows, weights)
+        arguments = jax.tree.map(padded, (flat, rows))
+        return self.compiler.call(_terms, (read, call), self.dtype, *arguments)[: len(flat)]
 
     def squared_scores(self, call: Call, flat: Tensor, rows: Rows, weights: Tensor) -> Tensor:
         return self.compiler.call(_squared_scores, (call,), self.dtype, flat, rows, weights)
@@ -93,17 +74,6 @@ def _each(read: Read, call: Call, theta: Arrays, seeds: Array, rows: Arrays) -> 
 
 def _terms(read: Read, call: Call, flat: Array, rows: Arrays) -> Array:
     return jax.vmap(lambda one: evaluate(read, call, unflatten(call.shapes, one), rows))(flat)
-
-
-def _backward(read: Read, call: Call, flat: Array, rows: Arrays, cotangent: Array) -> Array:
-    return jax.vjp(lambda flat: _terms(read, call, flat, rows), flat)[1](cotangent)[0]
-
-
-def _hessian(read: Read, call: Call, flat: Array, rows: Arrays, weights: Array) -> Array:
-    def total(flat: Array) -> Array:
-        return (weights * evaluate(read, call, unflatten(call.shapes, flat), rows)).sum()
-
-    return jax.hessian(total)(flat)
 
 
 def _squared_scores(call: Call, flat: Array, rows: Arrays, weights: Array) -> Array:

@@ -1,0 +1,210 @@
+"""The model's own part of a density, and its derivatives by torch's autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bayes_cl.errors import InputError
+from bayes_cl.models.base import Model, one_draw, require_dense
+from bayes_cl.models.density import differences
+from bayes_cl.models.density.engine import Expansion
+from bayes_cl.models.density.quadratic import Quadratic
+from bayes_cl.models.programs.call import PLACES
+from bayes_cl.posteriors import Block, Diagonal, Full, Layout, Sites
+from bayes_cl.task import Step, Task, count_rows
+
+SAMPLED = "latents of the rows"  # a last site for all of them, if a sampler holds them
+
+Term = Callable[[Sites], Tensor]  # θ → (S,)
+
+
+@dataclass(frozen=True, eq=False)
+class Terms:
+    """Σ shareₛ · log p(site s | its parents) + Σ wₙ · log p(rowₙ | θ), over flat vectors.
+
+    A model of another engine has a subclass, which it names in `Model.terms`.
+
+    Attributes:
+        shares: the power of each declared prior that counts.
+        with_rows: False leaves the second sum out.
+    """
+
+    model: Model
+    layout: Layout
+    tasks: Sequence[Task]
+    shares: Mapping[str, float]
+    with_rows: bool = True
+
+    @staticmethod
+    def of(
+        model: Model, layout: Layout, tasks: Sequence[Task], shares: Mapping[str, float]
+    ) -> Terms:
+        return (model.terms or Terms)(model, layout, tasks, shares)
+
+    @cached_property
+    def priors(self) -> Terms:
+        if not self.shares:  # nothing is left, and no engine need be entered
+            return Terms(self.model, self.layout, self.tasks, {}, with_rows=False)
+        return replace(self, with_rows=False)
+
+    @cached_property
+    def likelihood(self) -> Terms:
+        return replace(self, shares={}) if self.shares else self
+
+    @cached_property
+    def counted(self) -> list[Task]:
+        """The rows that have weight. The others may be impossible, and 0 · −∞ is no number."""
+        tasks = (
+            task if task.weights is None or task.weights.all() else task[task.weights != 0]
+            for task in (self.tasks if self.with_rows else ())
+        )
+        return [task for task in tasks if len(task)]
+
+    @cached_property
+    def integrates(self) -> bool:
+        """Whether some rows' own latents are integrated out by quadrature."""
+        left_to_others = self.model.has_guide or SAMPLED in self.layout
+        return not left_to_others and bool(self.model.local_sites(self.counted))
+
+    @property
+    def compiles(self) -> bool:
+        """Whether `run` can take a whole loop into the model's engine. Torch needs none."""
+        return False
+
+    def run(self, loop: Callable[..., Any], known: Quadratic, *arguments: Any) -> Any:
+        """`loop(log_density, *arguments)`, compiled, for the sum of these terms and `known`."""
+        raise NotImplementedError
+
+    def value(self, flat: Tensor) -> Tensor:
+        """(S, size) → (S,)."""
+        theta = self.layout.unflatten(flat)
+        return sum((term(theta) for term in self._each(len(flat))), flat.new_zeros(len(flat)))
+
+    @torch.enable_grad()
+    def value_and_grad(self, flat: Tensor) -> tuple[Tensor, Tensor]:
+        """(S,) and (S, size), in memory that does not grow with the rows."""
+        flat = flat.detach().requires_grad_()
+        value = flat.new_zeros(len(flat))
+        gradient = torch.zeros_like(flat)
+        for term in self._each(len(flat)):
+            part = term(self.layout.unflatten(flat))
+            value += part.detach()
+            if part.requires_grad:
+                gradient += torch.autograd.grad(part.sum(), flat)[0]
+        return value, gradient
+
+    def on_minibatch(self, step: Step, at: Tensor) -> Tensor:
+        """An unbiased estimate of the value at a point (size,)."""
+        theta = one_draw(self.layout.unflatten(at))
+        terms = [weight * self.model.total_log_likelihood(theta, batch) for batch, weight in step]
+        terms += [term(theta) for term in self._priors()]
+        return sum(terms[1:], terms[0]).sum()
+
+    @torch.enable_grad()
+    def descent(self, step: Step, at: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        """Minus `on_minibatch`, and its gradients in the point and in the model's `free_points`."""
+        at = at.detach().requires_grad_()
+        loss = -self.on_minibatch(step, at)
+        moved = [at, *self.model.free_points]
+        return loss.detach(), torch.autograd.grad(loss, moved, materialize_grads=True)
+
+    def expand(self, at: Tensor) -> Expansion:
+        value, gradient = self.value_and_grad(at[None])
+        return Expansion(value[0].double(), gradient[0].double(), self.precision(at))
+
+    def precision(self, at: Tensor) -> Tensor:
+        """Minus the Hessian at a point (size,), or the model's stand-in for it, in float64."""
+        require_dense(len(at))
+        point = self.layout.unflatten(at)
+        matrix = at.new_zeros(len(at), len(at), dtype=torch.float64)
+        for term in self._priors():
+            matrix -= hessian(term, point)
+        if blocks := self._stand_in(point, "full"):
+            return matrix + blocks[0].precision.dense()
+        if self.integrates:
+            return matrix + self._differenced(at)
+        for term in self._rows(64):
+            matrix -= hessian(term, point)
+        return matrix
+
+    def row_curvature(self, at: Tensor, structure: str) -> list[Block]:
+        """The rows' part of `precision`, in this structure."""
+        if blocks := self._stand_in(self.layout.unflatten(at), structure):
+            return blocks
+        if structure == "kronecker":
+            raise InputError(
+                'covariance="kronecker" needs the layers of a module; use "diagonal" or "full"'
+            )
+        matrix = self.likelihood.precision(at)
+        precision = Full(matrix) if structure == "full" else Diagonal(matrix.diagonal())
+        return [Block(tuple(self.layout), precision)]
+
+    @torch.enable_grad()
+    def curvature_slope(self, at: Tensor, directions: Tensor) -> Tensor:
+        """As in `LogDensity`. Each direction has a copy of the point, so three passes serve all."""
+        if self.integrates:
+            return differences.curvature_slope(self._gradient, at, directions)
+        directions = directions.to(at)
+        points = at.detach().expand_as(directions).clone().requires_grad_()
+        slope = torch.zeros_like(at, dtype=torch.float64)
+        for term in self._each(4 * len(points)):
+            along = term(self.layout.unflatten(points))
+            for order in range(3):
+                if not along.requires_grad:
+                    break
+                [gradients] = torch.autograd.grad(
+                    along.sum(), points, create_graph=order < 2, materialize_grads=True
+                )
+                along = gradients * directions
+            else:
+                slope += gradients.detach().double().sum(0)
+        return slope
+
+    def _differenced(self, at: Tensor) -> Tensor:
+        return differences.minus_hessian(self.likelihood._gradient, at, count_rows(self.counted))
+
+    def _gradient(self, flat: Tensor) -> Tensor:
+        return self.value_and_grad(flat)[1]
+
+    def _each(self, draws: int) -> Iterator[Term]:
+        yield from self._priors()
+        yield from self._rows(draws)
+
+    def _priors(self) -> Iterator[Term]:
+        def term(share: float, theta: Sites) -> Tensor:
+            sites = [name for name in self.shares if self.shares[name] == share]
+            return share * self.model.log_prior(theta, self.tasks, sites)
+
+        return (partial(term, share) for share in dict.fromkeys(self.shares.values()) if share)
+
+    def _rows(self, draws: int) -> Iterator[Term]:
+        for task in self.counted:
+            for batch in task.batches(self.model.chunk_size(draws)):
+                sampled = SAMPLED in self.layout and self.model.local_sites([batch])
+                yield partial(
+                    self._joint if sampled else self.model.total_log_likelihood, task=batch
+                )
+
+    def _joint(self, theta: Sites, task: Task) -> Tensor:
+        z = theta[SAMPLED][:, task.rows[PLACES]]
+        return self.model.row_joint(theta, task)(z[None])[0].sum(1)
+
+    def _stand_in(self, point: Sites, structure: str) -> list[Block] | None:
+        if not self.counted:
+            return None
+        growth = self.model.growth
+        blocks = self.model.curvature(growth.join(point), self.counted, structure)
+        return blocks and [growth.split_block(block, self.layout) for block in blocks]
+
+
+def hessian(log_density: Term, point: Sites) -> Tensor:
+    layout = Layout({name: value.shape for name, value in point.items()})
+    require_dense(layout.size)
+    gradient = torch.func.grad(lambda flat: log_density(layout.unflatten(flat[None])).sum())
+    return torch.func.jacrev(gradient, chunk_size=64)(layout.flatten(point)).double()
