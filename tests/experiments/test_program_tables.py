@@ -48,6 +48,7 @@ def test_the_command_and_python_match_the_same_columns(opened):
     np.testing.assert_array_equal(joined(stream, "lag"), TABLE[["lag1", "Lag 2"]])
     np.testing.assert_array_equal(joined(stream, "exposure"), TABLE.Exposure)
     np.testing.assert_array_equal(joined(stream, "sale"), TABLE.sale == "Yes")
+    assert [task.name for task in stream] == ["part 0", "part 1"]
     assert "left out what the program does not take: 'remark'" in stream.notes
     learner = bcl.Learner(MODEL, bcl.Laplace())
     task = learner.read(TABLE.assign(sale=TABLE.sale == "Yes"), None, None, {"stores": 3})
@@ -82,6 +83,12 @@ def test_a_gap_is_imputed_from_the_first_tasks_training_rows(opened):
     assert len(stream[0].train) == 9
     np.testing.assert_allclose(joined(stream, "lag")[:, 1], expected)
     assert any("imputed 'Lag 2' in 1 row (row 20)" in note for note in stream.notes)
+
+
+def test_the_programs_own_refusal_says_where_its_task_begins(opened):
+    frame = TABLE.assign(store=TABLE.store.mask(TABLE.index == 15, -1))
+    with pytest.raises(bcl.InputError, match=r"part 1', whose row 0 is row 14 of the table.*row 3"):
+        opened(frame)
 
 
 def test_a_program_that_masks_its_gaps_keeps_their_rows(opened):

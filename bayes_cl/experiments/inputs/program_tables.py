@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from bayes_cl.columns import columns_by_argument
 from bayes_cl.data.stream import Stream
@@ -58,12 +57,9 @@ def table_stream(
     notes = [*columns.table.notes, *binding.notes()]
 
     def stream_of(numbers: pd.DataFrame) -> Stream:
-        batches = []
-        highest = numbers.min()
-        for name, rows in parts.items():
-            highest = np.fmax(highest, numbers.iloc[rows].max())
-            batches.append(_Batch(binding.batch(numbers.iloc[rows], highest), {"name": name}))
-        return named_stream(program, batches, str(path), notes, **scoring)
+        stream = named_stream(program, binding.tasks(numbers, parts), str(path), notes, **scoring)
+        named = (replace(task, name=name) for task, name in zip(stream, parts, strict=True))
+        return replace(stream, tasks=tuple(named))
 
     if not imputed:
         return stream_of(numbers)
@@ -73,12 +69,6 @@ def table_stream(
         rows[task.train.rows.numpy()] for rows, task in zip(parts.values(), stream, strict=True)
     ]
     return stream_of(_imputed(numbers, imputed, training))
-
-
-class _Batch(dict):
-    def __init__(self, values: Mapping[str, Any], attrs: Mapping[str, Any]) -> None:
-        super().__init__(values)
-        self.attrs = attrs
 
 
 @dataclass(frozen=True)
@@ -102,6 +92,23 @@ class _Binding:
         signature = self.program.signature
         others = {**self.constants, **sizes}
         return columns_by_argument(signature.names, rows, others, signature.valued)
+
+    def tasks(self, numbers: pd.DataFrame, parts: Mapping[str, np.ndarray]) -> list[Task]:
+        """The program counts rows within a task, so its refusal is told with the task's place."""
+        place = ""
+
+        def batches() -> Iterator[dict[str, Any]]:
+            nonlocal place
+            highest = numbers.min()
+            for name, rows in parts.items():
+                place = f"task {name!r}, whose row 0 is row {numbers.index[rows[0]]} of the table"
+                highest = np.fmax(highest, numbers.iloc[rows].max())
+                yield self.batch(numbers.iloc[rows], highest)
+
+        try:
+            return read_batches(self.program, batches())
+        except InputError as error:
+            raise InputError(f"in {place}: {error}") from error
 
     def read(self, rows: pd.DataFrame, **changes: int) -> Task:
         return read_batches(self.program, [self.batch(rows, rows.max()) | changes])[0]
@@ -184,8 +191,8 @@ def _settle_gaps(
     imputed = [name for name in inputs if columns[name].missing.any()]
     for name in imputed:
         column = columns[name]
-        if task.rows[columns.arguments[name]].dtype == torch.long:
-            column.refuse(column.missing, "is a missing index, with no mean; use --missing drop")
+        if not task.rows[columns.arguments[name]].is_floating_point():
+            column.refuse(column.missing, "is a missing index or mask; use --missing drop")
         if missing is None or column.missing.all():
             column.refuse(column.missing, "is missing; fill it in, or use --missing drop or impute")
         columns.table.notes.append(
