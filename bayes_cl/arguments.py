@@ -11,7 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayes_cl.arrays import as_cells, as_rows, require_equal_lengths, require_finite
+from bayes_cl.arrays import (
+    as_cells,
+    as_rows,
+    require_equal_lengths,
+    require_finite,
+    require_unrounded,
+    rounds,
+)
 from bayes_cl.errors import InputError, unknown
 from bayes_cl.frames import aligned, as_frame, column_names, is_frame
 from bayes_cl.task import Head, Label, Roles, Task, as_head
@@ -163,11 +170,15 @@ def _conform(values: Tensor, example: Tensor, name: str, roles: Roles) -> Tensor
             f"each row of {name} has shape {tuple(values.shape[1:])}, "
             f"but in earlier tasks it had shape {shape}"
         )
+    if example.is_floating_point() and rounds(values, example.dtype).any():
+        require_unrounded(values, torch.float64, name, "subtract an origin from it")
+        return values.to(example.device, torch.float64)  # the model widens, or refuses it
     cast = values.to(example)
     if example.is_floating_point() or (cast == values.to(cast.device)).all():
         return cast
     if outcome:  # the model says what is wrong with it
         return values
+    require_finite(values, name, columns=roles.columns.get(name, ()))
     if example.dtype == torch.bool:
         raise InputError(f"{name} must hold True or False, as it did in earlier tasks")
     raise InputError(f"{name} must hold whole numbers, since the model uses it as indices")

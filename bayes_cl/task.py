@@ -151,6 +151,11 @@ class Task:
         like = next(iter(self.rows.values()))
         return self.replace(weights=like.new_full((len(self),), factor, dtype=torch.float64))
 
+    def is_wider_than(self, other: Task) -> bool:
+        """Whether it has in float64 some rows that the other has in float32."""
+        pairs = ((values, other.rows.get(name, values)) for name, values in self.rows.items())
+        return any((a.dtype, b.dtype) == (torch.float64, torch.float32) for a, b in pairs)
+
     def renamed(self, names: Mapping[str, str]) -> Task:
         """With the rows that `update(x, y)` gave under other names, as {"x": "dose"} says."""
         own = {name: names.get(name, name) for name in self.rows}

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from bayes_cl.errors import Doubt, InputError
+from bayes_cl.models.schema import RowSite, Schema
 from bayes_cl.pasts import Carried, Drawn, Kept, WeightedRows, coresets
 from bayes_cl.posteriors import (
     Block,
@@ -40,6 +41,8 @@ _CLASSES: dict[str, type] = {
     "check": Check,
     "task": Task,
     "roles": Roles,
+    "schema": Schema,
+    "row site": RowSite,
     "gaussian": Gaussian,
     "particles": Particles,
     "chains": Chains,

@@ -162,11 +162,12 @@ class Learner:
             scale = None if index else choose_scale(self.model, [task], seed)
             model = with_scale(self.model, scale)
             require_latents_suit(model, self.scheme, self.coreset, task)
-            templates = grown(model, state.templates, [task])
-            model = model.for_training(task)
-            past, info = self._learn(model, task, seed)
+            state = state.as_wide_as(task)
+            state = state.with_templates(model, grown(model, state.templates, [task]))
+            model = model.with_points(state.points).for_training(task)
+            past, info = self._learn(model, state.past, task, seed)
         points = {head: settled(own) for head, own in model.points.items()}
-        state = replace(state, past=past, templates=templates, points=points)
+        state = replace(state, past=past, points=points)
         if scale is not None:
             state = replace(state, prior_scale=scale)
             info = replace(info, details=info.details | {"prior_scale": scale})
@@ -281,6 +282,7 @@ class Learner:
                 self.model, self.model.read(Arguments.of(x, y, head, data), like), like
             )
             like = self.model.widen(like, batch) if like else batch.template()
+            like = like.replace(roles=batch.roles)
             return batch
 
         return StreamedTask(x, as_head(head), read_batch)
@@ -385,11 +387,11 @@ class Learner:
         past, account = WeightedRows().absorb(self.model, lesson, posterior, self.coreset)
         return past, _with_account(Info("the draws of an earlier fit"), account)
 
-    def _learn(self, model: Model, task: Task, seed: int) -> tuple[Past, Info]:
+    def _learn(self, model: Model, past: Past, task: Task, seed: int) -> tuple[Past, Info]:
         """The one loop: the past sets the lesson, the scheme fits it, and the past absorbs that."""
         traits = traits_of(self.scheme)
         kind = kind_of_past(self.scheme, self.coreset)
-        past = kind.following(self._state.past.settled(model, [task]))
+        past = kind.following(past.settled(model, [task]))
         lesson = past.target(model, task, traits.forgetting, self.coreset)
         if not (traits.carries and lesson.new):
             info = Info("nothing: only the coreset has changed", self._state.method)
@@ -410,9 +412,8 @@ class Learner:
         with seeded(0):  # a data set may draw as it is read
             spans = spanning(state.spans, tasks)
         state = replace(
-            state,
+            state.with_templates(self.model, [*others, *latest.values()]),
             spans=spans,
-            templates=(*others, *latest.values()),
             history=state.history.then(info),
             method=info.prediction,
             raised=raised,

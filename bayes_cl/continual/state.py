@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any
+
+from torch import Tensor
 
 from bayes_cl.continual.history import History
 from bayes_cl.continual.spans import Spans
+from bayes_cl.models import Model
 from bayes_cl.models.networks.priors import Scale
+from bayes_cl.models.schema import Schema
 from bayes_cl.pasts import Carried, Past
 from bayes_cl.posteriors import Sites
 from bayes_cl.task import Head, Task
@@ -15,10 +21,38 @@ from bayes_cl.task import Head, Task
 @dataclass(frozen=True)
 class State:
     past: Past = field(default_factory=Carried)
-    templates: tuple[Task, ...] = ()  # the shapes of each head's data, the latest head last
+    schemas: tuple[Schema, ...] = ()  # what each head's data mean, the latest head last
     history: History = field(default_factory=History)
     method: str = "sampled"  # how to predict from the past's posterior
     prior_scale: Scale = None  # as the first task's evidence chose it
     points: dict[Head, Sites] = field(default_factory=dict)  # a program's, for each head
     raised: dict[str, float] = field(default_factory=dict)  # each kind of warning, and its size
     spans: Spans = field(default_factory=dict)  # exact here, and only ever saved coarsely
+
+    @property
+    def templates(self) -> tuple[Task, ...]:
+        return tuple(schema.template for schema in self.schemas if schema.template is not None)
+
+    def with_templates(self, model: Model, templates: Iterable[Task]) -> State:
+        schemas = (replace(model.schema([one]), template=one) for one in templates)
+        return replace(self, schemas=tuple(schemas))
+
+    def as_wide_as(self, task: Task) -> State:
+        """In float64 from now on, if the task has numbers that the float32 so far would spoil."""
+        if not (self.templates and any(map(task.peek(1).is_wider_than, self.templates))):
+            return self
+        return replace(self, past=_in_float64(self.past), points=_in_float64(self.points))
+
+
+def _in_float64(value: Any) -> Any:
+    """All the beliefs in it. Its rows are widened by the model."""
+    if isinstance(value, Tensor):
+        return value.double() if value.is_floating_point() else value
+    if is_dataclass(value) and not isinstance(value, type):
+        own = {one.name: getattr(value, one.name) for one in fields(value) if one.init}
+        return replace(value, **_in_float64(own))
+    if isinstance(value, dict):
+        return {key: _in_float64(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(_in_float64, value))
+    return value

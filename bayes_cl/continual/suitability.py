@@ -52,7 +52,7 @@ def require_latents_suit(model: Model, scheme: Scheme, coreset: Coreset | None, 
             raise InputError(
                 f"coresets.Weighted cannot refit point estimates such as {points[0]!r}"
             )
-    if not (local := list(model.local_sites([task]))):
+    if not (local := list(model.schema([task]).local)):
         return
     cause = f"latent site {local[0]!r} has a value for each row"
     sampled = traits.row_latents == "sampled"
@@ -75,7 +75,7 @@ def with_latents_told(
     info: Info, model: Model, point: Sites, scheme: Scheme, tasks: Sequence[Task]
 ) -> Info:
     """`info`, with how the local sites were inferred and any doubt of that at this point."""
-    if not (local := model.local_sites(tasks)):
+    if not (local := model.schema(tasks).local):
         return info
     doubts: tuple[str, ...] = ()
     if model.has_guide:

@@ -75,7 +75,7 @@ def select(
         site: [f"{site}_dim_{axis}" for axis in range(len(shape))] for site, shape in shapes.items()
     }
     if not given_as_pair(templates[0]):
-        _name_plates(names, shapes, model.plates(templates), model.layout(templates))
+        _name_plates(names, shapes, model.schema(templates).plates, model.layout(templates))
     layer_dims = _network_dims(model.network, templates) if model.network else {}
     for site, leading in layer_dims.items():
         if site in names:

@@ -149,7 +149,7 @@ def to_arviz(
         arrays.describe(posteriors[task], one.history[-1].approximation, method)
 
     groups = plan.datasets(arrays, labels, history)
-    if not model.improper_sites(templates):
+    if not model.schema(templates).improper:
         prior = _Arrays(1, draws, 1)
         seed = derive_seed(last.seed, "arviz", "prior")
         replace(plan, draws=draws).fill(prior, 0, Gaussian(), "sampled", seed, False)

@@ -61,13 +61,13 @@ class RowNames:
 
     @classmethod
     def of(cls, model: Model, task: Task, taken: Sequence[str]) -> RowNames:
-        sites = model.observables(task)
+        sites = model.schema([task]).row_sites
         observed = {name: name for name, site in sites.items() if site.observed}
         derived = {name: name for name in sites if name not in observed}
         if given_as_pair(task):
             plain = [name for name in observed if sites[name].column in task.outcomes]
             return cls("row", observed | dict.fromkeys(plain[-1:], "y"), derived)
-        plates = model.plates([task])
+        plates = model.schema([task]).plates
         names = [plates[name][0] for name in observed if 0 in plates.get(name, {})]
         free = [name for name in names if name not in (*taken, *sites, *task.inputs)]
         return cls(next(iter(free), "row"), observed, derived)

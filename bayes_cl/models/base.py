@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import pyro.distributions as dist
 import torch
@@ -24,6 +24,7 @@ from bayes_cl.models.networks.layers import Hook
 from bayes_cl.models.networks.likelihoods import Likelihood
 from bayes_cl.models.networks.priors import Scale
 from bayes_cl.models.programs.call import Signature
+from bayes_cl.models.schema import Schema
 from bayes_cl.posteriors import Block, Gaussian, Layout, Posterior, Sites
 from bayes_cl.posteriors.growth import Growth
 from bayes_cl.task import Head, Rows, Task, as_task
@@ -33,18 +34,6 @@ SMALL = 1000  # the most values for which dense matrices and Newton's method are
 Selector = str | Sequence[str] | Callable[[str], bool] | None
 Inputs = Tensor | Rows  # a module's x, or all its inputs by name
 Belief = TypeVar("Belief", bound=Posterior)
-
-
-class Observable(NamedTuple):
-    """A site with a value for each row.
-
-    Attributes:
-        observed: False if it is deterministic.
-        column: the rows of data that it observes as they are; None if it observes a transform.
-    """
-
-    observed: bool
-    column: str | None
 
 
 class Model(ABC):
@@ -105,6 +94,14 @@ class Model(ABC):
     def describe(self) -> dict[str, Any]:
         """Plain facts about the model, for results and checkpoints."""
 
+    def schema(self, tasks: Sequence[Task]) -> Schema:
+        """How the model's sites read these tasks' rows, and each other."""
+        return Schema()
+
+    def recall(self, schema: Schema) -> None:
+        """Take a saved schema as found, so that it need not be found again."""
+        return
+
     def read(self, given: Arguments, like: Task | None) -> Task:
         """A user's arguments as a task, whose names have the roles that they have in `like`."""
         return read_pair(given, like)
@@ -114,12 +111,8 @@ class Model(ABC):
         terms = self.log_likelihood(theta, task)
         return terms.sum(-1) if task.weights is None else terms @ task.weights.to(terms)
 
-    def local_sites(self, tasks: Sequence[Task]) -> Layout:
-        """The continuous latents of each row, with one row's shapes. They are in no posterior."""
-        return Layout({})
-
     def row_joint(self, theta: Sites, task: Task) -> Any:
-        """The joint density of each row and its `local_sites`: a `RowJoint`."""
+        """The joint density of each row and its local sites: a `RowJoint`."""
         raise NotImplementedError
 
     def log_weights(self, theta: Sites, task: Task) -> Tensor:
@@ -154,12 +147,8 @@ class Model(ABC):
         positive = self.network.likelihood.sites if self.network else ()
         return values | {name: values[name].log() for name in positive if name in values}
 
-    def observables(self, task: Task) -> dict[str, Observable]:
-        """The sites that can be predicted."""
-        return {"y": Observable(True, "y")}
-
     def focus(self, name: str, task: Task) -> Model:
-        """This model with the moments, draws and likelihood of one of its `observables` alone."""
+        """This model with the moments, draws and likelihood of one of its `row_sites` alone."""
         return self
 
     def with_outcome(self, task: Task, values: Any) -> Task:
@@ -168,7 +157,7 @@ class Model(ABC):
         return self.prepare(task.replace(rows=task.rows | {"y": y}))
 
     def replicate(self, theta: Sites, task: Task, draw: bool = True) -> Sites:
-        """{site: (S, N, …)}: all the `observables` jointly, with outcomes drawn or as observed."""
+        """{site: (S, N, …)}: all the `row_sites` jointly, with outcomes drawn or as observed."""
         if draw:
             return {"y": self.simulate(theta, task)}
         return {"y": task.y.expand(count_draws(theta), *task.y.shape)}
@@ -188,14 +177,6 @@ class Model(ABC):
     def warnings(self, prior: Posterior, tasks: Sequence[Task]) -> tuple[str, ...]:
         """Reasons to doubt that `prior` is the one that the user wants for these tasks."""
         return ()
-
-    def improper_sites(self, tasks: Sequence[Task]) -> list[str]:
-        """The sites whose declared priors cannot be sampled."""
-        return []
-
-    def plates(self, tasks: Sequence[Task]) -> dict[str, dict[int, str]]:
-        """For each site, the names of those of its axes that lie along plates."""
-        return {}
 
     def anatomy(self, tasks: Sequence[Task]) -> Anatomy:
         """The layers and other structure that these tasks' rows meet, if it has modules."""
@@ -218,10 +199,6 @@ class Model(ABC):
         """As `require_network`, but a program's Bayesian modules will do."""
         if not self.anatomy(tasks).layers:
             self.require_network(purpose)
-
-    def hyperparameters(self, tasks: Sequence[Task]) -> dict[str, list[str]]:
-        """For each site with a hierarchical prior, the sites on which that prior depends."""
-        return {}
 
     def factorises(self, tasks: Sequence[Task]) -> bool:
         """Whether tasks like these, on different heads, are known to share no site."""

@@ -43,7 +43,7 @@ class Sampled:
             log_weights = posterior.log_weights
         shapes = {name: values.shape[1:] for name, values in self.theta.items()}
         unseen_groups = not self.model.layout([task]).items() <= shapes.items()
-        if len(log_weights) == 1 and (unseen_groups or model.local_sites([task])):
+        if len(log_weights) == 1 and (unseen_groups or model.schema([task]).local):
             self.theta = {
                 name: one.expand(draws, *shapes[name]) for name, one in self.theta.items()
             }

@@ -161,7 +161,7 @@ def predict_sites(
         with seeded(seed):  # every site meets the same draws
             return predict(model.focus(name, task), posterior, task, method, draws)
 
-    observables = model.observables(task)
+    observables = model.schema([task]).row_sites
     sites = {name: partial(of, name) for name in observables}
     observed = [name for name, site in observables.items() if site.observed]
     if len(observed) == 1 and observables[observed[0]].column:
@@ -219,7 +219,7 @@ def predict(
         return (mixture.simulate(batch, indices) for batch in task.batches(rows))
 
     shared: dict[str, Any] = {"method": method, "_draws": simulate, "_importance": importance}
-    if model.local_sites([task]):
+    if model.schema([task]).local:
         later = seeded(int(torch.randint(2**31, ())))(moments)
         return _Deferred(later, _log_prob=lambda y: importance(y).log_prob, **shared)
     found = moments()

@@ -1,6 +1,7 @@
 """Several tasks of one model, made to agree in names, dtypes and sizes of plates."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -46,9 +47,12 @@ def with_own_names(model: Model, task: Task) -> Task:
 def prepare_like(model: Model, task: Task, like: Task | None) -> Task:
     """The task checked against the model, in the shapes and dtypes of an earlier one."""
     task = with_own_names(model, task)
-    task = model.prepare(task if like is None else conform(task, like))
-    for name, values in task.rows.items():  # a narrower dtype can overflow
-        require_finite(values, name, missing=True)
+    task = task if like is None else conform(task, like)
+    seen = len(task) + (0 if like is None else like.roles.seen)
+    task = model.prepare(task.replace(roles=replace(task.roles, seen=seen)))
+    if model.signature is None:  # a program judges its own values
+        for name, values in task.rows.items():  # a narrower dtype can overflow
+            require_finite(values, name, missing=True)
     return task
 
 

@@ -71,12 +71,15 @@ def load(
         raise InputError(f"{path} has only the name of your {own}, not its numbers") from None
     except KeyError as key:  # the checksum of format 1 does not cover the tensors' names
         raise InputError(f"{path} is damaged: it has no tensor {key}") from None
+    for schema in state.schemas:
+        model.recall(schema)
     saved = decode(header["model"], tensors)
     if difference := fingerprint.difference(
         saved, with_scale(model, state.prior_scale), state.templates, state.past.posterior.mean
     ):
         raise InputError(f"{path} was saved for another model: {difference}")
     state = replace(state, spans=fingerprint.spans_of(saved, state.templates))
+    state = state.with_templates(model, state.templates)
     settings: dict[str, Any] = {"scheme": scheme, "coreset": coreset}
     for name, given in settings.items():
         try:

@@ -6,6 +6,7 @@ and y if they had been given by position.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,10 +16,11 @@ from bayes_cl.continual.encoding import decode
 from bayes_cl.continual.history import History
 from bayes_cl.continual.state import State
 from bayes_cl.models import Model
+from bayes_cl.models.schema import Schema
 from bayes_cl.models.tasks import with_own_names
 from bayes_cl.pasts import Carried, Drawn, Kept, Past, WeightedRows
 from bayes_cl.posteriors import Gaussian
-from bayes_cl.task import merge_by_head
+from bayes_cl.task import Task, merge_by_head
 
 Node = dict[str, Any]  # encoded
 
@@ -42,13 +44,18 @@ def migrated(header: Node, tensors: dict[str, Tensor], model: Model) -> tuple[No
     ]
     state = State(
         _past(old, anchors),
-        old["templates"],
+        tuple(map(_schema, old["templates"])),
         History.of(old["history"]),
         old["method"],
         old.get("prior_scale"),
         old.get("points", {}),
     )
     return {"check": True} | header, state
+
+
+def _schema(template: Task) -> Schema:
+    """Only the roles and the dtypes were kept. The model finds the rest from them."""
+    return Schema(template.replace(roles=replace(template.roles, seen=1, checked=1)))
 
 
 def _past(old: dict[str, Any], anchors: dict[str, list[list[float]]]) -> Past:

@@ -70,7 +70,9 @@ def named_stream(
 
 
 def _scored_site(model: Model, task: Task, target: str | None) -> str:
-    observed = {name: site for name, site in model.observables(task).items() if site.observed}
+    observed = {
+        name: site for name, site in model.schema([task]).row_sites.items() if site.observed
+    }
     chosen = [name for name, site in observed.items() if target in (None, name, site.column)]
     if target is not None and not chosen:
         raise unknown("observed site", target, observed)

@@ -70,7 +70,7 @@ class Terms:
     def integrates(self) -> bool:
         """Whether some rows' own latents are integrated out by quadrature."""
         left_to_others = self.model.has_guide or SAMPLED in self.layout
-        return not left_to_others and bool(self.model.local_sites(self.counted))
+        return not left_to_others and bool(self.model.schema(self.counted).local)
 
     @property
     def compiles(self) -> bool:
@@ -186,7 +186,7 @@ class Terms:
     def _rows(self, draws: int) -> Iterator[Term]:
         for task in self.counted:
             for batch in task.batches(self.model.chunk_size(draws)):
-                sampled = SAMPLED in self.layout and self.model.local_sites([batch])
+                sampled = SAMPLED in self.layout and self.model.schema([batch]).local
                 yield partial(
                     self._joint if sampled else self.model.total_log_likelihood, task=batch
                 )

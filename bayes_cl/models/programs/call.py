@@ -12,9 +12,9 @@ from torch import nn
 
 from bayes_cl.arguments import given_as_pair
 from bayes_cl.errors import InputError
+from bayes_cl.models.schema import Shape as Shape
 from bayes_cl.task import Head, Task
 
-Shape = tuple[int, ...]
 SITE_VALUE = "="  # a row named "=site" holds that site's values: observed, or local
 PLACES = f"{SITE_VALUE}places of the latents"  # (N, d): where they lie in a sampler's flat vector
 ITEM = "/"  # "data/x" names the item x of an argument that is a dict
@@ -101,6 +101,7 @@ class Call:
         local: for each continuous latent site in the rows' plate, that of one row's entries.
         guided: whether the local sites' values come from a guide, in the model's own space.
         discrete: for each discrete latent site, the shape of one row's entries and their choices.
+        row_axes: the sites whose rows lie along another axis than the first, each with that axis.
         penalties: observed sites and factors that read no row, and so belong to the prior, each
             with the last latent site that it depends on.
         pooled: whether a site sums or selects rows, so that a row's term needs a run of its own.
@@ -119,6 +120,7 @@ class Call:
     local: tuple[tuple[str, Shape], ...] = ()
     guided: bool = False
     discrete: tuple[tuple[str, Shape, int], ...] = ()
+    row_axes: tuple[tuple[str, int], ...] = ()
     penalties: tuple[tuple[str, str | None], ...] = ()
     pooled: bool = False
     focus: str | None = None

@@ -154,7 +154,7 @@ class Evaluation:
     def replicate(self) -> Arrays:
         """The observed and the deterministic sites, with each row's discrete latents drawn."""
         each = [
-            {name: site.value for name, site in run.observed.items()} | run.derived
+            {name: run.outcome(site) for name, site in run.observed.items()} | run.derived
             for run in self.runs
         ]
         if len(each) == 1:
@@ -197,10 +197,16 @@ class Evaluation:
             },
             {name: xp.stack([one.log_prob(own[name]) for one, own in each]) for name in each[0][1]},
             {
-                name: xp.stack([one.in_support(own[name]) for one, own in each]).any(0)
-                for name in run.observed
+                name: run.rows_first(
+                    xp.stack([one.in_support(own[name]) for one, own in each]).any(0), site.row_axis
+                )
+                for name, site in run.observed.items()
             },
-            {name: site.value for name, site in run.observed.items() if not run.is_factor(site)},
+            {
+                name: run.outcome(site)
+                for name, site in run.observed.items()
+                if not run.is_factor(site)
+            },
             run.derived,
             {name: site.value for name, site in run.latent.items()},
             {name: run.row_parameters(site) for name, site in run.observed.items()},
@@ -270,7 +276,8 @@ class Evaluation:
         if self.call.focus in run.derived:
             zeros = run.zeros(run.derived[self.call.focus].shape)
             return zeros + run.derived[self.call.focus], zeros
-        return run.moments(run.observed[str(self.call.focus)])
+        site = run.observed[str(self.call.focus)]
+        return tuple(run.rows_first(part, site.row_axis) for part in run.moments(site))
 
     @staticmethod
     def _by_row(run: Run, sites: list[Site]) -> Array:
@@ -319,7 +326,8 @@ class Evaluation:
     def _row_scale(run: Run, site: Site) -> Array:
         if isinstance(site.scale, int | float):
             return site.scale
-        return (site.scale + run.zeros(site.shape)).reshape(run.count, -1)[:, 0]
+        scales = run.rows_first(site.scale + run.zeros(site.shape), site.row_axis)
+        return scales.reshape(run.count, -1)[:, 0]
 
     def _summed_out(self, terms: Array, power: Array) -> Array:
         """s · log Σ_z exp(terms / s), for terms (runs, N) that hold the scale s already."""

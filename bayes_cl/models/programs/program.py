@@ -15,18 +15,18 @@ from torch import Tensor
 from bayes_cl.arguments import Arguments
 from bayes_cl.arrays import as_rows, require_equal_lengths
 from bayes_cl.errors import InputError
-from bayes_cl.models.base import Model, Moments, Observable, count_draws, one_draw
+from bayes_cl.models.base import Model, Moments, count_draws, one_draw
 from bayes_cl.models.programs.call import SITE_VALUE, Call, Signature
 from bayes_cl.models.programs.evaluation import Evaluation
 from bayes_cl.models.programs.latents import integration
 from bayes_cl.models.programs.latents.rows import RowJoint
 from bayes_cl.models.programs.priors import entries, jittered_start, share_out
 from bayes_cl.models.programs.reading.reader import Reader
-from bayes_cl.models.programs.reading.row_sites import RowSite
-from bayes_cl.models.programs.reading.survey import Structure
-from bayes_cl.models.programs.reading.trials import agree, trial_point
+from bayes_cl.models.programs.reading.structure import Structure
+from bayes_cl.models.programs.reading.trials import agree
 from bayes_cl.models.programs.run import improper_prior
 from bayes_cl.models.programs.runner import Read, Runner
+from bayes_cl.models.schema import RowSite, Schema
 from bayes_cl.posteriors import Block, Diagonal, Gaussian, Layout, Sites
 from bayes_cl.posteriors.growth import Growth
 from bayes_cl.randomness import seeded
@@ -53,7 +53,9 @@ class Program(Model):
         self.fn = fn
         self.signature: Signature = Signature(fn, any_head)
         self.has_heads = self.signature.has_heads
-        self.reader = Reader(self.signature, self.runner, self.requirement, rows, constants)
+        self.reader = Reader(
+            self.signature, self.runner, self.requirement, rows, constants, self.is_neural
+        )
         self._focus: str | None = None
 
     @abstractmethod
@@ -62,6 +64,16 @@ class Program(Model):
     @abstractmethod
     def _squared_scores(self, point: Sites, batch: Task) -> Sites:
         """Σₙ wₙ (∂ log p(rowₙ | θ) / ∂θ)², for the sites that the batch involves."""
+
+    def schema(self, tasks: Sequence[Task]) -> Schema:
+        whole = Schema.join([structure.schema for structure in self.structures(tasks)])
+        if not self.growth:
+            return whole
+        parts = (part for name in whole.improper for part in self.growth.parts(name))
+        return replace(whole, improper=tuple(parts))
+
+    def recall(self, schema: Schema) -> None:
+        self.reader.recall(schema)
 
     def read(self, given: Arguments, like: Task | None) -> Task:
         return self.reader.read(given, like, self.device)
@@ -85,9 +97,6 @@ class Program(Model):
                 if shapes.setdefault(name, shape) != shape:
                     raise InputError(f"site {name!r} has shape {shapes[name]}, and also {shape}")
         return self.growth.split_layout(Layout(shapes))
-
-    def local_sites(self, tasks: Sequence[Task]) -> Layout:
-        return Layout(dict(site for one in self.structures(tasks) for site in one.call.local))
 
     def row_joint(self, theta: Sites, task: Task, call: Call | None = None) -> RowJoint:
         call = call or self.structure(task).call
@@ -113,20 +122,6 @@ class Program(Model):
         parts = map(self.growth.split, (prior.loc, prior.precision_diagonal()))
         return Gaussian.from_diagonal(*parts)
 
-    def hyperparameters(self, tasks: Sequence[Task]) -> dict[str, list[str]]:
-        return {name: own for one in self.structures(tasks) for name, own in one.parents.items()}
-
-    def improper_sites(self, tasks: Sequence[Task]) -> list[str]:
-        names = (name for structure in self.structures(tasks) for name in structure.improper)
-        return [part for name in names for part in self.growth.parts(name)]
-
-    def plates(self, tasks: Sequence[Task]) -> dict[str, dict[int, str]]:
-        plates: dict[str, dict[int, str]] = {}
-        for structure in self.structures(tasks):
-            plates |= structure.sketch.plates
-            plates |= {name: plates[site.name] for name, site in structure.row_sites.items()}
-        return plates
-
     def log_prior(self, theta: Sites, tasks: Sequence[Task], sites: Collection[str]) -> Tensor:
         chosen = self.growth.join(entries(self.layout(tasks), sites))
         total = torch.zeros(())
@@ -147,7 +142,7 @@ class Program(Model):
         theta = dict(given)
         for structure in self.structures(tasks):
             missing = [name for name in structure.layout if name not in theta]
-            if improper := [name for name in missing if name in structure.improper]:
+            if improper := [name for name in missing if name in structure.schema.improper]:
                 raise improper_prior(improper[0])
             if missing:
                 own = {name: theta[name] for name in structure.layout if name in theta}
@@ -175,7 +170,7 @@ class Program(Model):
         for structure in self.structures(tasks):
             call = replace(structure.call, given=())
             found = self._each(Evaluation.values, theta, structure.template, call)
-            values |= {name: found[name] for name in (*structure.layout, *structure.shared)}
+            values |= {name: found[name] for name in (*structure.layout, *structure.schema.shared)}
         return values
 
     def unconstrain(self, values: Sites, tasks: Sequence[Task]) -> Sites:
@@ -185,12 +180,6 @@ class Program(Model):
             rows = one.template.rows
             theta |= one.runner.each(Evaluation.inverse, one.call, own, rows, count_draws(own))
         return {name: theta[name] for name in self.layout(tasks)}
-
-    def observables(self, task: Task) -> dict[str, Observable]:
-        return {
-            name: Observable(site.support is not None, site.column)
-            for name, site in self.structure(task).row_sites.items()
-        }
 
     def focus(self, name: str, task: Task) -> Program:
         focused = copy.copy(self)
@@ -206,7 +195,7 @@ class Program(Model):
         given = as_rows(values, name)
         structure = self.structure(task)
         require_equal_lengths({"the inputs": next(iter(task.rows.values())), name: given})
-        expected = self.simulate(one_draw(self._trial_point(task)), task.peek(1))[0]
+        expected = self.simulate(one_draw(self.structure(task).trial_point()), task.peek(1))[0]
         if given[0].numel() != expected.numel():
             shapes = (
                 f"{tuple(given.shape[1:])}, but site {site.name!r} has {tuple(expected.shape[1:])}"
@@ -241,7 +230,7 @@ class Program(Model):
         return parts[0] if len(parts) == 1 else self._beside(parts, theta, task)
 
     def replicate(self, theta: Sites, task: Task, draw: bool = True) -> Sites:
-        sites = self.structure(task).row_sites
+        sites = self.structure(task).schema.row_sites
         drawn = self._replicate(theta, task, {site.name for site in sites.values() if draw})
         return {name: drawn[site.name][:, : len(task)] for name, site in sites.items()}
 
@@ -250,7 +239,7 @@ class Program(Model):
         return jittered_start(self, prior, tasks, like)
 
     def curvature(self, point: Sites, tasks: Sequence[Task], structure: str) -> list[Block] | None:
-        if structure != "diagonal" or self.is_small(tasks) or self.local_sites(tasks):
+        if structure != "diagonal" or self.is_small(tasks) or self.schema(tasks).local:
             return None
         # Too large for a Hessian: the Fisher's diagonal, from one simulated outcome for each row.
         layout = Layout({name: value.shape for name, value in point.items()})
@@ -258,7 +247,7 @@ class Program(Model):
         for task in tasks:
             for batch in task.batches(max(1, 2**23 // layout.size)):
                 drawn = self.replicate(one_draw(point), batch)
-                sites = self.structure(batch).row_sites
+                sites = self.structure(batch).schema.row_sites
                 simulated = {
                     sites[name].column or SITE_VALUE + sites[name].name: drawn[name][0]
                     for name in sites
@@ -308,17 +297,17 @@ class Program(Model):
         return sites[0]
 
     def _sites(self, task: Task) -> list[RowSite]:
-        sites = self.structure(task).row_sites
+        sites = self.structure(task).schema.row_sites
         if self._focus is not None:
             return [sites[self._focus]]
-        return [site for site in sites.values() if site.support is not None]
+        return [site for site in sites.values() if site.observed]
 
     def _call(self, task: Task, focus: RowSite | None) -> Call:
         """Outcomes that the task lacks are drawn, if the site in focus comes after them."""
         structure = self.structure(task)
         if focus is None:
             return structure.call
-        sites = list(structure.row_sites.values())
+        sites = list(structure.schema.row_sites.values())
         earlier = sites[: [site.name for site in sites].index(focus.name)]
         drawn = [site.name for site in earlier if set(site.sources) & set(task.roles.blank)]
         given = [one.name for one in earlier if one.support is not None and one.name not in drawn]
@@ -327,9 +316,11 @@ class Program(Model):
     def _replicate(self, theta: Sites, task: Task, names: set[str]) -> Sites:
         structure = self.structure(task)
         blank = set(task.roles.blank)
-        lacking = {site.name for site in structure.row_sites.values() if set(site.sources) & blank}
+        lacking = {
+            site.name for site in structure.schema.row_sites.values() if set(site.sources) & blank
+        }
         drawn = frozenset(names | lacking)
-        observed = (site.name for site in structure.row_sites.values() if site.support is not None)
+        observed = (site.name for site in structure.schema.row_sites.values() if site.observed)
         given = tuple(takewhile(lambda name: name not in drawn, observed))
         call = replace(structure.call, drawn=drawn, given=given)
         return self._each(Evaluation.replicate, theta, task, call)
@@ -338,7 +329,7 @@ class Program(Model):
         """A prediction must not move with the placeholders of rows that were left out."""
         if not task.roles.blank:
             return
-        theta = one_draw(self._trial_point(task))
+        theta = one_draw(self.structure(task).trial_point())
 
         def predicted(rows: Rows) -> Tensor:
             with seeded(0):
@@ -360,11 +351,6 @@ class Program(Model):
                 if not same:
                     raise InputError(f"to predict {self._focus!r}, the program needs {name}")
 
-    def _trial_point(self, task: Task) -> Sites:
-        structure = self.structure(task)
-        like = torch.zeros((), dtype=structure.runner.dtype, device=self.device)
-        return trial_point(structure.layout, like)
-
     def _own(self, theta: Sites, task: Task) -> Sites:
         """The task's sites, each whole. Entries that `theta` lacks are drawn from their priors."""
         layout = self.structure(task).layout
@@ -372,7 +358,8 @@ class Program(Model):
             theta = self.growth.join(theta)
         if any(name not in theta or theta[name].shape[1:] != layout[name] for name in layout):
             theta = self._with_growth(Model.growth).sample_prior(theta, [task], count_draws(theta))
-        return {name: theta[name] for name in layout}
+        wide = self.structure(task).runner.dtype == torch.float64  # as a prediction's rows may be
+        return {name: theta[name].double() if wide else theta[name] for name in layout}
 
     def _each(self, read: Read, theta: Sites, task: Task, call: Call) -> Any:
         if call.local:

@@ -24,6 +24,7 @@ class Site:
         mask: False where a term does not count, or None.
         plates: the names of the value's axes that lie along plates.
         point: a continuous latent site's unconstrained value.
+        row_axis: where the rows lie. In what is read off a run they come first.
     """
 
     fn: Any
@@ -34,6 +35,7 @@ class Site:
     value: Array = None
     point: Array = None
     transform: Any = field(default=None, repr=False)
+    row_axis: int = 0
 
     @property
     def value_shape(self) -> Shape:
@@ -149,7 +151,7 @@ class Run:
 
     def derive(self, name: str, value: Array, plates: dict[int, str]) -> None:
         if name not in self.imputed:
-            self.derived[name] = value
+            self.derived[name] = self.rows_first(value, dict(self.call.row_axes).get(name, 0))
             self.derived_plates[name] = plates
             self.order.append(name)
 
@@ -186,13 +188,13 @@ class Run:
         """The site's terms. What is masked has none, and cannot spoil a gradient."""
         xp = self.xp
         if site.mask is False:
-            return self.zeros(site.shape)
+            return self.rows_first(self.zeros(site.shape), site.row_axis)
         terms = self._unmasked(site)
         if not (isinstance(site.scale, int | float) and site.scale == 1):
             terms = site.scale * xp.where(site.scale + self.zeros(()) == 0, 0.0, terms)
         if site.mask is not None:
             terms = xp.where(site.mask, terms, 0.0)
-        return xp.broadcast_to(terms, site.shape)
+        return self.rows_first(xp.broadcast_to(terms, site.shape), site.row_axis)
 
     def in_support(self, site: Site) -> Array:
         """For each term, whether its value is possible, or else is masked."""
@@ -217,6 +219,15 @@ class Run:
         """(N,): a local site's log prior, with the Jacobian if its value was unconstrained."""
         terms = self.log_prob(site) if site.transform is None else self.log_prior(site)
         return terms.reshape(self.count, -1).sum(1)
+
+    def rows_first(self, values: Array, axis: int) -> Array:
+        return self.xp.moveaxis(values, axis, 0) if axis else values
+
+    def outcome(self, site: Site) -> Array:
+        """(N, …): an observed site's value."""
+        if not site.row_axis:
+            return site.value
+        return self.rows_first(self.xp.broadcast_to(site.value, site.value_shape), site.row_axis)
 
     def spread(self, terms: Array, shape: Shape) -> Array:
         """Terms over the first axes of `shape`, each divided evenly along the others."""
@@ -250,6 +261,7 @@ class Run:
             name: value
             for name, value in held.items()
             if getattr(value, "shape", ())[:1] == site.shape[:1] == (self.count,)
+            and not site.row_axis
         }
 
     def is_factor(self, site: Site) -> bool:
@@ -281,8 +293,11 @@ class Run:
             self.derive(name, value, site.plates)  # Pyro's deterministic and reparameterised sites
             return value
         like = value if site.fn.support.is_discrete else self.zeros(())
+        site.row_axis = dict(self.call.row_axes).get(name, 0)
         if SITE_VALUE + name in self.rows:
-            value = self.cast(self.rows[SITE_VALUE + name], like).reshape(value.shape)
+            site.value = value
+            value = self.cast(self.rows[SITE_VALUE + name], like).reshape(self.outcome(site).shape)
+            value = self.xp.moveaxis(value, 0, site.row_axis) if site.row_axis else value
             site.mask = None
             site.scale = 1
         elif name in self.call.drawn:

@@ -25,8 +25,18 @@ class Runner(Protocol):
 
     def sketch(self, call: Call, rows: Rows) -> Sketch: ...
 
-    def report(self, call: Call, point: Sites, rows: Rows) -> Report:
-        """On exactly these rows. Raises `IndexError` if an index is out of range."""
+    def report(self, call: Call, point: Sites, rows: Rows, strict: bool = False) -> Report:
+        """On exactly these rows.
+
+        If `strict`, it raises `IndexError` for any index that is out of range, as a negative one
+        is that is made from the data.
+        """
+
+    def provenance(self, read: Read, call: Call, point: Sites, rows: Rows) -> Any:
+        """`read`, with each array replaced by the rows and the "=sites" that it is made from."""
+
+    def whole_dtypes(self, read: Read, call: Call, rows: Rows) -> dict[str, torch.dtype]:
+        """The rows that `read` cannot take as floats: long as indices, and bool as masks."""
 
     def each(self, read: Read, call: Call, theta: Sites, rows: Rows, count: int) -> Any:
         """`read` for each of `count` draws, stacked. It may have run on more rows, after these."""

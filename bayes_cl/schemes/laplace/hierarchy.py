@@ -14,8 +14,8 @@ from bayes_cl.task import Task
 
 def group_effects(model: Model, tasks: Sequence[Task]) -> list[str]:
     """The sites that lie along a plate, or whose prior depends on other sites."""
-    plates = {} if model.is_neural else model.plates(tasks)
-    parents = model.hyperparameters(tasks)
+    plates = {} if model.is_neural else model.schema(tasks).plates
+    parents = model.schema(tasks).parents
     return [name for name in model.layout(tasks) if plates.get(name) or name in parents]
 
 
@@ -28,7 +28,7 @@ def linked(target: Target, effects: Sequence[str]) -> Target:
     nothing about the groups' scale. The quotient leaves the mode and curvature of φ's marginal as
     they are in q, until there are new rows. u is the carried `effects` that have parents.
     """
-    parents = target.model.hyperparameters(target.tasks)
+    parents = target.model.schema(target.tasks).parents
     children = [name for name in effects if name in parents and name not in target.new]
     if not children or target.prior.structure != "full":
         return target

@@ -113,7 +113,7 @@ class NUTS:
 
     def _run(self, target: Target, launch: nuts.Launch) -> tuple[nuts.Sampled, Mixing]:
         effort = nuts.Effort(self.draws, acceptance=self.acceptance)
-        if target.model.local_sites(target.tasks):
+        if target.model.schema(target.tasks).local:
             joint = JointTarget(target)
             sampled = joint.dropped(nuts.sample(joint, joint.joined(launch), effort))
         else:

@@ -19,11 +19,11 @@ MOST_VALUES = 2000  # local ones: the mass matrix is dense
 
 def require_few_latents(target: Target) -> None:
     model = target.model
-    count = sum(len(task) * model.local_sites([task]).size for task in target.tasks)
+    count = sum(len(task) * model.schema([task]).local_size for task in target.tasks)
     if count > MOST_VALUES:
         raise InputError(
             f"NUTS samples at most {MOST_VALUES:,} latents of rows, and the rows that it holds "
-            f"have {count:,} in {', '.join(model.local_sites(target.tasks))}; use VCL or Laplace, "
+            f"have {count:,} in {', '.join(model.schema(target.tasks).local)}; use VCL or Laplace, "
             "or smaller tasks with keep_data=False"
         )
 
@@ -38,7 +38,7 @@ class JointTarget(Target):
     def __init__(self, marginal: Target) -> None:
         self.marginal = marginal
         model = marginal.model
-        shapes = [(len(task), model.local_sites([task]).size) for task in marginal.tasks]
+        shapes = [(len(task), model.schema([task]).local_size) for task in marginal.tasks]
         sizes = [rows * each for rows, each in shapes]
         places = torch.arange(-sum(sizes), 0, device=model.device).split(sizes)
         tasks = [
@@ -75,5 +75,5 @@ class JointTarget(Target):
 
     def _factors(self, points: Tensor) -> list[Factors]:
         theta = self.marginal.layout.unflatten(points)
-        tasks = (task[:] for task in self.marginal.tasks if self.model.local_sites([task]))
+        tasks = (task[:] for task in self.marginal.tasks if self.model.schema([task]).local)
         return [self.model.row_joint(theta, task).factors() for task in tasks]

@@ -55,7 +55,7 @@ def hierarchy_warnings(model: Model, tasks: Sequence[Task], structure: str) -> t
             "diagonal hierarchy",
             site,
         )
-        for site, parents in model.hyperparameters(tasks).items()
+        for site, parents in model.schema(tasks).parents.items()
         if structure == "diagonal"
     )
 

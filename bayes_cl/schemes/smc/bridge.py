@@ -43,7 +43,7 @@ class Bridge:
         self.tasks = tasks = [term.task for term in terms]
         changes = [task.weighted(after - before) for task, before, after in terms]
         self.step = Target(model, first, changes)
-        improper = model.improper_sites(tasks)
+        improper = model.schema(tasks).improper
         flat = [name for name in self.step.declared if name in improper and name not in known]
         self.proposal = _proposal(self._plain(1.0), flat) if flat else Gaussian()
 

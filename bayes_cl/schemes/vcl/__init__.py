@@ -196,7 +196,7 @@ class VCL:
         schedule = SCHEDULES["hidden units" if delay_variances else self.covariance]
         schedule = adjusted(schedule, regression=regression, fresh=fresh, scaled=scaled)
         layers = model.anatomy(tasks).layers
-        if model.is_neural and model.local_sites(tasks):
+        if model.is_neural and model.schema(tasks).local:
             size = target.layout.size + sum(point.numel() for point in model.free_points)
             schedule = SCHEDULES["autoencoder" if size > SMALL else "small autoencoder"]
         plan = self._plan(target, schedule, prior_metric(target, start, scaled))
@@ -219,7 +219,7 @@ class VCL:
         guide, at_mode = self._small_start(target, laplace)
         metric = laplace if laplace and at_mode else prior_metric(target, guide)
         schedule = SCHEDULES[f"small {self.covariance}"]
-        if target.model.local_sites(target.tasks):  # each draw and row costs a quadrature
+        if target.model.schema(target.tasks).local:  # each draw and row costs a quadrature
             schedule = replace(schedule, samples=32)
         plan = self._plan(target, schedule, metric)
         # Later rounds step in the guide's own sds, but a mean field lacks the correlations along

@@ -68,7 +68,7 @@ def test_twins_have_equal_densities_derivatives_and_predictions():
     for model in TWINS:
         target = bcl.Target(model, Gaussian(), [model.prepare(task) for task in HEADS])
         theta = target.layout.unflatten(flat)
-        assert model.hyperparameters(HEADS) == {"w0": ["tau"], "w1": ["tau"]}
+        assert model.schema(HEADS).parents == {"w0": ["tau"], "w1": ["tau"]}
         assert list(target.prior.loc) == ["tau"]
         derivatives = target.value_and_grad(flat), target.precision(flat[0])
         found.append(
@@ -149,7 +149,7 @@ def test_labels_and_indices_work_in_float32_and_are_checked():
         numpyro.sample("y", dist.Categorical(logits=logits[x]), obs=y)
 
     learner = bcl.Learner(bcl.from_numpyro(groups), bcl.Laplace())
-    learner.update([0] * 6 + [1] * 6, [2] * 6 + [1] * 6)
+    learner.update([0] * 6 + [1] * 6, np.float32([2] * 6 + [1] * 6))
     probs = learner.predict([0, 1]).probs
     assert probs.dtype == torch.float32
     assert probs.argmax(1).tolist() == [2, 1]

@@ -29,7 +29,7 @@ from bayes_cl.models.programs.neural.parameters import Parameters
 from bayes_cl.models.programs.neural.run import NeuralRunner, made_up
 from bayes_cl.models.programs.pyro.program import PyroProgram
 from bayes_cl.models.programs.pyro.run import stacked
-from bayes_cl.models.programs.reading.survey import Structure
+from bayes_cl.models.programs.reading.structure import Structure
 from bayes_cl.models.programs.reading.trials import TRIAL, repeated
 from bayes_cl.posteriors import Block, Diagonal, Full, Gaussian, Sites
 from bayes_cl.randomness import seeded
@@ -162,7 +162,7 @@ class NeuralProgram(PyroProgram):
 
     def curvature(self, point: Sites, tasks: Sequence[Task], structure: str) -> list[Block] | None:
         """That of the ELBO with the guide held still, which the guide's own point estimates are."""
-        if self.guide is None and self.local_sites(tasks):
+        if self.guide is None and self.schema(tasks).local:
             return None
         layers = () if structure == "full" else self.anatomy(tasks).layers
         batches = (batch for task in tasks for batch in task.batches(self.chunk_size(1) // 2))
@@ -190,7 +190,12 @@ class NeuralProgram(PyroProgram):
 
         def read(model: Evaluation) -> Tensor:
             model = at_draw(model, self._guide(batch).run(model)) if self.guide else model
-            call = replace(model.call, drawn=frozenset(structure.sketch.outcomes))
+            call = replace(
+                model.call,
+                drawn=frozenset(
+                    site.name for site in structure.schema.row_sites.values() if site.observed
+                ),
+            )
             return replace(model, call=call).log_likelihood()
 
         runner = replace(self._runner(batch), hooks=hooks)
@@ -222,7 +227,7 @@ class NeuralProgram(PyroProgram):
     def _survey(self, task: Task) -> _Parts:
         structure = self.structure(task)
         runner = self.runner(structure.runner.dtype)
-        point = self._trial_point(task)
+        point = self.structure(task).trial_point()
         rows = repeated(task, TRIAL)
 
         def declared(model: Evaluation) -> Sites:

@@ -28,7 +28,7 @@ from bayes_cl.models.programs.numpyro.bridge import JAX, padded, padded_rows, ro
 from bayes_cl.models.programs.numpyro.latents import TracedJoint
 from bayes_cl.models.programs.numpyro.run import evaluate, unflatten
 from bayes_cl.models.programs.priors import share_out
-from bayes_cl.models.programs.reading.survey import Structure
+from bayes_cl.models.programs.reading.structure import Structure
 from bayes_cl.task import Step, Task, count_rows
 
 _CHUNK = 256  # rows at once, so that memory does not grow with them

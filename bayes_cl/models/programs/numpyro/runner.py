@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from bayes_cl.models.programs.call import Call
 from bayes_cl.models.programs.evaluation import Evaluation, Report, Sketch
+from bayes_cl.models.programs.numpyro import tracing
 from bayes_cl.models.programs.numpyro.bridge import Compiler, padded, random_seeds, room_for
 from bayes_cl.models.programs.numpyro.run import evaluate, unflatten
 from bayes_cl.models.programs.run import Arrays
@@ -39,11 +41,21 @@ class NumPyroRunner:
             )
         return found[0]._replace(wide=wanted or found[0].wide)
 
-    def report(self, call: Call, point: Sites, rows: Rows) -> Report:
+    def report(self, call: Call, point: Sites, rows: Rows, strict: bool = False) -> Report:
         error, report = self.compiler.call(_report, (call,), self.dtype, point, rows)
-        if message := jax.tree.map(Tensor.numpy, error).get():  # JAX would clamp it in silence
-            raise IndexError(message)
+        if strict and (message := jax.tree.map(Tensor.numpy, error).get()):
+            raise IndexError(message)  # JAX would clamp it in silence
         return report
+
+    def provenance(self, read: Read, call: Call, point: Sites, rows: Rows) -> Any:
+        with jax.enable_x64(self.dtype == torch.float64):
+            arrays = jax.tree.map(Tensor.numpy, (point, rows))
+            return tracing.provenance(partial(evaluate, read, call), *arrays)
+
+    def whole_dtypes(self, read: Read, call: Call, rows: Rows) -> dict[str, torch.dtype]:
+        with jax.enable_x64(self.dtype == torch.float64):
+            arrays = jax.tree.map(Tensor.numpy, rows)
+            return tracing.whole_dtypes(partial(evaluate, read, call, {}), arrays)
 
     def each(self, read: Read, call: Call, theta: Sites, rows: Rows, count: int) -> Any:
         arguments = jax.tree.map(padded, (theta, random_seeds(count), rows))
@@ -62,8 +74,12 @@ class NumPyroRunner:
 def _report(call: Call, point: Arrays, rows: Arrays) -> Any:
     def read(evaluation: Evaluation) -> tuple[Any, Report]:
         # NumPyro's own transforms and densities index out of range on purpose, as for LKJ.
-        check = checkify.checkify(evaluation.rerun, checkify.index_checks)
-        return check(evaluation.values())[0], evaluation.report()
+        program = tracing.without_wrapping(
+            lambda rows, values: replace(evaluation, rows=rows).rerun(values),
+            call.constants.values(),
+        )
+        check = checkify.checkify(program, checkify.index_checks)
+        return check(rows, evaluation.values())[0], evaluation.report()
 
     return evaluate(read, call, point, rows)
 

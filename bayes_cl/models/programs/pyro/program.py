@@ -15,7 +15,7 @@ from bayes_cl.models.programs.evaluation import Evaluation
 from bayes_cl.models.programs.program import Program
 from bayes_cl.models.programs.pyro.plates import WholePlates, all_indices
 from bayes_cl.models.programs.pyro.run import PyroRunner
-from bayes_cl.models.programs.reading.survey import Structure
+from bayes_cl.models.programs.reading.structure import Structure
 from bayes_cl.posteriors import Sites
 from bayes_cl.task import Rows, Task
 
@@ -42,9 +42,9 @@ class PyroProgram(Program):
         """Run the function on all of a task's rows, under whichever handlers are open."""
         structure = self.structure(task)
         apart = [
-            *structure.sketch.local,
-            *structure.sketch.discrete,
-            *structure.sketch.imputed,
+            *structure.schema.local,
+            *structure.schema.discrete,
+            *structure.schema.imputed,
             *dict(structure.call.penalties),
         ]
         if apart:
@@ -70,7 +70,7 @@ class PyroProgram(Program):
         def draw_roots(evaluation: Evaluation) -> Sites:
             """All at once, since `vmap` cannot run samplers such as the Cauchy's."""
             run = evaluation.first
-            roots = [name for name in run.latent if name not in given | structure.parents]
+            roots = [name for name in run.latent if name not in given | structure.schema.parents]
             return {
                 name: run.draw_unconstrained(name, run.latent[name], (count,)) for name in roots
             }

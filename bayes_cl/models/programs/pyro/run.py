@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_map
 from bayes_cl.models.base import count_draws
 from bayes_cl.models.programs.call import Call, Shape
 from bayes_cl.models.programs.evaluation import Evaluation, Report, Sketch
+from bayes_cl.models.programs.pyro import tracing
 from bayes_cl.models.programs.pyro.plates import TooFewIndices, WholePlates, all_indices
 from bayes_cl.models.programs.pyro.validation import (
     feasible,
@@ -116,8 +117,20 @@ class PyroRunner:
         return self.once(Evaluation.sketch, call, {}, rows)
 
     @torch.no_grad()
-    def report(self, call: Call, point: Sites, rows: Rows) -> Report:
+    def report(self, call: Call, point: Sites, rows: Rows, strict: bool = False) -> Report:
+        if strict:
+            return tracing.without_wrapping(
+                partial(self.once, Evaluation.report), call, point, rows
+            )
         return self.once(Evaluation.report, call, point, rows)
+
+    @torch.no_grad()
+    def provenance(self, read: Read, call: Call, point: Sites, rows: Rows) -> Any:
+        return tracing.provenance(partial(self.once, read), call, point, rows)
+
+    @torch.no_grad()
+    def whole_dtypes(self, read: Read, call: Call, rows: Rows) -> dict[str, torch.dtype]:
+        return tracing.whole_dtypes(partial(self.once, read), call, rows, self.dtype)
 
     def each(self, read: Read, call: Call, theta: Sites, rows: Rows, count: int) -> Any:
         return stacked(lambda point: self.once(read, call, point, rows), theta, count)

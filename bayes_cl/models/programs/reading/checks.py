@@ -1,61 +1,38 @@
-"""Refusing data on which a program would be silently wrong. Each check runs on the real batch."""
+"""Refusing a batch on which a program would be silently wrong."""
 
 from __future__ import annotations
-
-import math
 
 import torch
 from torch import Tensor
 
-from bayes_cl.arguments import given_as_pair
 from bayes_cl.arrays import require_finite
 from bayes_cl.errors import InputError
 from bayes_cl.models.programs.call import SITE_VALUE
 from bayes_cl.models.programs.evaluation import Report
-from bayes_cl.models.programs.reading.survey import NOT_ROWS, Structure
-from bayes_cl.models.programs.reading.trials import (
-    TRIAL,
-    agree,
-    among_made_up,
-    repeated,
-    trial_point,
-    with_trial_latents,
-)
+from bayes_cl.models.programs.reading.structure import Structure
+from bayes_cl.models.programs.reading.trials import TRIAL, agree, repeated, trial_point
 from bayes_cl.posteriors import Sites
 from bayes_cl.posteriors.growth import Growth
 from bayes_cl.task import Rows, Task
 
-_MOST_CHEAP = 20_000  # global values
-_DECODER_ROWS = 64
 _FAR = (30.0, -30.0, 1e6, -1e6)  # unconstrained values at which a latent bound is out of the way
 
 
-def check_rows(structure: Structure, task: Task, tried: bool = False) -> None:
-    """Refuse rows that the program cannot explain, or whose terms depend on each other.
-
-    A decoder is slow, so its rows' independence is tried on a few, unless it has been `tried`.
-    """
-    size = 2 * math.ceil(structure.runner.room_for(max(len(task), 8)) / 2)
-    origins = torch.arange(size) * len(task) // size  # every row once or more, in order
-    stretched = with_trial_latents(task[origins], structure.call, structure.runner.dtype)
-    for name, values in task.rows.items():
-        require_finite(values, name, missing=name in task.roles.outcomes)
-        if values.dtype == torch.long and values.dim() == 1 and not given_as_pair(task):
-            _require_indices(values, name)
-    point = _point(structure, task)
-    whole = structure.report(point, stretched.rows)
-    for site in structure.row_sites.values():
-        if site.name in whole.terms and whole.terms[site.name].shape[1:2] != (size,):
+def check_rows(structure: Structure, task: Task) -> None:
+    """Refuse rows that the program cannot explain. Good ones cost one evaluation."""
+    for name, values in task.inputs.items():  # it is for an outcome's site to judge its gaps
+        require_finite(values, name, columns=task.roles.columns.get(name, ()))
+    stretched, origins = structure.stretched(task)
+    point = structure.trial_point()
+    try:
+        whole = structure.report(point, _with_usable_blanks(stretched), strict=True)
+    except IndexError as error:
+        _name_negative_index(task, error)
+        raise
+    for site in structure.schema.row_sites.values():
+        if site.name in whole.terms and whole.terms[site.name].shape[1:2] != (len(origins),):
             raise InputError(f"site {site.name!r} observes only some of the rows; mask the others")
     _check_support(structure, stretched, origins, point, whole)
-    has_decoder = bool(structure.call.local) and structure.layout.size > _MOST_CHEAP
-    if not (task.roles.blank or (has_decoder and tried)):
-        if has_decoder:
-            stretched = stretched[:_DECODER_ROWS]
-            whole = structure.report(point, stretched.rows)
-        _check_independence(structure, stretched, point, whole)
-        far = _point(structure, task, scale=1.0)
-        _check_independence(structure, stretched, far, structure.report(far, stretched.rows))
 
 
 def check_continuation(
@@ -66,7 +43,7 @@ def check_continuation(
     `widened` is `before` with the plates of `after`, and `ranges` are those of the earlier indices.
     """
     growth = Growth(before.layout, after.layout)
-    point = trial_point(before.layout | widened.layout | after.layout, _like(after, after.template))
+    point = trial_point(before.layout | widened.layout | after.layout, after.zero)
     rows = _spanning(before, ranges, growth.split(point))
     old = before.report(growth.split(point), rows)
     new = after.report(point, repeated(after.template, TRIAL))
@@ -82,7 +59,7 @@ def check_continuation(
     if widened is before:
         return
     again = widened.report(point, rows)
-    for name in old.terms.keys() - dict(before.call.penalties):
+    for name in old.terms.keys() - before.schema.penalties.keys():
         if not agree(old.terms[name], again.terms[name]):
             raise InputError(
                 f"at site {name!r} earlier rows would depend on the new entries of "
@@ -103,36 +80,41 @@ def _spanning(structure: Structure, ranges: dict[str, tuple[int, int]], point: S
         values[1] = high
         spread[name] = values.to(rows[name].device)
     try:
-        structure.report(point, rows | spread)
+        structure.report(point, rows | spread, strict=True)
     except IndexError:  # not every combination need exist
         return rows | lowest
     return rows | spread
 
 
-def _require_indices(values: Tensor, name: str) -> None:
+def _with_usable_blanks(task: Task) -> Rows:
+    """An index that was left out holds 0, which `a[g - 1]` would make negative."""
+    ranges = task.roles.ranges
+    return task.rows | {
+        name: task.rows[name] + ranges[name][0] for name in task.roles.blank if name in ranges
+    }
+
+
+def _name_negative_index(task: Task, error: IndexError) -> None:
     """Both engines count −1, which is pandas' code for a missing category, from the end."""
-    if (values < 0).any():
-        row = int((values < 0).nonzero()[0])
-        raise InputError(f"{name} has {values[row]} in row {row}, but indices begin at 0")
-
-
-def _like(structure: Structure, task: Task) -> Tensor:
-    return next(iter(task.rows.values())).new_zeros((), dtype=structure.runner.dtype)
-
-
-def _point(structure: Structure, task: Task, scale: float = 0.1) -> Sites:
-    return trial_point(structure.layout, _like(structure, task), scale)
+    for name, values in task.rows.items():
+        if values.dtype == torch.long and (values < 0).any() and "index -" in str(error):
+            place = tuple((values < 0).nonzero()[0].tolist())
+            message = f"{name} has {values[place]} in row {place[0]}, but indices begin at 0"
+            raise InputError(message) from error
 
 
 def _check_support(
     structure: Structure, task: Task, origins: Tensor, point: Sites, whole: Report
 ) -> None:
     """A support's bound may be latent, so a value is refused only if no latent value admits it."""
-    sites = {site.name: site for site in structure.row_sites.values()}
-    gaps = structure.sketch.imputed or any(values.isnan().any() for values in task.rows.values())
+    sites = {site.name: site for site in structure.schema.row_sites.values()}
+    gaps = structure.schema.imputed or not all(one.isfinite().all() for one in task.rows.values())
 
     def valid(report: Report, name: str) -> Tensor:
-        defined = ~report.terms[name].isnan().any(0) if gaps else torch.tensor(True)
+        terms = report.terms[name]
+        if name in structure.schema.windowed:
+            return terms.isfinite().any(0) | report.values[name].isfinite()
+        defined = terms.isfinite().any(0) & ~terms.isnan().any(0) if gaps else torch.tensor(True)
         return report.valid[name] & defined
 
     for name in whole.valid:
@@ -148,13 +130,15 @@ def _check_support(
         if admitted.all():
             continue
         if site is None:
-            raise InputError(f"a value is out of range for site {name!r}, or is NaN")
+            raise InputError(f"a value is out of range for site {name!r}, or is NaN or infinite")
         place = int((~admitted).nonzero()[0, 0])
         value = whole.values[name][place]
         row = int(origins[place])
         source = ", ".join(sources) or "the value"
         if value.isnan().any():
             raise InputError(f"{source} has NaN in row {row}; mask it, as with obs_mask=")
+        if value.isinf().any():
+            raise InputError(f"{source} has an infinite value in row {row}")
         if whole.valid[name][place].all():
             raise InputError(
                 f"site {name!r} reads a value that is missing in row {row}; "
@@ -164,62 +148,3 @@ def _check_support(
             f"{source} in row {row} ({value.tolist()}) is out of range for site {name!r}: "
             f"{site.support}"
         )
-
-
-def _check_independence(structure: Structure, task: Task, point: Sites, whole: Report) -> None:
-    """Permuted, split or among other rows, the prior and each row's terms must stay the same."""
-    size = len(task)
-    order = torch.randperm(size, generator=torch.Generator().manual_seed(0))
-    halves = torch.arange(size).chunk(2)
-    parts = [order, *halves, order[:1].expand(size // 2)]
-    reports = [structure.report(point, task[part].rows) for part in parts]
-    parts.append(order[-1:])
-    reports.append(structure.report(point, among_made_up(task, int(order[-1]), size // 2)))
-    made_up = structure.report(point, repeated(task.template(), size // 2))
-    for report in (*reports, made_up):
-        for name, density in whole.priors.items():
-            if name not in report.priors or not agree(density, report.priors[name]):
-                raise InputError(
-                    f"the prior of site {name!r} depends on the data, so it would differ between "
-                    f"tasks; use fixed numbers in place of such things as y.mean(). {NOT_ROWS}"
-                )
-    sketch = structure.sketch
-    shapes = sketch.observed | sketch.local
-    shapes |= {name: shape for name, (shape, _) in sketch.discrete.items()}
-    by_row = [
-        name
-        for name, terms in whole.terms.items()
-        if shapes.get(name, ())[:1] == (TRIAL,) and terms.shape[1:2] == (size,)
-    ]
-    for name in by_row:
-        for part, report in zip(parts, reports, strict=True):
-            if not agree(whole.terms[name][:, part], report.terms[name][:, : len(part)]):
-                raise _dependent(name)
-        if not agree(made_up.terms[name][:, :-1], reports[-1].terms[name][:, 1:]):
-            raise _dependent(name)
-        # In float32 a large outcome swamps the terms, but the parameters still show it.
-        for parameter in whole.parameters.get(name, {}).keys() & reports[1].parameters.get(
-            name, {}
-        ):
-            for part, report in zip(parts, reports, strict=True):
-                found = report.parameters[name].get(parameter)
-                expected = whole.parameters[name][parameter][part]
-                if found is not None and not agree(expected, found[: len(part)]):
-                    raise _dependent(name)
-    apart = {*by_row, *dict(structure.call.penalties)}
-
-    def pooled(report: Report) -> Tensor:
-        sums = [terms.sum() for name, terms in report.terms.items() if name not in apart]
-        return sum(sums, _like(structure, task))
-
-    for total in pooled(reports[0]), pooled(reports[1]) + pooled(reports[2]):
-        if not agree(pooled(whole), total):
-            raise _dependent(next(name for name in whole.terms if name not in apart))
-
-
-def _dependent(site: str) -> InputError:
-    return InputError(
-        f"at site {site!r} the likelihood of a row depends on the other rows or on its place, so "
-        "it would change with how the data are cut into tasks. Pass the time or the lags as data, "
-        f"and compute such things as x.mean() or x.max() outside the program. {NOT_ROWS}"
-    )

@@ -1,4 +1,4 @@
-"""Fitting a user's data to a program, by trying the program on them."""
+"""Fitting a user's data to a program. It is tried on them only until their schema is known."""
 
 from __future__ import annotations
 
@@ -13,9 +13,14 @@ from torch import Tensor
 from bayes_cl.arguments import Arguments, read_rows
 from bayes_cl.errors import InputError, unknown
 from bayes_cl.models.programs.call import ITEM, SITE_VALUE, Call, Signature
-from bayes_cl.models.programs.reading import checks, roles
-from bayes_cl.models.programs.reading.survey import Structure, survey
+from bayes_cl.models.programs.evaluation import Evaluation
+from bayes_cl.models.programs.reading import checks, dtypes, roles
+from bayes_cl.models.programs.reading.independence import dependence
+from bayes_cl.models.programs.reading.structure import Structure
+from bayes_cl.models.programs.reading.survey import survey
+from bayes_cl.models.programs.reading.trials import TRIAL, repeated, with_trial_latents
 from bayes_cl.models.programs.runner import Runner
+from bayes_cl.models.schema import Schema
 from bayes_cl.posteriors.growth import Growth
 from bayes_cl.task import Task
 
@@ -26,6 +31,7 @@ class Reader:
     Args:
         requirement: what the function must do, for the message when it fails.
         rows, constants: arguments whose role the user has given.
+        narrow: whether to keep to float32 unless the data have more digits, as networks do.
     """
 
     def __init__(
@@ -35,10 +41,13 @@ class Reader:
         requirement: str,
         rows: Collection[str],
         constants: Collection[str],
+        narrow: bool,
     ) -> None:
         self.signature = signature
         self.runner = runner
         self.requirement = requirement
+        self._usual = torch.float32 if narrow else torch.float64
+        self._large = dtypes.EXACT_IN_FLOAT32 if narrow else dtypes.LARGE_COUNT
         self.rows, self.constants = (
             [one] if isinstance(one, str) else one for one in (rows, constants)
         )
@@ -46,7 +55,7 @@ class Reader:
             if name.partition(ITEM)[0] not in signature.names and not signature.open:
                 raise unknown("argument", name, signature.names)
         self._structures: dict[tuple, Structure] = {}
-        self._tried: set[Structure] = set()
+        self._independent: set[Structure] = set()
         self._sizes: dict[tuple, dict[str, object]] = {}
 
     @property
@@ -63,29 +72,54 @@ class Reader:
         return self._infer_roles(values, given, device)
 
     def prepare(self, task: Task, device: torch.device) -> Task:
-        roles.require_finite_constants(task)
-        task = self._cast(task, device)
+        return self._checked(self._cast(task, device))
+
+    def _checked(self, task: Task) -> Task:
+        """Rows are shown to be independent for each new schema, and when their number doubles."""
+        structure = self.structure(task)
+        seen = max(task.roles.seen, len(task))
+        due = structure not in self._independent or seen >= 2 * task.roles.checked
         with self.explaining(task):
-            structure = self.structure(task)
-            checks.check_rows(structure, task, structure in self._tried)
-        if len(task) > 1 and not task.roles.blank:
-            self._tried.add(structure)
+            checks.check_rows(structure, task)
+            if due and not task.roles.blank:
+                if found := dependence(structure, task):
+                    raise found.refusal()
+                self._independent.add(structure)
+                task = task.replace(roles=replace(task.roles, checked=seen))
         return roles.with_ranges(task)
 
     def structure(self, task: Task) -> Structure:
         first = task if type(task) is Task else task.peek(64)
         key = self._key(first)
         if key not in self._structures:
-            call = Call.of(self.signature, first)
-            runner = self.runner(roles.float_dtype(first) or torch.float32)
             with self.explaining(first):
-                if runner.dtype != torch.float64 and runner.sketch(call, first.rows).wide:
-                    runner = self.runner(torch.float64)
-                self._structures[key] = survey(runner, call, first)
+                found = survey(self._runner_for(first), Call.of(self.signature, first), first)
+            self._structures[key] = self._structures.setdefault(self._key(found.template), found)
         return self._structures[key]
 
+    def recall(self, schema: Schema) -> None:
+        """Take a saved schema as found, unless the program's sites have been edited since."""
+        template = schema.template
+        assert template is not None
+        if not schema.latent or self._key(template) in self._structures:
+            return
+        with suppress(Exception):  # the survey will say what is wrong
+            known = Structure(schema, self.signature, self._runner_for(template), {})
+            rows = repeated(with_trial_latents(template, known.call, known.runner.dtype), TRIAL)
+            sketch = known.runner.sketch(replace(known.call, row_axes=()), rows)
+            parts = ("latent", "observed", "derived")
+            if all(
+                [*getattr(sketch, one).items()] == [*getattr(schema, one).items()] for one in parts
+            ):
+                known = replace(known, normals=known.report(known.trial_point(), rows).normals)
+                self._structures[self._key(template)] = known
+                self._independent.add(known)
+
     def widen(self, earlier: Task, task: Task) -> Task:
-        """Earlier rows, with the constants that size the task's grown sites."""
+        """Earlier rows, with the constants that size the task's grown sites, and in its dtype."""
+        if task.peek(1).is_wider_than(earlier.peek(1)):
+            device = self.structure(task).zero.device
+            earlier = dtypes.cast(earlier, dtypes.as_given(earlier), torch.float64, device)
         if earlier.constants.key == task.constants.key:
             return earlier
         key = self.structure(earlier), self.structure(task), tuple(earlier.roles.ranges.items())
@@ -128,7 +162,7 @@ class Reader:
             sketch = structure.runner.sketch(call, reverted.rows)
         except Exception:
             return True
-        return sketch.latent != structure.sketch.latent
+        return sketch.latent != structure.schema.latent
 
     def _infer_roles(self, values: dict, given: Arguments, device: torch.device) -> Task:
         """The one way to take the arguments as rows, counts and constants under which all works."""
@@ -136,7 +170,7 @@ class Reader:
         errors = []
         for candidate in roles.possible_tasks(values, given, self.rows, self.constants):
             try:
-                found.append(self._with_counts(self._cast(candidate, device), device))
+                found.append(self._with_counts(self._cast(candidate, device)))
             except InputError as error:
                 errors.append((len(candidate.rows), error, candidate))
         # An array about the groups could also be read as rows, with the groups as their latents.
@@ -155,13 +189,13 @@ class Reader:
             f"With {', '.join(task.rows)} as the rows and the others as constants, {failure}"
         ) from failure
 
-    def _with_counts(self, task: Task, device: torch.device) -> Task:
+    def _with_counts(self, task: Task) -> Task:
         errors = []
         for counted in roles.possible_counts(task):
             try:
-                outcomes = self.structure(counted).outcomes
-                return self.prepare(
-                    counted.replace(roles=replace(counted.roles, outcomes=outcomes)), device
+                outcomes = self.structure(counted).template.roles.outcomes
+                return self._checked(
+                    counted.replace(roles=replace(counted.roles, outcomes=outcomes))
                 )
             except InputError as error:
                 errors.append(error)
@@ -170,36 +204,58 @@ class Reader:
 
     def _cast(self, task: Task, device: torch.device) -> Task:
         """Whole numbers become floats, unless the program can take them only as they are."""
-        failure: Exception | None = None
-        for kept, dtype, as_given in roles.possible_casts(task):
-            try:
-                if self._runs(roles.cast(task, kept, dtype, device)):
-                    break
-            except InputError:
-                raise
-            except Exception as error:
-                failure = error if as_given or failure is None else failure
-        else:
-            with self.explaining(task):
-                raise failure or ValueError("no dtype suits it")
-        for name in kept if len(kept) > 1 else ():
-            fewer = tuple(other for other in kept if other != name)
-            with suppress(Exception):
-                if roles.is_exact(task, fewer, dtype) and self._runs(
-                    roles.cast(task, fewer, dtype, device)
-                ):
-                    kept = fewer
-        return roles.cast(task, kept, dtype, device)
+        roles.require_finite_constants(task)
+        failure: Exception = ValueError("no dtype suits it")
+        tried = []
+        for kept in self._ways_to_keep(task, device):
+            if kept in tried:
+                continue
+            tried.append(kept)
+            for place, dtype in enumerate(dtypes.floats(task, kept, self._usual, self._large)):
+                candidate = dtypes.cast(task, kept, dtype, device)
+                try:
+                    if self._runs(candidate):
+                        return candidate
+                except InputError:
+                    raise
+                except Exception as error:
+                    failure = failure if place else error
+        with self.explaining(task):
+            raise failure
+
+    def _ways_to_keep(self, task: Task, device: torch.device) -> Iterator[dtypes.Kept]:
+        if task.roles.checked:  # it has been given the dtypes of earlier tasks
+            yield dtypes.as_given(task)
+        yield dtypes.too_long(task)
+        whole = dtypes.as_whole(task.rows)
+        kept: dtypes.Kept = {}
+        while True:  # numbers that turn out to be a mask may have stopped the trace
+            trial = task.replace(rows=task.rows | whole)
+            dtype = dtypes.float_dtype(trial) or self._usual
+            trial = dtypes.cast(trial, dtypes.as_given(trial), dtype, device)
+            call = Call.of(self.signature, trial)
+            kept |= dtypes.suitable(self.runner(dtype).whole_dtypes(_uses, call, trial.rows), whole)
+            if all(whole[name].dtype == kept[name] for name in kept):
+                break
+            whole |= {name: whole[name].to(kept[name]) for name in kept}
+        yield dtypes.too_long(task) | kept
+        yield dtypes.as_given(task) | kept
 
     def _runs(self, task: Task) -> bool:
         """False if the program works in a wider dtype. Raises whatever the program does."""
-        dtype = roles.float_dtype(task)
+        dtype = dtypes.float_dtype(task)
         if (known := self._structures.get(self._key(task))) is not None:
             return dtype in (known.runner.dtype, None)
-        sketch = self.runner(dtype or torch.float32).sketch(
-            Call.of(self.signature, task), task.rows
-        )
+        call = Call.of(self.signature, task)
+        sketch = self.runner(dtype or self._usual).sketch(call, task.rows)
         return not (sketch.wide and dtype == torch.float32)
+
+    def _runner_for(self, task: Task) -> Runner:
+        runner = self.runner(dtypes.float_dtype(task) or self._usual)
+        narrow = runner.dtype != torch.float64
+        if narrow and runner.sketch(Call.of(self.signature, task), task.rows).wide:
+            return self.runner(torch.float64)
+        return runner
 
     @contextmanager
     def explaining(self, task: Task) -> Iterator[None]:
@@ -213,9 +269,10 @@ class Reader:
             shapes = [f"{name} of shape {tuple(rows.shape)}" for name, rows in task.rows.items()]
             if isinstance(error, IndexError) and "out" in str(error) and "bounds" in str(error):
                 given = f" with {', '.join(sizes)}" if sizes else ""
+                place = "before the start" if "index -" in str(error) else "past the end"
                 raise InputError(
                     f"the data hold an index that is out of range for the program{given}, "
-                    f"past the end of its plate: {error}"
+                    f"{place} of its plate: {error}"
                 ) from error
             cause = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
             others = [
@@ -237,3 +294,11 @@ class Reader:
         ]
         given = task.roles
         return task.head, *rows, given.outcomes, given.counts, task.constants.key
+
+
+def _uses(evaluation: Evaluation) -> None:
+    """The program's own code, and its masks. The densities take whole numbers in any dtype."""
+    run = evaluation.kind(evaluation.call, {}, evaluation.rows, sketching=True)
+    for site in (run.latent | run.observed).values():
+        if hasattr(site.mask, "ndim"):
+            _ = ~site.mask

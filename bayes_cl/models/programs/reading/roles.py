@@ -1,11 +1,11 @@
-"""Sorting a user's arguments into a program's rows and constants, and the dtypes to try them in."""
+"""Sorting a user's arguments into a program's rows, counts and constants."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from itertools import combinations, islice
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -18,8 +18,6 @@ from bayes_cl.errors import InputError, unknown
 from bayes_cl.frames import is_frame
 from bayes_cl.models.programs.call import ITEM, Signature
 from bayes_cl.task import Task
-
-_MOST_CASTS = 200
 
 
 def by_argument(signature: Signature, given: Arguments, like: Task | None) -> dict[str, Any]:
@@ -119,68 +117,22 @@ def possible_counts(task: Task) -> Iterator[Task]:
         yield task.replace(constants=constants, roles=replace(task.roles, counts=counts))
 
 
-def possible_casts(task: Task) -> Iterator[tuple[tuple[str, ...], torch.dtype, bool]]:
-    """The whole-number rows to keep as they are, as indices and masks must be, and a float dtype.
-
-    With each comes whether it leaves the data as the user gave them.
-    """
-    whole = [name for name, values in task.rows.items() if not values.is_floating_point()]
-    floats = [torch.float32, torch.float64]
-    if float_dtype(task) == torch.float64:
-        floats.reverse()
-    from_either_end = _subsets(whole, lambda size: (min(size, len(whole) - size), size))
-    for kept in islice(from_either_end, _MOST_CASTS):
-        for dtype in floats:
-            if is_exact(task, kept, dtype):
-                yield kept, dtype, len(kept) == len(whole) and dtype == floats[0]
-
-
-def is_exact(task: Task, kept: Collection[str], dtype: torch.dtype) -> bool:
-    """Whether `cast` rounds no whole number, as float32 would a time stamp."""
-    whole = (
-        rows
-        for name, rows in task.rows.items()
-        if name not in kept and not rows.is_floating_point()
-    )
-    return dtype == torch.float64 or all((rows.long().abs() <= 2**24).all() for rows in whole)
-
-
-def cast(task: Task, kept: Collection[str], dtype: torch.dtype, device: torch.device) -> Task:
-    def convert(value: Any, keep: bool) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        if value.is_floating_point() or not keep:
-            return value.to(device, dtype)
-        return value.to(device, torch.bool if value.dtype == torch.bool else torch.long)
-
-    return task.replace(
-        rows={name: convert(values, name in kept) for name, values in task.rows.items()},
-        constants={name: convert(value, True) for name, value in task.constants.items()},
-        weights=convert(task.weights, False),
-    )
-
-
 def with_ranges(task: Task) -> Task:
     """The task, with the ranges of its indices joined to those of earlier tasks."""
     ranges = dict(task.roles.ranges)
     for name, values in task.rows.items():
-        if values.dtype == torch.long and task.constants and name not in task.roles.blank:
+        if values.dtype == torch.long and name not in task.roles.blank:
             ends = [int(values.min()), int(values.max()), *ranges.get(name, ())]
             ranges[name] = min(ends), max(ends)
     return task.replace(roles=replace(task.roles, ranges=ranges))
-
-
-def float_dtype(task: Task) -> torch.dtype | None:
-    """That of the first array that has one."""
-    arrays = [*task.rows.values(), *task.constants.values()]
-    floating = (one.dtype for one in arrays if isinstance(one, Tensor) and one.is_floating_point())
-    return next(floating, None)
 
 
 def as_constant(value: Any, name: str) -> Any:
     """Numbers as Python's, arrays as tensors of their own, and anything else as it is."""
     if getattr(value, "ndim", None) == 0:
         keeps_methods = isinstance(value, Tensor) and value.is_floating_point()
+        if getattr(value.dtype, "kind", "") in ("M", "m"):  # `item` would give its raw ticks
+            as_tensor(value, name)
         return value.detach().clone() if keeps_methods else value.item()
     words = isinstance(value, list) and any(isinstance(item, str) for item in value)
     if words or not (isinstance(value, list | range) or hasattr(value, "shape")) or callable(value):

@@ -2,64 +2,54 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
-
 from torch import Tensor
 
+from bayes_cl.models.programs.call import SITE_VALUE
 from bayes_cl.models.programs.reading.trials import Trials, agree, identical
+from bayes_cl.models.schema import RowSite
 
 
-class RowSite(NamedTuple):
-    """A site with a value for each row, which can therefore be predicted.
-
-    Attributes:
-        name: as the engine has it.
-        support: None for a deterministic site.
-        sources: the rows of data that an observed value is made from.
-        column: the one of them that it equals, or None if it is a transform.
-    """
-
-    name: str
-    support: Any = None
-    sources: tuple[str, ...] = ()
-    column: str | None = None
+def sources(trials: Trials, site: str) -> tuple[str, ...]:
+    """The rows of data that an observed site's value is made from."""
+    names = [name for name in trials.rows if not name.startswith(SITE_VALUE)]
+    traced = tuple(name for name in names if name in trials.reads.values[site])
+    # A value that has passed through NumPy has lost its provenance.
+    return traced or tuple(name for name in names if _follows(trials, site, name))
 
 
-def observed_sites(trials: Trials) -> dict[str, RowSite]:
-    """Alter each array in turn, and see which observed values follow it, and whether exactly."""
-    supports = trials.sketch.outcomes
-    rows = {name: values.nan_to_num() for name, values in trials.rows.items()}
-    before = trials.on(rows).values
-    copies: dict[str, dict[str, bool]] = {name: {} for name in supports}  # by site, then source
-    for source, values in rows.items():
-        labels = (values == 0).to(values)
-        for altered in [labels, values + 2] if values.is_floating_point() else [labels]:
-            try:
-                after = trials.on(rows | {source: altered}).values
-            except (IndexError, RuntimeError, ValueError):
-                continue  # these are indices, or parameters with a range
-            for name in supports.keys() & after.keys():
-                if not identical(after[name], before[name]):
-                    beyond_labels = altered is not labels and supports[name].is_discrete
-                    exact = beyond_labels or _is_copy(after[name], before[name], altered)
-                    exact = exact and _is_copy(before[name], after[name], values)
-                    copies[name][source] = copies[name].get(source, True) and exact
-    return {
-        name: RowSite(name, supports[name], tuple(own), next(filter(own.get, own), None))
-        for name, own in copies.items()
-    }
-
-
-def row_sites(trials: Trials, observed: dict[str, RowSite]) -> dict[str, RowSite]:
+def row_sites(trials: Trials) -> dict[str, RowSite]:
     """In the program's order, by the user's names: `obs_mask` adds "_observed" to them."""
+    sketch = trials.sketch
     sites = {}
-    for name in trials.sketch.order:
-        if name in observed and trials.has_row_terms(name):
+    for name in (name for name in sketch.order if name in trials.row_axes):
+        if name in sketch.outcomes:
+            own = sources(trials, name)
+            column = next((source for source in own if _is_column(trials, name, source)), None)
             outcome = name.removesuffix("_observed")
-            sites[outcome if outcome in trials.sketch.imputed else name] = observed[name]
-        elif name in trials.sketch.derived and trials.follows_its_row(name):
+            site = RowSite(name, str(sketch.outcomes[name]), own, column)
+            sites[outcome if outcome in sketch.imputed else name] = site
+        elif name in sketch.derived and trials.follows_its_row(name):
             sites[name] = RowSite(name)
     return sites
+
+
+def _follows(trials: Trials, site: str, source: str) -> bool:
+    before, *others = (report.values.get(site) for _, report in trials.altered(source))
+    return any(after is not None and not identical(after, before) for after in others)
+
+
+def _is_column(trials: Trials, site: str, source: str) -> bool:
+    """Whether the site observes these rows as they are, though maybe reshaped or filled in."""
+    if trials.passed_on.get(site) == source:
+        return True
+    (values, before), *others = ((rows, one.values[site]) for rows, one in trials.altered(source))
+    if trials.sketch.outcomes[site].is_discrete:  # anything but a label may be clipped
+        others = others[:1] if others and not identical(others[0][1], before) else others
+    moved = [(altered, after) for altered, after in others if not identical(after, before)]
+    copies = (
+        _is_copy(after, before, rows) and _is_copy(before, after, values) for rows, after in moved
+    )
+    return bool(moved) and all(copies)
 
 
 def _is_copy(after: Tensor, before: Tensor, source: Tensor) -> bool:

@@ -1,129 +1,122 @@
-"""What a program is like, and the programs that cannot be carried from task to task."""
+"""Finding a program's schema, and refusing programs that cannot be carried from task to task."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from bayes_cl.errors import InputError
 from bayes_cl.models.programs.call import Call, Shape
-from bayes_cl.models.programs.evaluation import Report, Sketch
-from bayes_cl.models.programs.reading.row_sites import RowSite, observed_sites, row_sites
-from bayes_cl.models.programs.reading.trials import TRIAL, Trials, is_by_row
+from bayes_cl.models.programs.evaluation import Sketch
+from bayes_cl.models.programs.reading.row_sites import row_sites, sources
+from bayes_cl.models.programs.reading.structure import Structure
+from bayes_cl.models.programs.reading.trials import TRIAL, Trials, identical, row_axis
 from bayes_cl.models.programs.runner import Runner
-from bayes_cl.posteriors import Gaussian, Layout, Sites
-from bayes_cl.task import Rows, Task
+from bayes_cl.models.schema import Schema
+from bayes_cl.task import Task
 
 NOT_ROWS = "If an array is as long as the rows by chance, name it in constants=[…]"
 MOST_COMBINATIONS = 256  # of one row's discrete latents
 
 
-@dataclass(frozen=True, eq=False)
-class Structure:
-    """What a program is like for one head, one set of constants and one shape of rows.
-
-    Attributes:
-        gaussian: the sites whose prior is an independent Gaussian in unconstrained space.
-        parents: for each site with a hierarchical prior, the sites on which that depends.
-        improper: the sites whose prior cannot be sampled.
-        shared: the deterministic sites that do not depend on the rows.
-        row_sites: by the names that the user gave them, in the program's order.
-        outcomes: the rows of data that are observed, as they are or transformed.
-    """
-
-    template: Task
-    runner: Runner
-    call: Call
-    sketch: Sketch
-    layout: Layout
-    gaussian: Gaussian
-    parents: dict[str, list[str]]
-    improper: list[str]
-    shared: list[str]
-    row_sites: dict[str, RowSite]
-    outcomes: tuple[str, ...]
-
-    def report(self, point: Sites, rows: Rows) -> Report:
-        return self.runner.report(self.call, {name: point[name] for name in self.layout}, rows)
-
-
 def survey(runner: Runner, call: Call, task: Task) -> Structure:
-    """Refuses a program that cannot be carried from task to task."""
+    """Unless the task says which rows are its outcomes, they are those that some site observes."""
     trials = Trials(runner, call, task)
     if local := _local(trials.sketch, trials.doubled_sketch, call, task):
         call = replace(call, local=local)
         trials = Trials(runner, call, task)
     sketch = trials.sketch
     _require_row_terms(sketch, trials.doubled_sketch)
-    layout = Layout(sketch.latent)
     discrete = _discrete(sketch, trials.doubled_sketch)
-    if not layout:
+    if not sketch.latent:
         cause = f", and {local[0][0]!r} has a value for each row. {NOT_ROWS}" if local else ""
         raise InputError(f"the program needs a continuous latent site that the rows share{cause}")
-    trials.call = replace(call, shapes=tuple(layout.items()), discrete=discrete)
+    trials.call = replace(
+        call,
+        shapes=tuple(sketch.latent.items()),
+        discrete=discrete,
+        row_axes=tuple((name, axis) for name, axis in trials.row_axes.items() if axis),
+    )
+    penalties = _penalties(trials, task)
+    owners = {name: sites[-1] if sites else None for name, sites in penalties.items()}
+    observed = {source for name in sketch.outcomes for source in sources(trials, name)}
+    outcomes = task.roles.outcomes or tuple(name for name in task.rows if name in observed)
+    sites = row_sites(trials)
+    plates = {
+        name: _rows_first(own, trials.row_axes.get(name)) for name, own in sketch.plates.items()
+    }
+    schema = Schema(
+        template=task.replace(roles=replace(task.roles, outcomes=outcomes)).template(),
+        row_sites=sites,
+        latent=sketch.latent,
+        local=dict(local),
+        discrete={name: (shape, values) for name, shape, values in discrete},
+        observed=sketch.observed,
+        derived=sketch.derived,
+        row_axes=trials.row_axes,
+        plates=plates | {name: plates[site.name] for name, site in sites.items()},
+        parents=_parents(trials, penalties),
+        penalties=owners,
+        improper=tuple(
+            name for name in sketch.latent if name in (*sketch.improper, *owners.values())
+        ),
+        shared=tuple(name for name in sketch.derived if trials.is_shared(name)),
+        windowed=trials.windowed,
+        imputed=tuple(sketch.imputed),
+    )
+    return Structure(schema, call.signature, runner, trials.base.normals)
 
-    pooled = [name for name in sketch.observed if not trials.has_row_terms(name)]
-    penalties = {name: trials.moves_terms(name) for name in pooled if trials.reads_no_row(name)}
-    for name in penalties.keys() - sketch.outcomes.keys():  # a factor may be flat near the point
-        penalties[name] = penalties[name] or list(layout)
+
+def _penalties(trials: Trials, task: Task) -> dict[str, list[str]]:
+    """The observed sites and factors that read no row, each with the latent sites that it reads."""
+    call = trials.call
+    pooled = [name for name in trials.sketch.observed if name not in trials.row_axes]
+    penalties = {
+        name: trials.sites_in(trials.reads.terms[name])
+        for name in pooled
+        if trials.reads_no_row(name)
+    }
     if call.head is not None and (tied := [name for name in penalties if penalties[name]]):
         raise InputError(
             f"site {tied[0]!r} reads no row, and in a program with heads it is unclear how often "
             "it counts; make it part of a sampled site's prior"
         )
-    if len(penalties) == len(sketch.observed):
+    if len(penalties) == len(trials.sketch.observed):
         raise _nothing_observed(call, task)
-    explained = tuple(name for name in sketch.observed if name not in penalties)
-    if local and (summed := [name for name in explained if name in pooled]):
+    if call.local and (summed := [name for name in pooled if name not in penalties]):
         raise InputError(
-            f"site {summed[0]!r} must give a term for each row, since {local[0][0]!r} is a latent "
-            "for each row; put it in the rows' plate, unsummed"
+            f"site {summed[0]!r} must give a term for each row, since {call.local[0][0]!r} is a "
+            "latent for each row; put it in the rows' plate, unsummed"
         )
-    owners = {name: sites[-1] if sites else None for name, sites in penalties.items()}
-    improper = [name for name in layout if name in sketch.improper or name in owners.values()]
-    parents = _parents(trials, penalties)
-    observed = observed_sites(trials)
-    sources = {source for site in observed.values() for source in site.sources}
-    return Structure(
-        template=task.template(),
-        runner=runner,
-        call=replace(
-            trials.call,
-            penalties=tuple(owners.items()),
-            pooled=len(pooled) > len(owners),
-            given=explained if local else (),
-        ),
-        sketch=sketch,
-        layout=layout,
-        gaussian=_gaussian(trials, {*parents, *improper}),
-        parents=parents,
-        improper=improper,
-        shared=[name for name in sketch.derived if trials.is_shared(name)],
-        row_sites=row_sites(trials, observed),
-        outcomes=tuple(name for name in task.rows if name in sources),
-    )
+    return penalties
 
 
 def _parents(trials: Trials, penalties: dict[str, list[str]]) -> dict[str, list[str]]:
     """A penalty belongs to the last site that it reads, and the others become its parents."""
+    far = {name: 30 * value for name, value in trials.point.items()}
+    moved = trials.runner.report(trials.call, far, trials.rows).normals
     parents = {}
-    for name in trials.point:
-        shared = [site for sites in penalties.values() if sites[-1:] == [name] for site in sites]
-        found = [site for site in dict.fromkeys(trials.moves_prior(name) + shared) if site != name]
-        if found:
+    for place, name in enumerate(trials.point):
+        earlier = list(trials.point)[:place]
+        read = trials.sites_in(trials.reads.priors[name])
+        # A prior that is taken for a fixed Gaussian is never run again, so a trace may not miss.
+        fixed = all(map(identical, trials.base.normals.get(name, ()), moved.get(name, ())))
+        if not fixed and not set(read) & set(earlier):
+            read = earlier
+        read = read + [
+            site for sites in penalties.values() if sites[-1:] == [name] for site in sites
+        ]
+        if found := [site for site in earlier if site in read]:
             parents[name] = found
     return parents
 
 
-def _gaussian(trials: Trials, excluded: set[str]) -> Gaussian:
-    loc = {}
-    precision = {}
-    for name, value in trials.point.items():
-        if name in trials.base.normals and name not in excluded:
-            mean, sd = trials.base.normals[name]
-            loc[name] = mean.to(value).expand_as(value)
-            precision[name] = sd.to(value) ** -2
-    return Gaussian.from_diagonal(loc, precision)
+def _rows_first(plates: dict[int, str], rows: int | None) -> dict[int, str]:
+    """The plates' axes once the rows' has been moved to the front."""
+    return {
+        0 if axis == rows else axis + (0 <= axis < (rows or 0)): name
+        for axis, name in plates.items()
+    }
 
 
 def _local(
@@ -134,7 +127,7 @@ def _local(
         raise _nothing_observed(call, task)
     names = [name for name, shape in doubled.latent.items() if sketch.latent.get(name) != shape]
     for name in names:
-        if not is_by_row(sketch.latent.get(name, ()), doubled.latent[name]):
+        if row_axis(sketch.latent.get(name, ()), doubled.latent[name]) != 0:
             raise InputError(
                 f"latent site {name!r} grows with the rows, so it must have a value for each row "
                 f"along its first axis, as in a vectorised plate{_not_given(call, task)}. "

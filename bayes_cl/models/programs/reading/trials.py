@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bayes_cl.models.programs.call import SITE_VALUE, Call, Shape
-from bayes_cl.models.programs.evaluation import Report
+from bayes_cl.models.programs.evaluation import Evaluation, Report
 from bayes_cl.models.programs.runner import Runner
 from bayes_cl.posteriors import Layout, Sites
 from bayes_cl.task import Rows, Task
@@ -19,7 +20,7 @@ TRIAL = 32  # rows in a trial run. What changes with twice as many belongs to th
 
 
 class Trials:
-    """The sketches come first. The reports need a `call` that has the sites' shapes."""
+    """The sketches come first. All else needs a `call` that has the sites' shapes."""
 
     def __init__(self, runner: Runner, call: Call, task: Task) -> None:
         self.runner = runner
@@ -28,11 +29,49 @@ class Trials:
         self.rows = repeated(self.task, TRIAL)
         self.sketch = runner.sketch(call, self.rows)
         self.doubled_sketch = runner.sketch(call, repeated(self.task, 2 * TRIAL))
+        doubled = self.doubled_sketch.observed | self.doubled_sketch.derived
+        shapes = self.sketch.observed | self.sketch.derived
+        axes = {name: row_axis(shape, doubled.get(name)) for name, shape in shapes.items()}
+        self.row_axes = {name: axis for name, axis in axes.items() if axis is not None}
+        self.passed_on: dict[str, str | None] = {}  # by site, the very array that it observes
+        self._altered: dict[str, list[tuple[Tensor, Report]]] = {}
 
     @cached_property
     def point(self) -> Sites:
         like = next(iter(self.rows.values())).new_zeros((), dtype=self.runner.dtype)
         return trial_point(Layout(self.sketch.latent), like)
+
+    @cached_property
+    def _provenance(self) -> tuple[Report, dict[str, list[Collection[str]]]]:
+        def read(evaluation: Evaluation) -> tuple[Report, dict[str, list[Any]]]:
+            report = evaluation.report()
+            supports = {
+                name: evaluation.runs[0].observed[name].fn.support for name in report.values
+            }
+            ends = {
+                name: [support.lower_bound, support.upper_bound]
+                for name, support in supports.items()
+                if hasattr(support, "lower_bound") and hasattr(support, "upper_bound")
+            }
+            rows = {id(values): name for name, values in evaluation.rows.items()}
+            self.passed_on = {site: rows.get(id(one)) for site, one in report.values.items()}
+            return report, ends
+
+        return self.runner.provenance(read, self.call, self.point, self.rows)
+
+    @property
+    def reads(self) -> Report:
+        """In place of each of a report's arrays, the rows and the "=sites" that it is made from."""
+        return self._provenance[0]
+
+    @property
+    def windowed(self) -> tuple[str, ...]:
+        """The observed sites whose support is an interval that the latents move at both ends."""
+        return tuple(
+            name
+            for name, ends in self._provenance[1].items()
+            if all(self.sites_in({*end, *self.reads.values[name]}) for end in ends)
+        )
 
     @cached_property
     def base(self) -> Report:
@@ -47,36 +86,33 @@ class Trials:
         """The first row among made-up ones."""
         return self.on(among_made_up(self.task, 0, TRIAL))
 
-    @cached_property
-    def moved(self) -> dict[str, list[Report]]:
-        """With each site moved both ways, near and far, so that a clamp or a sum hides nothing."""
-        reports = {}
-        for name, value in self.point.items():
-            step = 0.5 + 3 * value.abs()
-            points = (self.point | {name: value + sign * step} for sign in (1, -1, 10, -10))
-            reports[name] = [self.runner.report(self.call, point, self.rows) for point in points]
-        return reports
-
     def on(self, rows: Rows) -> Report:
         return self.runner.report(self.call, self.point, rows)
 
-    def moves_prior(self, name: str) -> list[str]:
-        """The latent sites on which this one's log prior depends."""
-        return self._moved_by(lambda one: [one.priors[name], *one.normals.get(name, ())])
+    def altered(self, name: str) -> list[tuple[Tensor, Report]]:
+        """These rows as they are, as other labels, and as other numbers, each with its report."""
+        if name not in self._altered:
+            rows = {other: values.nan_to_num() for other, values in self.rows.items()}
+            values = rows[name]
+            found = self._altered[name] = [(values, self.on(rows))]
+            for other in [(values == 0).to(values), *[values + 2] * values.is_floating_point()]:
+                with suppress(IndexError, RuntimeError, ValueError):  # it may have a range
+                    found.append((other, self.on(rows | {name: other})))
+        return self._altered[name]
 
-    def moves_terms(self, name: str) -> list[str]:
-        """The latent sites on which this observed one's terms depend."""
-        return self._moved_by(lambda one: [one.terms[name]])
-
-    def has_row_terms(self, name: str) -> bool:
-        return is_by_row(self.sketch.observed[name], self.doubled_sketch.observed.get(name))
+    def sites_in(self, sources: Collection[str]) -> list[str]:
+        return [name for name in self.point if SITE_VALUE + name in sources]
 
     def reads_no_row(self, name: str) -> bool:
-        """A sum over rows doubles with them, unless it is zero; sequential plates gain sites."""
-        if self.base.terms.keys() != self.doubled.terms.keys():
-            return False
+        """Whether a site's terms stay as they are on twice the rows, where they are not zero.
+
+        Provenance cannot tell, since `len(y) · log σ` reads the rows by their number alone.
+        """
+        if self.sketch.observed.keys() != self.doubled_sketch.observed.keys():
+            return False  # a sequential plate
         doubled = repeated(self.task, 2 * TRIAL)
-        for shift in (0, 3, -3, 10, -10, 100, -100, 1e4, -1e4):  # it may be flat near the point
+        may_be_flat = self.rows.keys().isdisjoint(self.reads.terms[name])
+        for shift in (0, 3, -3, 10, -10, 100, -100, 1e4, -1e4) if may_be_flat else (0,):
             point = {site: value + shift for site, value in self.point.items()}
             terms = self.runner.report(self.call, point, self.rows).terms[name]
             if terms.any() and terms.isfinite().all():
@@ -84,37 +120,17 @@ class Trials:
         return False
 
     def is_shared(self, name: str) -> bool:
-        """Whether a deterministic site is the same on any rows."""
-        others = [self.doubled, self.alone, *self._with_other_indices]
-        return all(
+        """Whether a deterministic site is the same on any rows, and on any number of them."""
+        return self.rows.keys().isdisjoint(self.reads.derived[name]) and all(
             name in one.derived and agree(self.base.derived[name], one.derived[name])
-            for one in others
+            for one in (self.doubled, self.alone)
         )
 
     def follows_its_row(self, name: str) -> bool:
-        """Whether a deterministic site has a value for each row, which reads that row alone."""
-        if not is_by_row(self.sketch.derived[name], self.doubled_sketch.derived.get(name)):
-            return False
+        """Whether each row's value of a deterministic site reads that row alone."""
         values = self.base.derived[name]
         again = self.doubled.derived[name][TRIAL:]
         return agree(values[0], self.alone.derived[name][0]) and agree(values, again)
-
-    @cached_property
-    def _with_other_indices(self) -> list[Report]:
-        """The real rows, like the made-up ones, may all be in group 0."""
-        reports = []
-        for name, values in self.rows.items():
-            if values.dtype == torch.long:
-                with suppress(IndexError, RuntimeError):
-                    reports.append(self.on(self.rows | {name: (values == 0).long()}))
-        return reports
-
-    def _moved_by(self, read: Callable[[Report], list[Tensor]]) -> list[str]:
-        return [
-            name
-            for name, reports in self.moved.items()
-            if not all(all(map(identical, read(self.base), read(one))) for one in reports)
-        ]
 
 
 def trial_point(layout: Layout, like: Tensor, scale: float = 0.1) -> Sites:
@@ -157,5 +173,9 @@ def identical(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(first, second, 0, 0, equal_nan=True)
 
 
-def is_by_row(shape: Shape, doubled: Shape | None) -> bool:
-    return shape[:1] == (TRIAL,) and doubled == (2 * TRIAL, *shape[1:])
+def row_axis(shape: Shape, doubled: Shape | None) -> int | None:
+    """The one axis that has an entry for each row, given the shape on twice as many."""
+    for axis, size in enumerate(shape):
+        if size == TRIAL and doubled == (*shape[:axis], 2 * TRIAL, *shape[axis + 1 :]):
+            return axis
+    return None
