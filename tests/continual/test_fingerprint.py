@@ -97,6 +97,21 @@ def test_an_edited_numpyro_program_is_refused(tmp_path):
     assert_belongs(learner, counts(1000), counts(80), tmp_path / "saved")
 
 
+def test_an_edit_is_refused_where_made_up_outcomes_are_impossible(tmp_path):
+    def shares(knot):
+        def program(age, y=None):
+            slopes = pyro.sample("slopes", dist.Normal(0.0, 0.1).expand([3]).to_event(1))
+            with pyro.plate("rows", len(age)):
+                sizes = 1 + (slopes * (age[:, None] - knot).relu() / 10).exp()
+                pyro.sample("y", dist.Dirichlet(sizes), obs=y)
+
+        return bcl.from_pyro(program)
+
+    learner = bcl.Learner(shares(50), bcl.Laplace(), check=False)
+    learner.update(age=AGES, y=np.random.default_rng(0).dirichlet([1, 2, 3], len(AGES)))
+    assert_belongs(learner, shares(50), shares(52), tmp_path / "saved")
+
+
 def network(activation=nn.ReLU, widths=(2, 8), outputs=1):
     with seeded(0):
         pairs = itertools.pairwise(widths)

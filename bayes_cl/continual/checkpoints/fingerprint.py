@@ -7,10 +7,12 @@ a survey: those of many made-up rows that cover the `Span` of each column.
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from bayes_cl.continual.spans import Span, Spans, holds_indices, rows_for_every_index
@@ -72,7 +74,7 @@ def difference(
         for template, survey in _surveys(saved, templates):
             rows = _cover(template, _read_spans(survey), survey["rows"])
             for index, (theta, task) in enumerate(_trials(model, template, rows, learnt)):
-                sums = _sums(_squashed(model, theta, task, survey["batch"]))
+                sums = _sums(_squashed(model, theta, task, survey["batch"], survey["moments"]))
                 if (abs(sums - survey["sums"][index]) > survey["slack"][index]).any():
                     return f"{_LIKELIHOOD} within the range of the rows that were learnt"
     except _MISFITS as error:
@@ -130,7 +132,7 @@ def _measured(
     """None if the model fails on these spans.
 
     Another machine rounds otherwise. The slack allows for several times what a change in the last
-    bits of θ does, which is large wherever the model magnifies rounding.
+    bits of θ and of the seed does, which is large wherever the model magnifies rounding, or draws.
     """
     model.layout([template])  # which shows a module how large its rows are
     chunk = model.chunk_size(1)
@@ -141,18 +143,32 @@ def _measured(
         batch = min(count, max(batch, chunk // 4))
     sums, slack = [], []
     try:
-        for theta, task in _trials(model, template, _cover(template, spans, count), learnt):
+        trials = _trials(model, template, _cover(template, spans, count), learnt)
+        moments = _needs_moments(model, *trials[-1], batch)
+        for theta, task in trials:
             eps = max(torch.finfo(value.dtype).eps for value in theta.values())
-            nudge = min(64 * eps, 0.02)
-            nudged = {name: value * (1 + nudge * _wobble(value)) for name, value in theta.items()}
-            values, others = (_squashed(model, one, task, batch) for one in (theta, nudged))
+            nudge, wobble = min(256 * eps, 0.1), trials[0][0]
+            nudged = {name: value * (1 + nudge * wobble[name]) for name, value in theta.items()}
+            values = _squashed(model, theta, task, batch, moments)
+            others = _squashed(model, nudged, task, batch, moments, seed=1)
             sums.append(_sums(values).round(6).tolist())
             noise = 4 * np.sqrt(_sums((values - others) ** 2))
             slack.append((max(_TOLERANCE, 8 * eps) + noise).round(6).tolist())
     except _MISFITS:
         return None
     plain = {name: span.plain() for name, span in spans.items()}
-    return {"spans": plain, "rows": count, "batch": batch, "sums": sums, "slack": slack}
+    how = {"spans": plain, "rows": count, "batch": batch, "moments": moments}
+    return how | {"sums": sums, "slack": slack}
+
+
+def _needs_moments(model: Model, theta: Sites, rows: Task, batch: int) -> bool:
+    """Whether made-up outcomes are all but never possible, as counts with a given total are."""
+    few = rows.peek(batch)
+    if not model.network and (_squashed(model, theta, few, batch) == _NOT_FINITE).mean() > 0.75:
+        with suppress(*_MISFITS):
+            _squashed(model, theta, few, batch, moments=True)
+            return True
+    return False
 
 
 def _surveys(saved: Fingerprint, templates: Sequence[Task]) -> list[tuple[Task, dict[str, Any]]]:
@@ -196,19 +212,26 @@ def _made_up(model: Model, template: Task) -> Sites:
     return layout.unflatten((0.3 * places.square().sin()).to(like)[None])
 
 
-def _wobble(like: Tensor) -> Tensor:
-    signs = torch.randint(2, like.shape, generator=torch.Generator().manual_seed(0))
-    return (2 * signs - 1).to(like)
+def _squashed(
+    model: Model, theta: Sites, rows: Task, batch: int, moments: bool = False, seed: int = 0
+) -> NDArray[np.float64]:
+    """(N,): asinh of the log densities, so that changes in large ones are relative.
+
+    With `moments`, a weighted sum of the same for each row's predicted means and variances.
+    """
+
+    def read(part: Task) -> Tensor:
+        if not moments:
+            return model.probe(theta, part)[0, :, None]
+        found = model.moments(theta, part)
+        return torch.cat([one[0].reshape(len(part), -1) for one in (found.mean, found.noise)], 1)
+
+    with seeded(seed), warnings.catch_warnings(action="ignore"):  # some rows are impossible
+        values = torch.cat([read(part) for part in rows.batches(batch)]).cpu().double()
+    squashed = values.asinh().nan_to_num(_NOT_FINITE, _NOT_FINITE, _NOT_FINITE).numpy()
+    return squashed @ np.cos(np.arange(squashed.shape[1]))
 
 
-def _squashed(model: Model, theta: Sites, rows: Task, batch: int) -> Any:
-    """(N,): asinh of the log densities, whose changes are relative ones where those are large."""
-    with seeded(0), warnings.catch_warnings(action="ignore"):  # some rows lie outside a support
-        terms = torch.cat([model.probe(theta, part)[0] for part in rows.batches(batch)])
-    squashed = terms.cpu().double().asinh()
-    return squashed.nan_to_num(_NOT_FINITE, _NOT_FINITE, _NOT_FINITE).numpy()
-
-
-def _sums(values: Any) -> Any:
+def _sums(values: NDArray[np.float64]) -> NDArray[Any]:
     """(_SUMS,): each adds up its share of the rows, so that the size of a survey is fixed."""
     return np.bincount(np.arange(len(values)) % _SUMS, values, _SUMS)
