@@ -49,6 +49,7 @@ def test_the_command_and_python_match_the_same_columns(opened):
     np.testing.assert_array_equal(joined(stream, "exposure"), TABLE.Exposure)
     np.testing.assert_array_equal(joined(stream, "sale"), TABLE.sale == "Yes")
     assert [task.name for task in stream] == ["part 0", "part 1"]
+    assert "lag has the columns 'lag1', 'Lag 2'" in stream.notes
     assert "left out what the program does not take: 'remark'" in stream.notes
     learner = bcl.Learner(MODEL, bcl.Laplace())
     task = learner.read(TABLE.assign(sale=TABLE.sale == "Yes"), None, None, {"stores": 3})

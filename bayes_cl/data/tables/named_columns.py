@@ -67,6 +67,8 @@ def read_columns(
     arguments: dict[str, str] = {}
     for argument, found in match_columns(names, offered, valued).items():
         own = {argument: found} if isinstance(found, str) else {one: one for one in found}
+        if not isinstance(found, str):
+            table.notes.append(f"{argument} has the columns {', '.join(map(repr, found))}")
         headers |= own
         arguments |= dict.fromkeys(own, argument)
     if not (used := list(headers.values())):
