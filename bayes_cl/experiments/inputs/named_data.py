@@ -61,8 +61,7 @@ def named_stream(
                 count = min(round(test_fraction * len(scorable)), len(batch) - 1)
                 held[scorable[torch.randperm(len(scorable))[:count]]] = True
         train, test = (View(batch.x, observed, rows.nonzero()[:, 0]) for rows in (~held, held))
-        label = getattr(batches[index], "attrs", {}).get("name", str(index))
-        tasks.append(NamedTask(label, train, test, 1, batch.head, batch=batch, site=site))
+        tasks.append(NamedTask(str(index), train, test, 1, batch.head, batch=batch, site=site))
     scenario = "domain" if read[0].head is None else "task"
     scored = [f"Predictions are scored at site {site!r}."] if site else []
     kind = "classification" if classifies else "regression"
