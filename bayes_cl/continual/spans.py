@@ -103,7 +103,7 @@ class Span:
 
     def _pooled(self) -> Span:
         low, high = self.low.min(keepdims=True), self.high.max(keepdims=True)
-        return Span(low, high, self.whole.all(keepdims=True), self.rows)
+        return Span(low, high, np.array([self.whole.all()]), self.rows)
 
 
 Spans = dict[Head, dict[str, Span]]
@@ -133,7 +133,7 @@ def rows_for_every_index(template: Task, spans: Mapping[str, Span]) -> int:
     needed = [0]
     for name in spans.keys() & template.inputs.keys():
         span, like = spans[name], template.rows[name]
-        values = np.max(span.high - span.low + 1, where=span.whole, initial=0)
+        values = int(np.max(span.high - span.low + 1, where=span.whole, initial=0))
         if like.is_floating_point():  # only half lie evenly, and a wide span is of amounts
             values = 2 * min(values, _MOST_LABELS) + 1
         needed.append(math.ceil(values * len(span.low) / like[0].numel()))

@@ -116,7 +116,8 @@ def _survey(
         return None
     if whole := _measured(model, template, coarse, learnt):
         return whole
-    found, kept = None, {}
+    found = None
+    kept: dict[str, Span] = {}
     for name in coarse:
         # Floats may serve as indices too.
         for span in (coarse[name], spans[name].coarse(exact_wholes=True)):

@@ -12,7 +12,10 @@ from bayes_cl.models import Model
 from bayes_cl.task import Task
 
 # The first headers lack these settings. Their runs had these values.
-_UNRECORDED = {"VCL": {"reference": False}, "Laplace": {"integrate": None}}
+_UNRECORDED: dict[str, dict[str, Any]] = {
+    "VCL": {"reference": False},
+    "Laplace": {"integrate": None},
+}
 
 
 def comparison_header(header: dict[str, Any]) -> dict[str, Any]:
