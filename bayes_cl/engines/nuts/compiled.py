@@ -36,7 +36,7 @@ def compiled_kernel(density: Density) -> Kernel:
         for gains in pace.gains.split(_AT_ONCE):
             chains = (positions, log_steps, random_seeds(len(positions)))
             paces = (padded(gains, _AT_ONCE), len(gains), pace.acceptance, pace.depth)
-            whole = terms.run(_chains, None, chains, centre, root, in_z, *paces)
+            whole = terms.run(_chains, None, chains, centre, root, in_z, *paces, width=None)
             parts.append(Path(*(values[:, : len(gains)] for values in whole)))
             positions = parts[-1].positions[:, -1]
             log_steps = parts[-1].log_steps[:, -1]

@@ -111,6 +111,14 @@ def _rows(tasks: Sequence[Task], plan: Plan, whole: bool, steps: int) -> Iterato
         yield jax.tree.map(lambda *parts: padded(torch.stack(parts), steps), *trees)
 
 
+@jax.custom_vjp
+def _own(part: Part, whole: Array) -> Array:
+    return part.own(whole)
+
+
+_own.defvjp(lambda part, whole: (part.own(whole), part), lambda part, own: (None, part.whole(own)))
+
+
 def _advance(
     calls: tuple[Call, ...],
     state: Array,
@@ -141,7 +149,7 @@ def _advance(
         )
         densities = sum(
             jax.vmap(partial(log_density, call, part=part._replace(rows=own, weights=weights)))(
-                theta
+                _own(part, theta)
             )
             for call, part, (own, weights) in zip(calls, parts, batch, strict=True)
         )

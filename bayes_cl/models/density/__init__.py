@@ -70,13 +70,15 @@ class Density:
         """Whether `run` compiles its loop."""
         return self.layout.size <= SMALL and self.terms.compiles
 
-    def run(self, loop: Callable[..., Any], *arguments: Any) -> Any:
+    def run(self, loop: Callable[..., Any], *arguments: Any, long: bool = False) -> Any:
         """`loop(log_density, *arguments)` in the model's engine; see `LogDensity`.
 
         Tensors go in and come out. The loop must be a plain function, as it names a compilation.
+        One that is `long`, as a sampler's is, repays a slower compilation.
         """
         if self.compiles:
-            return self.terms.run(loop, self.quadratic(), *arguments)
+            width = None if long else self.layout.size
+            return self.terms.run(loop, self.quadratic(), *arguments, width=width)
         return loop(self, *arguments)
 
     def quadratic(self) -> Quadratic:

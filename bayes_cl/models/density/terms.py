@@ -77,8 +77,14 @@ class Terms:
         """Whether `run` can take a whole loop into the model's engine. Torch needs none."""
         return False
 
-    def run(self, loop: Callable[..., Any], known: Quadratic, *arguments: Any) -> Any:
-        """`loop(log_density, *arguments)`, compiled, for the sum of these terms and `known`."""
+    def run(
+        self, loop: Callable[..., Any], known: Quadratic | None, *arguments: Any, width: int | None
+    ) -> Any:
+        """`loop(log_density, *arguments)`, compiled, for the sum of these terms and `known`.
+
+        Args:
+            width: the draws or directions of each evaluation. None if these go on for long.
+        """
         raise NotImplementedError
 
     def value(self, flat: Tensor) -> Tensor:

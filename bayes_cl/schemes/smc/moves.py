@@ -70,7 +70,9 @@ def move(density: Density, particles: Tensor, step_size: float, most: int) -> Mo
         chunk = min(_AT_ONCE, most - first)
         momenta = torch.randn(chunk, count, size).to(particles)
         chances = torch.rand(chunk, 2, count).to(particles)
-        state, progress = density.run(_transitions, population, state, progress, momenta, chances)
+        state, progress = density.run(
+            _transitions, population, state, progress, momenta, chances, long=True
+        )
         if progress.slowest < _FORGOTTEN:
             break
     return Moved(

@@ -26,6 +26,10 @@ JAX = Engine(
     solve_upper=partial(jax.lax.linalg.triangular_solve, left_side=True),
     logsumexp=jax.nn.logsumexp,
 )
+_UNOPTIMISED: dict[str, Any] = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",
+}
 
 
 class Compiler:
@@ -38,26 +42,44 @@ class Compiler:
         return Compiler, ()
 
     def call(
-        self, function: Callable[..., Any], static: tuple, dtype: torch.dtype, *arguments: Any
+        self,
+        function: Callable[..., Any],
+        static: tuple,
+        dtype: torch.dtype,
+        *arguments: Any,
+        brief: bool = False,
     ) -> Any:
-        """`function(*static, *arguments)`, on tensors. JAX works in `dtype` for this call alone."""
-        key = (function, *static)
+        """`function(*static, *arguments)`, on tensors. JAX works in `dtype` for this call alone.
+
+        Code that is `brief` is not optimised. It runs half as fast, and compiles in a third of
+        the time.
+        """
+        key = (function, brief, *static)
         if key not in self._jitted:
-            self._jitted[key] = jax.jit(partial(function, *static), compiler_options=_options())
+            options = _options(brief)
+            self._jitted[key] = jax.jit(partial(function, *static), compiler_options=options)
         with jax.enable_x64(dtype == torch.float64):
             result = self._jitted[key](*jax.tree.map(partial(_to_array, dtype), arguments))
             return jax.tree.map(lambda array: torch.from_numpy(np.array(array)), result)
 
+    def inner(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
+        """For use within compiled functions, which then share its trace."""
+        return self._jitted.setdefault(
+            (function, None, *static), jax.jit(partial(function, *static))
+        )
+
 
 @cache
-def _options() -> dict[str, Any]:
+def _options(brief: bool = False) -> dict[str, Any]:
     """A small model's time goes on compiling, which XLA's older code generator halves."""
-    options = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+    wanted = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+    if brief:
+        wanted |= _UNOPTIMISED
     try:
-        jax.jit(lambda: 0, compiler_options=options).lower().compile()
-    except jax.errors.JaxRuntimeError:  # this release of XLA has no such option
-        return {}
-    return options
+        jax.jit(lambda: 0, compiler_options=wanted).lower().compile()
+    except jax.errors.JaxRuntimeError:  # this release of XLA lacks one of the options
+        return {"xla_backend_optimization_level": 0} if brief else {}
+    return wanted
 
 
 def _to_array(dtype: torch.dtype, value: Any) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +20,7 @@ from torch import Tensor
 from bayes_cl.models.base import require_dense
 from bayes_cl.models.density.engine import Expansion
 from bayes_cl.models.density.quadratic import Quadratic
-from bayes_cl.models.density.terms import Terms
+from bayes_cl.models.density.terms import SAMPLED, Terms
 from bayes_cl.models.programs.call import PLACES, Call
 from bayes_cl.models.programs.evaluation import Evaluation
 from bayes_cl.models.programs.latents.integration import by_quadrature
@@ -34,7 +34,10 @@ from bayes_cl.task import Step, Task, count_rows
 _CHUNK = 256  # rows at once, so that memory does not grow with them
 _CHUNK_WITH_LATENTS = 64  # each row has the nodes of a quadrature
 _MOST_NUMBERS = 2**23  # in the rows that enter JAX together
+_BRIEF = 2**20  # rows × draws or directions, below which compiling takes longer than running
 _FEW_DRAWS = 64  # for these a gradient that is not wanted costs less than another compilation
+
+Function = Callable[..., Array]
 
 
 class Part(NamedTuple):
@@ -42,21 +45,30 @@ class Part(NamedTuple):
 
     Attributes:
         places: where its own flat vector lies in the whole one.
+        inverse: where the whole one lies in its own; beyond the end, for entries that it lacks.
         shares: the power of each of those entries' declared prior.
         rows: {name: (N, …)}; or (chunks, N, …), of which `chunks` are in use.
         weights: of the rows, and zero for padding. None if only the priors count.
     """
 
     places: Any
+    inverse: Any
     shares: Any
     rows: Any
     weights: Any = None
     chunks: Any = 1
 
+    def own(self, whole: Array) -> Array:
+        return whole.at[..., self.places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def whole(self, own: Array) -> Array:
+        """The transpose of `own`. Autodiff would make it a scatter, which is far slower."""
+        return own.at[..., self.inverse].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
 
 def log_density(call: Call, flat: Array, part: Part) -> Array:
-    """The part's priors and rows, at a point (size,)."""
-    point = unflatten(call.shapes, flat[part.places])
+    """The part's priors and rows, at its own flat vector."""
+    point = unflatten(call.shapes, flat)
     terms = None
     if call.local and PLACES in part.rows:  # a sampler holds them in the flat vector too
         point |= unflatten(call.local, flat[part.rows[PLACES]])
@@ -83,29 +95,30 @@ class Traced:
     engine = JAX
 
     def __init__(
-        self, calls: Sequence[Call], narrow: bool, parts: Sequence[Part], known: Quadratic | None
+        self, functions: Sequence[Any], narrow: bool, parts: Sequence[Part], known: Quadratic | None
     ) -> None:
-        self.functions = [jax.jit(partial(log_density, call)) for call in calls]  # traced once
+        self.functions = functions
         self.narrow = narrow
         self.parts = parts
         self.known = known
 
     def log_prob(self, flat: Array) -> Array:
-        value = self._summed(lambda f, flat: jax.vmap(f)(flat), flat[:, 0], flat)
+        value = self._summed(lambda f, _, flat: jax.vmap(f)(flat), flat[:, 0], flat)
         return value + self.known.value_and_grad(flat)[0] if self.known else value
 
     def value_and_grad(self, flat: Array) -> tuple[Array, Array]:
-        def each(f: Callable[..., Array], flat: Array) -> tuple[Array, Array]:
+        def first_order(f: Function, whole: Function, flat: Array) -> tuple[Array, Array]:
             both = jax.value_and_grad(f)
-            return both(flat) if flat.ndim == 1 else jax.vmap(both)(flat)
+            value, gradient = both(flat) if flat.ndim == 1 else jax.vmap(both)(flat)
+            return value, whole(gradient)
 
-        own = self._summed(each, (flat[..., 0], flat), flat)
+        own = self._summed(first_order, (flat[..., 0], flat), flat)
         return _added(own, self.known.value_and_grad(flat)) if self.known else own
 
     def expand(self, at: Array) -> Expansion:
-        def second_order(f: Callable[..., Array], at: Array) -> Expansion:
+        def second_order(f: Function, whole: Function, at: Array) -> Expansion:
             value, gradient, products = _hessian_products(f, at, JAX.identity(at))
-            return Expansion(value, gradient, -products)
+            return Expansion(value, whole(gradient), -whole(whole(products).T))
 
         own = self._summed(second_order, Expansion(at[0], at, jnp.diag(at)), at)
         if self.known is None:
@@ -113,35 +126,36 @@ class Traced:
         return _added(own, Expansion(*self.known.value_and_grad(at), self.known.curvature))
 
     def curvature_slope(self, at: Array, directions: Array) -> Array:
-        def third_order(f: Callable[..., Array], at: Array, directions: Array) -> Array:
-            return jax.grad(lambda at: _bend(f, at, directions))(at)
+        def third_order(f: Function, whole: Function, at: Array, directions: Array) -> Array:
+            return whole(jax.grad(lambda at: _bend(f, at, directions))(at))
 
         return self._summed(third_order, at, at, directions)
 
     def _summed(self, read: Callable[..., Any], like: Any, *arrays: Array) -> Any:
-        """`read(f, *arrays)`, which is linear in f, over the log density f of each chunk."""
-        total = None
+        """The sum of `read(log density, Part.whole, *own arrays)` over all the parts' chunks."""
+
+        def of_part(function: Function, part: Part) -> Any:
+            own = [part.own(array) for array in arrays]
+
+            def of_chunk(index: Any) -> Any:
+                rows, weights = jax.tree.map(lambda each: each[index], (part.rows, part.weights))
+                chunk = part._replace(shares=part.shares * (index == 0), rows=rows, weights=weights)
+                return read(lambda flat: function(flat, chunk), part.whole, *own)
+
+            if part.weights is None or len(part.weights) == 1:
+                return of_chunk(0)
+            zeros = jax.tree.map(jnp.zeros_like, like)
+            return jax.lax.fori_loop(
+                0, part.chunks, lambda i, sums: _added(sums, of_chunk(i)), zeros
+            )
+
         with jax.enable_x64(not self.narrow):
             like, arrays, parts = jax.tree.map(_canonical, (like, arrays, self.parts))
-            for function, part in zip(self.functions, parts, strict=True):
-
-                def chunk(index: Any, function: Any = function, part: Part = part) -> Any:
-                    rows, weights = jax.tree.map(lambda all: all[index], (part.rows, part.weights))
-                    own = Part(part.places, part.shares * (index == 0), rows, weights)
-                    return read(lambda flat: function(flat, own), *arrays)
-
-                if part.weights is None or len(part.weights) == 1:
-                    found = chunk(0)
-                else:
-                    zeros = jax.tree.map(jnp.zeros_like, like)
-                    found = jax.lax.fori_loop(
-                        0, part.chunks, lambda index, sums: _added(sums, chunk(index)), zeros
-                    )
-                total = found if total is None else _added(total, found)
+            total = reduce(_added, map(of_part, self.functions, parts))
         return jax.tree.map(lambda array: array.astype(jnp.float64), total)
 
 
-def _hessian_products(f: Callable[..., Array], at: Array, vectors: Array) -> tuple[Array, ...]:
+def _hessian_products(f: Function, at: Array, vectors: Array) -> tuple[Array, ...]:
     """The value, the gradient, and the Hessian's product with each vector (K, size)."""
     try:
         along = jax.vmap(lambda v: jax.jvp(jax.value_and_grad(f), (at,), (v,)), 0, (None, 0))
@@ -154,7 +168,7 @@ def _hessian_products(f: Callable[..., Array], at: Array, vectors: Array) -> tup
     return value, gradient, products
 
 
-def _bend(f: Callable[..., Array], at: Array, directions: Array) -> Array:
+def _bend(f: Function, at: Array, directions: Array) -> Array:
     """Σₖ vₖᵀ ∇²f vₖ."""
 
     def twice(v: Array) -> Array:
@@ -176,13 +190,13 @@ def _canonical(array: Any) -> Array:
 
 def _entered(
     loop: Callable[..., Any],
-    calls: tuple[Call, ...],
+    functions: tuple[Function, ...],
     narrow: bool,
     parts: list[Part],
     known: Quadratic | None,
     *arguments: Any,
 ) -> Any:
-    return loop(Traced(calls, narrow, parts, known), *arguments)
+    return loop(Traced(functions, narrow, parts, known), *arguments)
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,11 +214,16 @@ class JaxTerms(Terms):
     def compiles(self) -> bool:
         return self._fits and not self.integrates
 
-    def run(self, loop: Callable[..., Any], known: Quadratic | None, *arguments: Any) -> Any:
+    def run(
+        self, loop: Callable[..., Any], known: Quadratic | None, *arguments: Any, width: int | None
+    ) -> Any:
         calls, parts = self._packed
+        compiler = self.model.compiler
         narrow = self.model.structure(self.tasks[0]).runner.dtype != torch.float64
-        static = (loop, calls, narrow)
-        return self.model.compiler.call(_entered, static, torch.float64, parts, known, *arguments)
+        static = (loop, tuple(compiler.inner(log_density, call) for call in calls), narrow)
+        rows = sum(part.weights.numel() for part in parts if part.weights is not None)
+        brief = width is not None and rows * width <= _BRIEF
+        return compiler.call(_entered, static, torch.float64, parts, known, *arguments, brief=brief)
 
     def value(self, flat: Tensor) -> Tensor:
         if 1 < len(flat) <= _FEW_DRAWS:
@@ -246,10 +265,16 @@ class JaxTerms(Terms):
             for name, shape in self.layout.items()
         }
         each = share_out([structure.layout for structure in structures], growth.join(shares))
-        return [
-            Part(structure.layout.flatten(places), own, structure.template.rows)
-            for structure, own in zip(structures, each, strict=True)
-        ]
+        parts = []
+        for structure, own_shares in zip(structures, each, strict=True):
+            own = structure.layout.flatten(places)
+            if SAMPLED in places and structure.call.local:
+                own = torch.cat([own, places[SAMPLED]])
+            inverse = torch.full((self.layout.size,), len(own)).index_put(
+                (own,), torch.arange(len(own))
+            )
+            parts.append(Part(own, inverse, own_shares, structure.template.rows))
+        return parts
 
     @cached_property
     def _fits(self) -> bool:
@@ -284,7 +309,7 @@ class JaxTerms(Terms):
     def _total(self, read: Callable[..., Any], *arguments: Tensor) -> Any:
         total = None
         for piece in self._pieces():
-            found = piece.run(read, None, *arguments)
+            found = piece.run(read, None, *arguments, width=max(arguments[0].shape))
             total = found if total is None else jax.tree.map(torch.add, total, found)
         return total
 
