@@ -126,6 +126,12 @@ class Peak(NamedTuple):
     root: Array
     log_volume: Array
 
+    @classmethod
+    def unseen(cls, engine: Engine, start: Array) -> Look:
+        zeros = engine.xp.zeros_like(start, dtype=engine.xp.float64)
+        square = engine.xp.diag(zeros)
+        return Look.before(engine, start, cls(Expansion(zeros[0], zeros, square), square, zeros[0]))
+
 
 def conditional_mode(
     density: LogDensity, start: Array, free: Array, tolerance: tuple[Any, Any], most: Array
@@ -140,7 +146,7 @@ def conditional_mode(
         step = root @ (here.gradient @ root)
         gain = xp.where(xp.isfinite(here.precision).all(), step @ here.gradient, math.nan)
         near = (gain < NEAR) & (jitter < 1e-6)
-        last = gain < xp.clip(tolerance[1] * xp.abs(here.value), tolerance[0], NEAR)
+        last = gain < xp.clip(xp.clip(tolerance[1] * xp.abs(here.value), 0, NEAR), tolerance[0])
         share = engine.cond(
             near | last | ~xp.isfinite(here.value + gain),
             lambda: xp.ones_like(gain),
@@ -150,10 +156,7 @@ def conditional_mode(
         peak = Peak(here, root, log_volume)
         return Look(point, here.value, share * step, gain, jitter, share > 0, last, peak)
 
-    zeros = xp.zeros_like(start, dtype=xp.float64)
-    square = xp.diag(zeros)
-    blank = Peak(Expansion(zeros[0], zeros, square), square, zeros[0])
-    return climb(engine, look, Look.before(engine, start, blank), most)
+    return climb(engine, look, Peak.unseen(engine, start), most)
 
 
 def find_mode(density: Density, start: Tensor) -> tuple[Tensor, bool]:

@@ -11,7 +11,7 @@ The loops are written for `Density.run`. In them `effects` (size,) marks the ent
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,8 @@ from bayes_cl.engines.newton import NEAR, Look, Peak, climb, conditional_mode, f
 from bayes_cl.models import Density
 from bayes_cl.models.density.engine import Array, LogDensity
 
-_MOST_STEPS = 60
+_MOST_LOOKS = 80
+_FIRST_RADIUS = 2.0  # of a step in the entries that move V
 _MOST_DIFFERENCED = 12  # hyperparameters in which V's curvature is found, at two Hessians each
 
 
@@ -38,97 +39,122 @@ def marginal_mode(density: Density, sites: Collection[str]) -> tuple[Tensor, Ten
     Adding that matrix (size, size) to H gives the precision of the Gaussian in which φ has the
     curvature of ℓ, and u given φ has the mean û(φ), linearised, and the precision H_uu.
     """
-    start = density.initial()
-    point, curvature, converged, found = density.run(_mode, start, *_marks(density, sites, start))
-    return (point.to(start), curvature.nan_to_num(0, 0, 0), bool(converged)) if found else None
+    point, (_, curvature), converged, found = _search(density, sites, density.initial(), True)
+    return (point, curvature.nan_to_num(0, 0, 0), bool(converged)) if found else None
 
 
 def volume(density: Density, sites: Collection[str], at: Tensor) -> Volume:
-    return density.run(_volume, at, *_marks(density, sites, at))
+    """From a search that stays where it is, and so needs no compilation of its own."""
+    return _search(density, sites, at, False)[1]
 
 
-def _marks(density: Density, sites: Collection[str], like: Tensor) -> tuple[Tensor, float]:
-    """The entries of u, and the least change in V that is more than rounding error."""
-    effects = torch.zeros_like(like, dtype=torch.bool)
+def _search(density: Density, sites: Collection[str], start: Tensor, moves: bool) -> Any:
+    effects = torch.zeros_like(start, dtype=torch.bool)
     effects[density.layout.positions(sites)] = True
-    return effects, torch.finfo(like.dtype).eps ** 0.5
+    noticed = torch.finfo(start.dtype).eps ** 0.5  # a change in V that is more than rounding error
+    point, *others = density.run(_mode, start, effects, noticed, torch.tensor(moves))
+    return point.to(start), *others
 
 
-def _mode(density: LogDensity, start: Array, effects: Array, noticed: Array) -> tuple[Array, ...]:
+def _mode(density: LogDensity, start: Array, effects: Array, noticed: Array, moves: Array) -> Any:
     engine = density.engine
     xp = engine.xp
 
     def look(point: Array, best: Look) -> Look:
-        inner = conditional_mode(density, point, effects, (NEAR, 0.0), _MOST_STEPS)
-        value = inner.value + inner.gain / 2 + inner.kept.log_volume
-        higher = inner.converged & (value > best.value)
-        lower = best._replace(value=value * math.nan)
-        return engine.cond(higher, lambda: newton_step(inner, value, best.kept[1]), lambda: lower)
+        def is_higher(inner: Look) -> Array:
+            return (inner.converged | ~moves) & (_log_marginal(inner) > best.value)
 
-    def newton_step(inner: Look, value: Array, radius: Array) -> Look:
+        inner, volume = _survey(density, point, effects, noticed, moves, is_higher)
         (_, gradient, precision), root, _ = inner.kept
-        slope, curvature = _volume(density, inner.point, effects, noticed, inner.kept)
         coupling = precision @ root
-        gradient = gradient - coupling @ (gradient @ root) + slope
-        marginal = precision - coupling @ coupling.T + curvature
+        gradient = gradient - coupling @ (gradient @ root) + volume.slope
+        marginal = precision - coupling @ coupling.T + volume.curvature
         outer, jitter, _ = free_root(engine, marginal, ~effects)
         step = outer @ (gradient @ outer)
-        gain = step @ gradient
+        lost = ~xp.isfinite(step @ gradient)
+        gain = xp.where(lost, 1.0, step @ gradient)
         # ℓ is nearly linear in the log of a small scale, where a Newton step goes too far.
-        reach = xp.abs(step * (curvature.diagonal() != 0)).max()
+        radius = best.kept[1]
+        reach = xp.abs(step * (volume.curvature.diagonal() != 0)).max()
         move = (step - root @ (step @ coupling)) * xp.clip(radius / reach, 0, 1)
-        kept = (curvature, xp.where(reach > radius, 2 * radius, radius))
-        lost = ~xp.isfinite(gain)
-        gain = xp.where(lost, 1.0, gain)
-        last = lost | (gain < NEAR)
+        kept = (volume, xp.where(reach > radius, 2 * radius, radius))
+        value = xp.where(is_higher(inner), _log_marginal(inner), math.nan)
+        last = lost | (gain < NEAR) | ~moves
         return Look(inner.end(engine), value, move, gain, jitter, gain < 0, last, kept)
 
     zeros = xp.zeros_like(start, dtype=xp.float64)
-    found = climb(engine, look, Look.before(engine, start, (xp.diag(zeros), zeros[0] + 2)), 100)
+    first = Look.before(engine, start, (Volume(zeros, xp.diag(zeros)), zeros[0] + _FIRST_RADIUS))
+    found = climb(engine, look, first, _MOST_LOOKS)
     return found.end(engine), found.kept[0], found.converged, found.value > -math.inf
 
 
-def _volume(
-    density: LogDensity, at: Array, effects: Array, noticed: Array, peak: Peak | None = None
-) -> Volume:
-    """The Hessian is by central differences of the gradient, in the entries of φ that move V most.
+def _log_marginal(inner: Look) -> Array:
+    """ℓ, from a look so near û that the last step's rise is known."""
+    return inner.value + inner.gain / 2 + inner.kept.log_volume
 
-    One loop visits the point and then both sides of each entry, so that one copy is compiled.
+
+class _Survey(NamedTuple):
+    visits: Any
+    centre: Look
+    slope: Array
+    changes: Array  # how far a step in each entry moves V; zero once it has been visited
+    rows: Array  # of minus V's Hessian
+
+
+def _survey(
+    density: LogDensity,
+    start: Array,
+    effects: Array,
+    noticed: Array,
+    moves: Array,
+    wanted: Callable[[Look], Array],
+) -> tuple[Look, Volume]:
+    """The conditional mode and, if it is `wanted`, V's derivatives there.
+
+    The gradient is exact. The Hessian is by its central differences, in the entries of φ that move
+    V the most. One loop visits the mode and both sides of each entry, so that it compiles once.
     """
     engine = density.engine
     xp = engine.xp
-    zeros = xp.zeros_like(at, dtype=xp.float64)
+    zeros = xp.zeros_like(start, dtype=xp.float64)
     identity = engine.identity(zeros)
 
-    def curvature_at(point: Array) -> tuple[Array, Array]:
-        precision = density.expand(point).precision
-        return precision, free_root(engine, precision, effects)[0]
+    def visit(survey: _Survey) -> _Survey:
+        first = survey.visits == 0
+        (_, _, precision), root, _ = survey.centre.kept
+        entry = identity[survey.changes.argmax()] * (survey.visits > 0)
+        steps = _steps(xp, precision)
+        move = (1 - 2 * (survey.visits % 2)) * steps * entry
+        near = survey.centre.point + engine.cast(move - root @ (move @ precision @ root), start)
+        tolerance, most = engine.choose(moves & first, (NEAR, _MOST_LOOKS), (math.inf, 1))
+        seen = conditional_mode(density, near, effects, (tolerance, 0.0), most)
+        centre = engine.choose(first, seen, survey.centre)
+        slope = engine.cond(wanted(centre), lambda: _volume_slope(density, seen), lambda: zeros)
+        slope = slope * ~effects
+        changes = xp.abs(slope) * _steps(xp, seen.kept.expansion.precision)
+        left = survey.changes * (1 - entry * (survey.visits % 2 == 0))
+        rows = survey.rows - (move / (2 * steps**2))[:, None] * slope
+        found = engine.choose(first, (slope, changes), (survey.slope, left))
+        return _Survey(survey.visits + 1, centre, *found, rows)
 
-    precision, root = curvature_at(at) if peak is None else (peak.expansion.precision, peak.root)
-    steps = 0.3 * xp.clip(xp.abs(precision.diagonal()) ** -0.5, 0, 0.25)
+    def goes_on(survey: _Survey) -> Array:
+        more = (survey.changes.max() > noticed) & (survey.visits <= 2 * _MOST_DIFFERENCED)
+        return more | (survey.visits == 0)
 
-    def visit(state: tuple[Any, Array, Array, Array]) -> tuple[Any, Array, Array, Array]:
-        count, slope, changes, rows = state
-        first = count == 0
-        entry = identity[changes.argmax()] * (count > 0)
-        move = (1 - 2 * (count % 2)) * steps * entry
-        near = at + engine.cast(move - root @ (move @ precision @ root), at)
-        there = engine.cond(first, lambda: (precision, root), lambda: curvature_at(near))
-        found = _volume_slope(density, near, *there) * ~effects
-        rows = rows - (move / (2 * steps**2))[:, None] * found
-        left = changes * (1 - entry * (count % 2 == 0))
-        return count + 1, *engine.choose(first, (found, xp.abs(found) * steps), (slope, left)), rows
-
-    def goes_on(state: tuple[Any, Array, Array, Array]) -> Array:
-        count, _, changes, _ = state
-        return (count == 0) | ((changes.max() > noticed) & (count <= 2 * _MOST_DIFFERENCED))
-
-    _, slope, _, rows = engine.while_loop(goes_on, visit, (0, zeros, zeros, 0 * identity))
+    blank = _Survey(0, Peak.unseen(engine, start), zeros, zeros, 0 * identity)
+    _, centre, slope, _, rows = engine.while_loop(goes_on, visit, blank)
     visited = (rows != 0).any(1)
-    return Volume(slope, (rows + rows.T) / (1 + (visited[:, None] & visited)))
+    return centre, Volume(slope, (rows + rows.T) / (1 + (visited[:, None] & visited)))
 
 
-def _volume_slope(density: LogDensity, at: Array, precision: Array, root: Array) -> Array:
+def _steps(xp: Any, precision: Array) -> Array:
+    """A third of each entry's conditional sd, if that is small."""
+    return 0.3 * xp.clip(xp.abs(precision.diagonal()) ** -0.5, 0, 0.25)
+
+
+def _volume_slope(density: LogDensity, seen: Look) -> Array:
     """∇V = ½ ∇ Σₖ vₖᵀ (∇²log target) vₖ, where Σₖ vₖvₖᵀ = H_uu⁻¹, followed along û(φ)."""
-    partial = density.curvature_slope(at, root.T) / 2
-    return partial - precision @ (root @ (partial @ root))
+    (_, _, precision), root, _ = seen.kept
+    partial = density.curvature_slope(seen.point, root.T) / 2
+    slope = partial - precision @ (root @ (partial @ root))
+    return density.engine.xp.where(seen.value > -math.inf, slope, math.nan)

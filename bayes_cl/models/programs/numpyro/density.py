@@ -284,15 +284,17 @@ class JaxTerms(Terms):
     @cached_property
     def _packed(self) -> tuple[tuple[Call, ...], list[Part]]:
         """Tasks of one structure are one part, so their number does not change what is compiled."""
+        if not self.with_rows and (whole := replace(self, with_rows=True)).compiles:
+            calls, parts = whole._packed  # a chunk of no weight is cheaper than a compilation
+            return calls, [*map(_weightless, parts)]
         groups: dict[Structure, list[Task]] = {one: [] for one in self.model.structures(self.tasks)}
         for task in self.counted:
             groups[self.model.structure(task)].append(task)
-        calls, parts = [], []
+        used = {}
         for (structure, tasks), part in zip(groups.items(), self.unfilled([*groups]), strict=True):
             if tasks or part.shares.any():
-                calls.append(structure.call)
-                parts.append(self._filled(part, tasks) if tasks else _as_one_chunk(part))
-        return tuple(calls), parts
+                used[structure] = self._filled(part, tasks) if tasks else _as_one_chunk(part)
+        return tuple(structure.call for structure in used), list(used.values())
 
     def _filled(self, part: Part, tasks: Sequence[Task]) -> Part:
         count = max(count_rows(tasks), self.least_rows)
@@ -322,6 +324,11 @@ class JaxTerms(Terms):
         for task in self.counted:
             for batch in task.batches(max(1, _MOST_NUMBERS // 4 // _count_numbers(task.peek(1)))):
                 yield replace(self, tasks=[batch], shares={})
+
+
+def _weightless(part: Part) -> Part:
+    weights = None if part.weights is None else 0 * part.weights
+    return part._replace(weights=weights, chunks=torch.tensor(1))
 
 
 def _as_one_chunk(part: Part) -> Part:
