@@ -12,6 +12,7 @@ from bayes_cl.engines.adam import Adam, without_denormals
 from bayes_cl.engines.target import Target
 from bayes_cl.errors import DivergenceError
 from bayes_cl.models.density.terms import Terms
+from bayes_cl.posteriors import Sites
 from bayes_cl.schemes.base import worst_site
 from bayes_cl.task import Step, minibatches
 
@@ -88,8 +89,8 @@ class Loss:
                     "lower lr or rescale the data"
                 )
             with torch.no_grad():
-                trail.visit(index, step, flat)
                 point = layout.unflatten(flat)
+                trail.visit(index, step, point)
                 by_prior = {name: torch.zeros_like(point[name]) for name in self.target.declared}
                 for part, loc, precision in blocks:
                     by_prior |= part.unflatten(precision.matvec(part.flatten(point) - loc))
@@ -126,10 +127,10 @@ class Trail:
         self.latest: deque[Step] = deque(maxlen=_COMPARED)
 
     @torch.no_grad()
-    def visit(self, index: int, step: Step, point: Tensor) -> None:
+    def visit(self, index: int, step: Step, point: Sites) -> None:
         self.latest.append(step)
         if index in self.averaged:
-            self.earlier += point / len(self.averaged)
+            self.earlier += self.layout.flatten(point) / len(self.averaged)
 
     def end(self, point: Tensor) -> End:
         fall = self.loss.fall(self.earlier, point, self.latest)

@@ -42,7 +42,7 @@ class NumPyroRunner:
         return found[0]._replace(wide=wanted or found[0].wide)
 
     def report(self, call: Call, point: Sites, rows: Rows, strict: bool = False) -> Report:
-        error, report = self.compiler.call(_report, (call,), self.dtype, point, rows)
+        error, report = self.compiler.call(_report, (call,), self.dtype, point, rows, brief=True)
         if strict and (message := jax.tree.map(Tensor.numpy, error).get()):
             raise IndexError(message)  # JAX would clamp it in silence
         return report
@@ -59,7 +59,8 @@ class NumPyroRunner:
 
     def each(self, read: Read, call: Call, theta: Sites, rows: Rows, count: int) -> Any:
         arguments = jax.tree.map(padded, (theta, random_seeds(count), rows))
-        stacked = self.compiler.call(_each, (read, call), self.dtype, *arguments)
+        brief = _is_brief(arguments[1], arguments[2])
+        stacked = self.compiler.call(_each, (read, call), self.dtype, *arguments, brief=brief)
         return jax.tree.map(lambda part: part[:count], stacked)
 
     def densities(self, read: Read, call: Call, theta: Sites, rows: Rows) -> Tensor:
@@ -69,6 +70,10 @@ class NumPyroRunner:
 
     def squared_scores(self, call: Call, flat: Tensor, rows: Rows, weights: Tensor) -> Tensor:
         return self.compiler.call(_squared_scores, (call,), self.dtype, flat, rows, weights)
+
+
+def _is_brief(seeds: Tensor, rows: Rows) -> bool:
+    return len(seeds) * len(next(iter(rows.values()))) <= 2**14  # as draws from a prior are
 
 
 def _report(call: Call, point: Arrays, rows: Arrays) -> Any:
