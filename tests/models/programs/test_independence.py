@@ -55,7 +55,7 @@ def test_a_batch_too_dull_to_show_it_is_no_excuse(name, rows):
         fitted(model(PYRO, DEPENDENT[name]), {"x": X[rows], "y": Y[rows]})
 
 
-def test_each_batch_is_checked():
+def test_a_later_batch_is_checked_once_the_rows_have_doubled():
     clipped = model(PYRO, lambda xp, x, y: x / x.max().clamp_min(10))
     learner = fitted(clipped, {"x": X, "y": Y})
     with pytest.raises(bcl.InputError, match="other rows"):

@@ -11,6 +11,7 @@ from scipy import stats
 import bayes_cl as bcl
 from bayes_cl.posteriors import Particles
 from bayes_cl.schemes import Info
+from bayes_cl.task import Task
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=12)
@@ -167,6 +168,8 @@ def grouped(ppl, pick):
         (PYRO, lambda a, g, _: a[g], [0, 2], [0, -1]),
         (PYRO, lambda a, g, _: a[g[:, 0]], [[0], [2]], [[0], [-1]]),
         (PYRO, lambda a, g, _: a[g.long() - 1] + a[-1], [1, 3], [1, 0]),
+        (PYRO, lambda a, g, _: a[g.numpy() - 1], [1, 3], [1, 0]),
+        (PYRO, lambda a, g, _: torch.stack([a[int(one)] for one in g]), [0, 2], [0, -1]),
         (PYRO, lambda a, g, _: a.take(g), [0, 2], [0, -1]),
         (NUMPYRO, lambda a, g, _: a[g - 1] + a[NUMPYRO.xp.array([-1, -2])].sum(), [1, 3], [1, 0]),
         (NUMPYRO, lambda a, g, _: NUMPYRO.xp.take(a, g.astype(int)), [0, 2], [0, -1]),
@@ -228,6 +231,31 @@ def test_large_ids_in_a_later_batch_are_not_rounded(ppl, scheme, coreset):
     learner = fitted(ppl.model(program), *batches, scheme=scheme, coreset=coreset)
     error = 0.15 / 7**0.5 if isinstance(scheme, bcl.SMC) else 1e-3
     assert float(learner.posterior.mean["b"]) == pytest.approx(6 * 2.5 / 7, abs=error)
+
+
+def test_a_program_that_runs_in_float32_alone_does_not_round_them():
+    def program(x, y=None):
+        b = pyro.sample("b", PYRO.dist.Normal(0.0, 1.0))
+        pyro.sample("obs", PYRO.dist.Normal(b * (x @ torch.ones(1)), 1.0), obs=y)
+
+    learner = fitted(bcl.from_pyro(program), {"x": [[2000]], "y": [1.0]}, scheme=Idle())
+    with pytest.raises(bcl.InputError, match=r"x has 33554433.* would round"):
+        learner.update(x=[[2**25 + 1]], y=[1.0])
+
+
+def test_a_pair_takes_the_programs_names_and_is_exported_as_it_was_given():
+    def program(dose, response=None):
+        b = pyro.sample("b", PYRO.dist.Normal(0.0, 1.0))
+        pyro.sample("obs", PYRO.dist.Normal(b * dose, 1.0), obs=response)
+
+    learner = bcl.Learner(bcl.from_pyro(program), bcl.Laplace())
+    learner.update(X[:6], 2 * X[:6])
+    learner.update(Task(torch.tensor(X[6:]), torch.tensor(2 * X[6:])))
+    assert list(learner.template().rows) == ["dose", "response"]
+    assert float(learner.posterior.mean["b"]) == pytest.approx(2 * X @ X / (1 + X @ X))
+    exported = learner.to_arviz(X, 2 * X, draws=4)
+    assert exported.constant_data["x"].values == pytest.approx(X)
+    assert exported.observed_data["y"].values == pytest.approx(2 * X)
 
 
 @both_engines

@@ -82,7 +82,7 @@ def test_large_outcomes_in_float32_do_not_hide_dependent_rows():
         sample("obs", dist.Normal(sample("b", dist.Normal(0.0, 1e6)) * x / x.max(), 1e4), obs=y)
 
     with pytest.raises(bcl.InputError, match="other rows"):
-        learnt(program, {"x": torch.arange(1.0, 13), "y": torch.full((12,), 4e5)})
+        learnt(program, {"x": torch.arange(1.0, 13), "y": torch.full((12,), 4e5 + 0.5)})
 
 
 def test_a_constant_may_not_move_a_priors_bounds():

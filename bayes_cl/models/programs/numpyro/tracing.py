@@ -75,7 +75,7 @@ def whole_dtypes(program: Callable[[Arrays], Any], rows: Arrays) -> dict[str, to
                 dtypes.update(dict.fromkeys(set().union(*own[1:]), torch.long))
             elif name in _LOGICAL or name == "select_n":
                 masks = own if name in _LOGICAL else own[:1]
-                dtypes.update(dict.fromkeys(set().union(*masks), torch.bool))
+                dtypes.update(dict.fromkeys(set().union(*masks) - dtypes.keys(), torch.bool))
             inner = [follow(one.jaxpr, own) for one in _inner(step)]
             for place, result in enumerate(step.outvars):
                 alike = (

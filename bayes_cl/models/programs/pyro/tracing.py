@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from pyro.ops.provenance import detach_provenance, get_provenance, track_provenance
 from torch import Tensor
@@ -32,7 +33,8 @@ _TO_PYTHON = {
 }
 _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
 _SECOND_IS_A_PATTERN = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
-_WRAPPING = {"__getitem__", "__setitem__", "index_put", "index_put_", "take", "take_along_dim"}
+_WRITING = {"__setitem__", "index_put", "index_put_"}  # their last argument is no index
+_WRAPPING = {"__getitem__", "take", "take_along_dim", *_WRITING}
 _LOGICAL = {"__invert__", "__and__", "__or__", "__xor__", "bitwise_not", "where", "masked_fill"}
 
 
@@ -122,16 +124,20 @@ class _NoWrapping(_Tracking):
         super().__init__()
         self.rows = rows
 
+    def sources(self, leaf: Any) -> Sources:
+        return self.in_python if isinstance(leaf, np.ndarray) else super().sources(leaf)
+
     def run(self, name: str, apply: Any, leaves: list[Any], sources: list[Sources]) -> Any:
-        indices = list(zip(leaves, sources, strict=True))
+        places = range(0)
         if name in _WRAPPING:
-            indices = indices[1:-1] if name in ("__setitem__", "index_put_") else indices[1:]
-        elif name not in _TO_PYTHON or not sources[0] & self.rows.keys():
-            indices = []
-        for index, own in indices:
-            if own and index.dtype in (torch.int, torch.long) and (index < 0).any():
-                names = ", ".join(sorted(own))
-                raise IndexError(f"index {int(index.min())}, made from {names}, is out of bounds")
+            places = range(1, len(leaves) - (name in _WRITING))
+        elif name in _TO_PYTHON and sources[0] & self.rows.keys():  # it cannot be followed further
+            places = range(name == "__int__" or not leaves[0].is_floating_point())
+        for place in places:
+            if sources[place] and (leaves[place] < 0).any():
+                names = ", ".join(sorted(sources[place]))
+                least = int(leaves[place].min())
+                raise IndexError(f"index {least}, made from {names}, is out of bounds")
         return apply(leaves)
 
 
@@ -156,7 +162,9 @@ class _WholeUses(_Tracking):
                     apply(as_floats(tracked))
                 except (IndexError, RuntimeError, TypeError):
                     kind = torch.bool if name in _LOGICAL else leaves[place].dtype
-                    self.dtypes |= dict.fromkeys(sources[place], kind)
+                    for source in sources[place]:  # an index stays one, whatever else it is
+                        if self.dtypes.get(source) != torch.long:
+                            self.dtypes[source] = kind
         try:
             return apply(leaves)
         except RuntimeError:  # as in a matrix product, or `1 - flag`

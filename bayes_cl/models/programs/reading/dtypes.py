@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bayes_cl.arrays import require_finite
+from bayes_cl.arrays import require_finite, rounds
 from bayes_cl.task import Rows, Task
 
 Kept = dict[str, torch.dtype]  # the rows that stay whole: long for indices, bool for masks
@@ -55,14 +55,12 @@ def floats(task: Task, kept: Kept, usual: torch.dtype, large: int) -> list[torch
         usual: for data with no floats.
         large: whole numbers beyond it call for float64.
     """
-    arrays = [*task.rows.values(), *task.constants.values()]
-    arrays = [one for one in arrays if isinstance(one, Tensor)]
-    counts = [one for one in arrays if _exceeds(one, large) and _is_whole(one)]
-    made_floats = [task.rows[name] for name in as_given(task) if name not in kept]
-    if any(_exceeds(one, EXACT_IN_FLOAT32) for one in made_floats):
+    made_floats = [values for name, values in task.rows.items() if name not in kept]
+    rounded = [values for values in made_floats if rounds(values, torch.float32).any()]
+    if any(map(_is_whole, rounded)):
         return [torch.float64]
-    vast = (one for one in arrays if one.dtype == torch.float64 and _exceeds(one, EXACT_IN_FLOAT32))
-    if counts or (float_dtype(task) or usual) == torch.float64 or any(True for _ in vast):
+    counts = any(_exceeds(one, large) and _is_whole(one) for one in _arrays(task))
+    if counts or rounded or (float_dtype(task) or usual) == torch.float64:
         return [torch.float64, torch.float32]
     return [torch.float32, torch.float64]
 
@@ -84,9 +82,13 @@ def cast(task: Task, kept: Kept, dtype: torch.dtype, device: torch.device) -> Ta
 
 def float_dtype(task: Task) -> torch.dtype | None:
     """That of the first array that has one."""
-    arrays = [*task.rows.values(), *task.constants.values()]
-    floating = (one.dtype for one in arrays if isinstance(one, Tensor) and one.is_floating_point())
-    return next(floating, None)
+    return next((one.dtype for one in _arrays(task) if one.is_floating_point()), None)
+
+
+def _arrays(task: Task) -> list[Tensor]:
+    return [
+        one for one in (*task.rows.values(), *task.constants.values()) if isinstance(one, Tensor)
+    ]
 
 
 def _whole_dtype(values: Tensor) -> torch.dtype:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from bayes_cl.arguments import Arguments, read_rows
+from bayes_cl.arrays import require_unrounded
 from bayes_cl.errors import InputError, unknown
 from bayes_cl.models.programs.call import ITEM, SITE_VALUE, Call, Signature
 from bayes_cl.models.programs.evaluation import Evaluation
@@ -117,7 +118,7 @@ class Reader:
 
     def widen(self, earlier: Task, task: Task) -> Task:
         """Earlier rows, with the constants that size the task's grown sites, and in its dtype."""
-        if task.peek(1).is_wider_than(earlier.peek(1)):
+        if len(earlier) and task.peek(1).is_wider_than(earlier.peek(1)):
             device = self.structure(task).zero.device
             earlier = dtypes.cast(earlier, dtypes.as_given(earlier), torch.float64, device)
         if earlier.constants.key == task.constants.key:
@@ -220,6 +221,10 @@ class Reader:
                     raise
                 except Exception as error:
                     failure = failure if place else error
+        if "dtype" in str(failure):  # the program has tensors of its own in float32
+            for name, values in task.rows.items():
+                advice = "subtract an origin, or give the program's own tensors float64"
+                require_unrounded(values, torch.float32, name, advice)
         with self.explaining(task):
             raise failure
 
@@ -229,7 +234,7 @@ class Reader:
         yield dtypes.too_long(task)
         whole = dtypes.as_whole(task.rows)
         kept: dtypes.Kept = {}
-        while True:  # numbers that turn out to be a mask may have stopped the trace
+        while whole:  # numbers that turn out to be a mask may have stopped the trace
             trial = task.replace(rows=task.rows | whole)
             dtype = dtypes.float_dtype(trial) or self._usual
             trial = dtypes.cast(trial, dtypes.as_given(trial), dtype, device)
@@ -239,6 +244,7 @@ class Reader:
                 break
             whole |= {name: whole[name].to(kept[name]) for name in kept}
         yield dtypes.too_long(task) | kept
+        yield dtypes.as_given(task)
         yield dtypes.as_given(task) | kept
 
     def _runs(self, task: Task) -> bool:

@@ -17,6 +17,7 @@ from bayes_cl.columns import columns_by_argument
 from bayes_cl.errors import InputError, unknown
 from bayes_cl.frames import is_frame
 from bayes_cl.models.programs.call import ITEM, Signature
+from bayes_cl.models.programs.reading.dtypes import too_long
 from bayes_cl.task import Task
 
 
@@ -120,8 +121,9 @@ def possible_counts(task: Task) -> Iterator[Task]:
 def with_ranges(task: Task) -> Task:
     """The task, with the ranges of its indices joined to those of earlier tasks."""
     ranges = dict(task.roles.ranges)
+    others = {*task.roles.blank, *too_long(task)}
     for name, values in task.rows.items():
-        if values.dtype == torch.long and name not in task.roles.blank:
+        if values.dtype == torch.long and name not in others:
             ends = [int(values.min()), int(values.max()), *ranges.get(name, ())]
             ranges[name] = min(ends), max(ends)
     return task.replace(roles=replace(task.roles, ranges=ranges))
