@@ -79,7 +79,7 @@ class _Tracking(TorchFunctionMode):
         self._written: dict[int, tuple[Tensor, Sources]] = {}  # holding it keeps its id unique
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        leaves, tree = tree_flatten((args, kwargs or {}))
+        leaves, tree = tree_flatten((args, kwargs or {}), _is_shape)
         sources = list(map(self.sources, leaves))
         if not any(sources):
             return func(*args, **kwargs or {})
@@ -100,7 +100,7 @@ class _Tracking(TorchFunctionMode):
         if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")):
             target = _storage(plain[0])
             self._written[id(target)] = target, frozenset().union(*sources)
-        return tree_map(lambda part: self._track(part, plain, sources), result)
+        return tree_map(lambda part: self._track(part, plain, sources), result, is_leaf=_is_shape)
 
     def sources(self, leaf: Any) -> Sources:
         if not isinstance(leaf, Tensor):
@@ -201,6 +201,11 @@ def _tracked(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _plain(leaf: Any) -> Any:
     return detach_provenance(leaf) if isinstance(leaf, Tensor) else leaf
+
+
+def _is_shape(value: Any) -> bool:
+    """It would come back from a tree as a plain tuple."""
+    return isinstance(value, torch.Size)
 
 
 def _storage(tensor: Tensor) -> Tensor:

@@ -34,8 +34,8 @@ def row_sites(trials: Trials) -> dict[str, RowSite]:
 
 
 def _follows(trials: Trials, site: str, source: str) -> bool:
-    before, *others = (report.values.get(site) for _, report in trials.altered(source))
-    return any(after is not None and not identical(after, before) for after in others)
+    before, *others = (report.values[site] for _, report in trials.altered(source))
+    return any(not identical(after, before) for after in others)
 
 
 def _is_column(trials: Trials, site: str, source: str) -> bool:
