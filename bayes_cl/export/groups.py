@@ -13,7 +13,6 @@ from torch import Tensor
 
 from bayes_cl.errors import InputError, require_count, require_positive, warn
 from bayes_cl.export import arviz_seam, dimensions
-from bayes_cl.export.dimensions import exported_name
 from bayes_cl.export.draws import (
     chain_shape,
     chunks,
@@ -27,6 +26,7 @@ from bayes_cl.export.snapshots import LearnerLike, as_snapshots
 from bayes_cl.models import Model
 from bayes_cl.models.tasks import widened
 from bayes_cl.posteriors import Chains, Gaussian, Layout, Particles, Posterior
+from bayes_cl.posteriors.layout import exported_name
 from bayes_cl.randomness import derive_seed, seeded
 from bayes_cl.task import Head, Task, count_rows
 
