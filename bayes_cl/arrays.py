@@ -41,6 +41,7 @@ def as_tensor(values: Any, name: str) -> Tensor:
     arithmetic on it wraps round.
     """
     if isinstance(values, Tensor):
+        values = values.clone() if values.is_inference() else values  # which autograd refuses
         return _widened(values.detach().to_dense(), name)
     if isinstance(values, np.ndarray):
         return _numbers(as_cells(values, name), name)

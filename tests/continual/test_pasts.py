@@ -1,7 +1,6 @@
 """Every row counts once, in each kind of past and from one kind to another."""
 
 import dataclasses
-import itertools
 
 import numpy as np
 import pyro
@@ -43,7 +42,8 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize(("first", "second"), itertools.product(SETTINGS, repeat=2))
+@pytest.mark.parametrize("second", SETTINGS)
+@pytest.mark.parametrize("first", SETTINGS)
 def test_a_stream_may_change_its_kind_of_past(first, second, tmp_path):
     scheme, coreset = SETTINGS[first]
     learn(MODEL, scheme, TASKS[:2], coreset=coreset).save(tmp_path / "learner")
