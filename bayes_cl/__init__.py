@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from bayes_cl.schemes import SI as SI
     from bayes_cl.schemes import SMC as SMC
     from bayes_cl.schemes import VCL as VCL
+    from bayes_cl.schemes import Auto as Auto
     from bayes_cl.schemes import CoresetOnly as CoresetOnly
     from bayes_cl.schemes import FineTune as FineTune
     from bayes_cl.schemes import Info as Info
@@ -87,6 +88,7 @@ _HOMES = {
         "SI",
         "SMC",
         "VCL",
+        "Auto",
         "CoresetOnly",
         "FineTune",
         "Info",

@@ -19,7 +19,13 @@ from bayes_cl.continual.spans import spanning
 from bayes_cl.continual.state import State
 from bayes_cl.continual.step import advance, without_forgetting
 from bayes_cl.continual.streamed import StreamedTask
-from bayes_cl.continual.suitability import kind_of_past, require_latents_suit, require_settings_suit
+from bayes_cl.continual.suitability import (
+    as_needed,
+    chosen,
+    require_latents_suit,
+    require_settings_suit,
+    with_choice_told,
+)
 from bayes_cl.engines.svi.pairs import ModulePair, ProgramPair, pair_for
 from bayes_cl.errors import (
     Doubt,
@@ -45,7 +51,8 @@ from bayes_cl.pasts.drawn import as_particles, carrying, read_draws
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.posteriors.layout import settled
 from bayes_cl.randomness import derive_seed, exclusive, seeded
-from bayes_cl.schemes import Info, Scheme, traits_of
+from bayes_cl.schemes import Auto, Info, Scheme, traits_of
+from bayes_cl.schemes.base import Choice
 from bayes_cl.schemes.owm.phi import read_phi
 from bayes_cl.task import Head, Task, as_head, merge_by_head
 
@@ -63,7 +70,7 @@ class Learner:
 
     Args:
         model: from `from_pyro`, `from_numpyro` or `from_module`.
-        scheme: such as `VCL()`, or your own.
+        scheme: such as `VCL()`, or your own. By default `Auto()`, which chooses one.
         coreset: which rows to keep; one of `bayes_cl.coresets`.
         seed: decides every random choice, whatever the global generators hold.
         check: whether each update checks its own result, and warns if it is not to be trusted.
@@ -72,13 +79,14 @@ class Learner:
     def __init__(
         self,
         model: Model,
-        scheme: Scheme,
+        scheme: Scheme | None = None,
         coreset: Coreset | None = None,
         seed: int = 0,
         check: bool = True,
     ) -> None:
         if not isinstance(model, Model):
             raise InputError("model must come from from_pyro, from_numpyro or from_module")
+        scheme = Auto() if scheme is None else scheme
         require_settings_suit(scheme, coreset)
         self.model = model.with_points({})  # it may be another learner's
         self.scheme = scheme
@@ -90,6 +98,9 @@ class Learner:
 
     def __repr__(self) -> str:
         scheme = type(self.scheme).__name__
+        details = self.history[-1].details if self.history else {}
+        if "chosen" in details:
+            scheme += f" chose {details['chosen']}, as {details['reason']}"
         return f"Learner({scheme}, {len(self.history)} tasks, {self.stored} rows stored)"
 
     @property
@@ -161,11 +172,13 @@ class Learner:
             task = self.read(x, y, head, data)
             scale = None if index else choose_scale(self.model, [task], seed)
             model = with_scale(self.model, scale)
-            require_latents_suit(model, self.scheme, self.coreset, task)
             state = state.as_wide_as(task)
             state = state.with_templates(model, grown(model, state.templates, [task]))
+            choice = chosen(model, self.scheme, self.coreset, [*state.templates, task])
+            require_latents_suit(model, choice.scheme, choice.coreset, task)
             model = model.with_points(state.points).for_training(task)
-            past, info = self._learn(model, state.past, task, seed)
+            past, info = self._learn(model, choice, state.past, task, seed)
+        info = with_choice_told(info, choice, past)
         points = {head: settled(own) for head, own in model.points.items()}
         state = replace(state, past=past, points=points)
         if scale is not None:
@@ -329,7 +342,7 @@ class Learner:
         cls,
         model: Model,
         draws: Any,
-        scheme: Scheme,
+        scheme: Scheme | None = None,
         x: Any = None,
         y: Any = None,
         head: Head = None,
@@ -387,19 +400,19 @@ class Learner:
         past, account = WeightedRows().absorb(self.model, lesson, posterior, self.coreset)
         return past, _with_account(Info("the draws of an earlier fit"), account)
 
-    def _learn(self, model: Model, past: Past, task: Task, seed: int) -> tuple[Past, Info]:
+    def _learn(
+        self, model: Model, choice: Choice, past: Past, task: Task, seed: int
+    ) -> tuple[Past, Info]:
         """The one loop: the past sets the lesson, the scheme fits it, and the past absorbs that."""
-        traits = traits_of(self.scheme)
-        kind = kind_of_past(self.scheme, self.coreset)
-        past = kind.following(past.settled(model, [task]))
-        lesson = past.target(model, task, traits.forgetting, self.coreset)
+        scheme, _, coreset = choice
+        traits = traits_of(scheme)
+        past = as_needed(past.settled(model, [task]), choice)
+        lesson = past.target(model, task, traits.forgetting, coreset)
         if not (traits.carries and lesson.new):
             info = Info("nothing: only the coreset has changed", self._state.method)
             return replace(past, held=lesson.held), info
-        posterior, info, anchors = advance(model, self.scheme, lesson, seed, self.check)
-        absorbed, account = past.absorb(
-            model, lesson._replace(anchors=anchors), posterior, self.coreset
-        )
+        posterior, info, anchors = advance(model, scheme, lesson, seed, self.check)
+        absorbed, account = past.absorb(model, lesson._replace(anchors=anchors), posterior, coreset)
         return absorbed, _with_account(info, account)
 
     def _conclude(self, state: State, info: Info, tasks: Sequence[Task], began: float) -> Info:
@@ -451,9 +464,11 @@ class Learner:
             return past.posterior, state.method
         key = (len(state.history), head if by_head else None)
         if key not in self._refinements:
-            scheme = without_forgetting((self.coreset and self.coreset.scheme) or self.scheme)
+            scheme = (self.coreset and self.coreset.scheme) or self.scheme
+            choice = chosen(self.model, scheme, self.coreset, state.templates)
+            scheme = without_forgetting(choice.scheme)
             seed = derive_seed(self.seed, "refine", *key)
-            lesson = kind_of_past(scheme, None).following(past).lesson(self.model, tasks, 1.0)
+            lesson = as_needed(past, choice._replace(coreset=None)).lesson(self.model, tasks, 1.0)
             posterior, info, _ = advance(self.model, scheme, lesson, seed, self.check)
             self._state = replace(state, raised=warn_of_new(info.doubts, state.raised))
             self._refinements[key] = posterior, info.prediction

@@ -1,4 +1,4 @@
-"""Which schemes, coresets and models go together, as the schemes' traits tell."""
+"""Which schemes, coresets, pasts and models go together, as the schemes' traits tell."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,13 +9,35 @@ from bayes_cl.pasts import Carried, Kept, Past, WeightedRows
 from bayes_cl.pasts.coresets import Coreset, Weighted
 from bayes_cl.posteriors import Sites
 from bayes_cl.schemes import Info, Scheme, traits_of
+from bayes_cl.schemes.base import Choice
 from bayes_cl.task import Task
 
 
-def kind_of_past(scheme: Scheme, coreset: Coreset | None) -> type[Past]:
-    if isinstance(coreset, Weighted):
-        return WeightedRows
-    return Kept if traits_of(scheme).keeps_rows else Carried
+def chosen(model: Model, scheme: Scheme, coreset: Coreset | None, tasks: Sequence[Task]) -> Choice:
+    """What these settings come to on tasks like these. A coreset that the user gave stands."""
+    if (choose := traits_of(scheme).choose) is None:
+        return Choice(scheme, coreset=coreset)
+    choice = choose(model, tasks)
+    return choice._replace(coreset=coreset or choice.coreset)
+
+
+def with_choice_told(info: Info, choice: Choice, past: Past) -> Info:
+    if not choice.reason:
+        return info
+    way = type(choice.scheme).__name__
+    if isinstance(past, WeightedRows):
+        way += " on weighted rows"
+    elif isinstance(past, Kept):
+        way += " on all the rows"
+    return replace(info, details={"chosen": way, "reason": choice.reason} | info.details)
+
+
+def as_needed(past: Past, choice: Choice) -> Past:
+    """The past, of the kind that this choice needs. Our own choice never drops rows that it has."""
+    if isinstance(choice.coreset, Weighted):
+        return WeightedRows.following(past)
+    keeps_rows = traits_of(choice.scheme).keeps_rows or (choice.reason and isinstance(past, Kept))
+    return (Kept if keeps_rows else Carried).following(past)
 
 
 def require_settings_suit(scheme: Scheme, coreset: Coreset | None) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -30,33 +29,6 @@ def assemble(groups: Mapping[str, Any]) -> Any:
     import xarray
 
     return arviz().InferenceData(**groups) if _is_old() else xarray.DataTree.from_dict(dict(groups))
-
-
-def pareto_k(log_ratios: ArrayLike) -> float:
-    """k̂ of S importance ratios log p(θₛ) − log q(θₛ), with θₛ ~ q (Vehtari et al., 2024).
-
-    Above 0.7, q misses mass that p has. Ratios without a tail, as when q is p, give −∞.
-    """
-    ratios = np.nan_to_num(
-        np.asarray(log_ratios, float).ravel(), nan=-np.inf, posinf=np.inf, neginf=-np.inf
-    )
-    if not np.isfinite(ratios.max()):
-        return math.inf
-    ratios = np.maximum(ratios - ratios.max(), -700)  # exp must not underflow
-    tail = math.ceil(min(len(ratios) / 5, 3 * math.sqrt(len(ratios))))
-    # What is left is rounding error, to which any k̂ might be fitted.
-    if np.sort(ratios)[-tail - 1] > -1e-2:
-        return -math.inf
-    with np.errstate(all="ignore"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        if _is_old():
-            k = float(arviz().psislw(ratios)[1])
-        else:
-            from arviz_stats.base import array_stats
-
-            # This one takes log-likelihoods, and negates them.
-            k = float(array_stats.psislw(-ratios)[1])
-    return math.inf if math.isnan(k) else k
 
 
 def density(draws: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

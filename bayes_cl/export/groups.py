@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bayes_cl.engines.importance import pareto_k
 from bayes_cl.errors import InputError, require_count, require_positive, warn
 from bayes_cl.export import arviz_seam, dimensions
 from bayes_cl.export.draws import (
@@ -264,7 +265,7 @@ class _Plan:
                 slot,
                 log_ratio(self.model, posterior, theta, seen),
             )
-        k = arviz_seam.pareto_k(arrays.groups["sample_stats"]["log_ratio"][0, :, slot])
+        k = pareto_k(arrays.groups["sample_stats"]["log_ratio"][0, :, slot])
         arrays.note(pareto_k=k)
         if k > _RELIABLE_K:
             message = (

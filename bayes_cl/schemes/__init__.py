@@ -1,6 +1,7 @@
 """How belief is updated: one file for each scheme, and the baselines."""
 
 from bayes_cl.schemes.adf import ADF
+from bayes_cl.schemes.auto import Auto
 from bayes_cl.schemes.base import Info, Scheme, Traits, traits_of
 from bayes_cl.schemes.baselines import EWC, SI, CoresetOnly, FineTune, Joint
 from bayes_cl.schemes.laplace import Laplace
@@ -11,6 +12,7 @@ from bayes_cl.schemes.vcl import VCL
 
 # The names that the command line and checkpoints use. A released name never changes.
 BUILT_IN: dict[str, type] = {
+    "auto": Auto,
     "vcl": VCL,
     "laplace": Laplace,
     "adf": ADF,
@@ -33,6 +35,7 @@ __all__ = [
     "SI",
     "SMC",
     "VCL",
+    "Auto",
     "CoresetOnly",
     "FineTune",
     "Info",

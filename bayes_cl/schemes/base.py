@@ -6,13 +6,14 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
 from bayes_cl.engines.target import Target
 from bayes_cl.errors import Doubt, InputError, require_positive
 from bayes_cl.models import Model
+from bayes_cl.pasts.coresets import Coreset
 from bayes_cl.posteriors import Layout, Particles, Posterior
 from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
@@ -75,6 +76,14 @@ class Info:
         return tuple(one if isinstance(one, Doubt) else Doubt(one) for one in self.warnings)
 
 
+class Choice(NamedTuple):
+    """How a learner takes a batch, and why, if that was not the user's choice."""
+
+    scheme: Scheme
+    reason: str = ""
+    coreset: Coreset | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Traits:
     """What a learner must know of a scheme. The defaults suit one that carries a Gaussian.
@@ -90,6 +99,7 @@ class Traits:
         particles: how many it holds, if that is fixed.
         target: (model, prior, tasks) → the density that it approximates, if not the usual one.
         idle_options: (model, tasks) → the settings that have no effect there, each with the reason.
+        choose: (model, tasks) → the `Choice` that the learner takes in this scheme's place.
     """
 
     forgetting: float = 1.0
@@ -102,6 +112,7 @@ class Traits:
     particles: int | None = None
     target: Callable[[Model, Posterior, Sequence[Task]], Target] | None = None
     idle_options: Callable[[Model, Sequence[Task]], dict[str, str]] | None = None
+    choose: Callable[[Model, Sequence[Task]], Choice] | None = None
 
 
 class Scheme(Protocol):

@@ -179,7 +179,12 @@ class CoresetOnly:
     def traits(self) -> Traits:
         own = traits_of(self.scheme)
         return replace(
-            own, carries=False, takes_weights=False, trains_points=False, idle_options=None
+            own,
+            carries=False,
+            takes_weights=False,
+            trains_points=False,
+            idle_options=None,
+            choose=None,
         )
 
     def update(

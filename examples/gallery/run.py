@@ -3,7 +3,8 @@
     python examples/gallery/run.py [--data-dir POSTERIORDB] [--schemes smc laplace] [models…]
 
 It prints the worst error of a mean, in the reference's sds, and the worst relative error of an sd.
-It fails unless SMC is within 0.15 and 15%. The reference is NumPyro's own NUTS, or Stan's draws.
+It fails unless `auto` is within 0.1 and 10%, and `smc` within 0.15 and 15%. The reference is
+NumPyro's own NUTS, or Stan's draws.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from bayes_cl.experiments.inputs.specs import parse_scheme
 POSTERIORDB = "kidiq earnings kilpisjarvi diamonds ar5 mixture eight_schools radon wells"
 OTHERS = "radon_centred claims survival two_outcomes correlations ratings die"
 MODELS = f"{POSTERIORDB} {OTHERS}".split()
+TOLERANCES = {"auto": 0.1, "smc": 0.15}
 ENGINES = {"numpyro": (bcl.from_numpyro, in_numpyro), "pyro": (bcl.from_pyro, in_pyro)}
 
 
@@ -87,7 +89,7 @@ def main():
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--data-dir")
     parser.add_argument("--engines", nargs="+", default=list(ENGINES), choices=ENGINES)
-    parser.add_argument("--schemes", nargs="+", default=["smc"])
+    parser.add_argument("--schemes", nargs="+", default=["auto"])
     parser.add_argument("--batches", type=int, default=4)
     parser.add_argument("--seeds", type=int, default=1)
     options = parser.parse_args()
@@ -112,8 +114,8 @@ def main():
                 warned = sum(bool(info.warnings) for info in learner.history)
                 figures = f"{seed:4} {mean:6.2f} {sd:6.0%} {seconds:8.0f} {warned:7}"
                 print(f"{name:14} {engine:8} {spec:20} {figures}", flush=True)
-                misses += spec == "smc" and not (mean <= 0.15 and sd <= 0.15)
-    sys.exit(f"SMC missed {misses} times" if misses else 0)
+                misses += spec in TOLERANCES and not np.max([mean, sd]) <= TOLERANCES[spec]
+    sys.exit(f"{misses} runs missed their tolerance" if misses else 0)
 
 
 if __name__ == "__main__":

@@ -100,7 +100,9 @@ def test_drift_leaves_an_inherited_error_and_the_same_rows_shuffled_do_not():
         loc = torch.stack([learner.posterior.loc[name] for name in ("level", "noise")])
         return float(((loc - mean).abs() / covariance.diagonal().sqrt()).max())
 
-    with pytest.warns(bcl.InferenceWarning, match="'noise' has an inherited error.*Weighted"):
+    with pytest.warns(
+        bcl.InferenceWarning, match="'noise' has an inherited error.*Learner.model.$"
+    ):
         drifting = fit(y)
     assert error(drifting) > 1
     assert 0.5 < drifting.history[-1].check.inherited / error(drifting) < 2

@@ -116,7 +116,10 @@ def test_learns_predicts_and_resumes(name, kind, classifies, heads, coreset, tmp
         assert (prediction.mean - y).square().mean() < y.var() / 2
         assert prediction.mean.shape == y.shape and (prediction.std >= 0.299).all()
     assert all(len(draws) == 5 and not draws.requires_grad for draws in learner.sample(5).values())
-    assert info.stored == (60 if name in ("smc", "nuts", "joint") else budget)
+    if name == "auto":
+        assert info.stored == budget if kind == "module" else 0 < info.stored <= 60
+    else:
+        assert info.stored == (60 if name in ("smc", "nuts", "joint") else budget)
     assert torch.get_rng_state().equal(generators[0]) and random.getstate() == generators[2]
     assert (np.random.get_state()[1] == generators[1]).all() and not pyro.get_param_store().keys()
 

@@ -9,8 +9,7 @@ MOST_SHIFT = 0.75
 LEAST_SD_RATIO = 0.65
 MOST_INHERITED = 1.75  # this estimate is the noisiest of the three
 
-_SAMPLER = "bcl.Learner(model, bcl.SMC())"
-_KEPT_ROWS = "bcl.Learner(model, bcl.NUTS(), coreset=bcl.coresets.Weighted())"
+_REFIT = "bcl.Learner(model)"
 
 
 def advise(check: Check, scheme: Scheme, structure: str) -> tuple[Doubt, ...]:
@@ -24,7 +23,7 @@ def advise(check: Check, scheme: Scheme, structure: str) -> tuple[Doubt, ...]:
         )
     if check.shift > MOST_SHIFT:
         faults.append(f"{sites['shift']!r} is shifted by about {check.shift:.1f} sd")
-    remedy = _wider_family(scheme, structure) if faults else _KEPT_ROWS
+    remedy = _wider_family(scheme, structure) if faults else _REFIT
     if check.inherited > MOST_INHERITED:
         faults.append(
             f"{sites['inherited']!r} has an inherited error of about {check.inherited:.1f} sd, "
@@ -44,6 +43,6 @@ def advise(check: Check, scheme: Scheme, structure: str) -> tuple[Doubt, ...]:
 
 def _wider_family(scheme: Scheme, structure: str) -> str:
     if structure == "full":
-        return _SAMPLER
+        return _REFIT
     name = type(scheme).__name__ if type(scheme) in (VCL, Laplace, ADF) else "VCL"
     return f'bcl.Learner(model, bcl.{name}(covariance="full"))'

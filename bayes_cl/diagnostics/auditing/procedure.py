@@ -26,9 +26,9 @@ from bayes_cl.diagnostics.auditing.gaps import Row
 from bayes_cl.diagnostics.auditing.progress import steps
 from bayes_cl.diagnostics.auditing.references import Reference, reference
 from bayes_cl.diagnostics.auditing.result import COLUMNS, EXACT, Audit, Sketch
+from bayes_cl.engines.importance import pareto_k
 from bayes_cl.engines.target import Target
 from bayes_cl.errors import InferenceWarning, InputError
-from bayes_cl.export import arviz_seam
 from bayes_cl.models import Model
 from bayes_cl.models.prediction import predict
 from bayes_cl.models.tasks import widened
@@ -397,7 +397,7 @@ def _pareto(posterior: Gaussian, theta: Sites, target: Target, label: str) -> li
     """The floor is 2.6 asymptotic standard errors of k̂, fitted to the largest 3√S ratios."""
     if posterior.layout.size != target.layout.size:
         return []
-    k = arviz_seam.pareto_k(
+    k = pareto_k(
         (
             target.log_prob(target.layout.flatten(target.model.growth.split(theta)))
             - posterior.log_prob(theta)

@@ -20,6 +20,7 @@ FAINT = "#DDDDDD"
 # From the colour-blind-safe palettes of Okabe and Ito, and of Paul Tol. References are black or
 # grey.
 _COLOURS = {
+    "auto": "#6A3D9A",
     "vcl": "#0072B2",
     "laplace": "#D55E00",
     "adf": "#009E73",

@@ -6,9 +6,11 @@ normal, so root·rootᵀ is the inverse mass matrix.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from bayes_cl.engines.nuts.batched import batched_kernel
@@ -24,6 +26,7 @@ class Effort(NamedTuple):
     draws: int  # kept from each chain, after a warm-up
     thinning: int = 1
     acceptance: float = 0.8
+    more: Callable[[Tensor], int] = lambda draws: 0  # transitions to add to these, until it says 0
 
 
 class Sampled(NamedTuple):
@@ -32,6 +35,12 @@ class Sampled(NamedTuple):
     root: Tensor  # (size, size)
     step_size: float
     warm_up: int  # transitions of each chain
+
+    def thinned(self, thinning: int) -> Sampled:
+        count = self.draws.shape[1] // thinning
+        divergences = self.divergences[:, : count * thinning].unflatten(1, (count, thinning))
+        draws = self.draws[:, thinning - 1 :: thinning]
+        return self._replace(draws=draws, divergences=divergences.sum(2))
 
 
 def is_compiled(density: Density) -> bool:
@@ -43,10 +52,16 @@ def sample(density: Density, launch: Launch, effort: Effort) -> Sampled:
     kernel = _kernel(density, launch)
     launch, spent = warm_up(kernel, launch, effort.acceptance, partial(made_possible, density))
     assert launch.step_size is not None
-    path = kernel(launch, Pace.steady(effort.draws * effort.thinning, launch.step_size))
-    kept = path.positions[:, effort.thinning - 1 :: effort.thinning]
-    divergences = path.diverged.unflatten(1, (effort.draws, effort.thinning)).sum(2)
-    return Sampled(launch.place(kept), divergences, launch.root, launch.step_size, spent)
+    step_size = launch.step_size
+    count = effort.draws * effort.thinning
+    paths = []
+    while count > 0:
+        paths.append(kernel(launch, Pace.steady(count, step_size)))
+        launch = launch._replace(starts=paths[-1].positions[:, -1].to(launch.starts))
+        draws = launch.place(torch.cat([path.positions for path in paths], 1))
+        count = effort.more(draws)
+    divergences = torch.cat([path.diverged for path in paths], 1)
+    return Sampled(draws, divergences, launch.root, step_size, spent).thinned(effort.thinning)
 
 
 def _kernel(density: Density, launch: Launch) -> Kernel:

@@ -34,7 +34,7 @@ def plan_launch(target: Target, chains: int, searches: int) -> Launch:
     if searches > 4:
         with contextlib.suppress(InputError):  # a flat prior has no draws
             seeds[4:] = target.sample_prior(searches - 4)
-    if not (modes := _modes(target, seeds)):
+    if not (modes := distinct_modes(target, seeds)):
         return Launch(centre, root, starts)
     own = [modes[index % len(modes)] for index in range(chains)]
     points = torch.stack(
@@ -75,7 +75,7 @@ def made_possible(density: Density, launch: Launch) -> Launch:
     )
 
 
-def _modes(target: Target, seeds: Tensor) -> list[tuple[Tensor, Full]]:
+def distinct_modes(target: Target, seeds: Tensor) -> list[tuple[Tensor, Full]]:
     """The distinct modes that the seeds lead to, with their curvatures, the heaviest first."""
     found: list[tuple[float, Tensor, Full]] = []
     for seed in seeds:

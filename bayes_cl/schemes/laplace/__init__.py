@@ -169,7 +169,7 @@ class Laplace(ModeSearch):
         if found is None:
             mode, warnings = self.find_mode(target)
             cause = "they have no conditional mode" if dense else "the model is too large"
-            advice = "bcl.SMC()" if dense else 'bcl.Laplace(covariance="full")'
+            advice = "bcl.Learner(model)" if dense else 'bcl.Laplace(covariance="full")'
             warning = (
                 f"Laplace could not integrate out {sites}, because {cause}; if they are group "
                 f"effects, their scale is wrong at the joint mode. Try {advice}"
@@ -178,7 +178,7 @@ class Laplace(ModeSearch):
         point, volume_curvature, converged = found
         warning = (
             f"the search for a mode has not converged, with {sites} integrated out; "
-            "there may be none. Try bcl.SMC()"
+            "there may be none. Try bcl.Learner(model)"
         )
         doubts = () if converged else (Doubt(warning, NOT_CONVERGED),)
         return target.layout.unflatten(point), volume_curvature, doubts

@@ -8,24 +8,24 @@ where the past is the prior and the rows that are kept, or else a Gaussian fitte
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-
 from bayes_cl.engines import nuts
 from bayes_cl.engines.target import Target
-from bayes_cl.errors import DivergenceError, InputError, require_count, require_positive
+from bayes_cl.errors import DivergenceError as InputError
+from bayes_cl.errors import require_count, require_positive
 from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
-from bayes_cl.models.base import SMALL
+from bayes_cl.models.base import SMALL as SMALL
 from bayes_cl.pasts import Earlier
-from bayes_cl.pasts.carried import as_gaussian, discounted
+from bayes_cl.pasts.carried import as_gaussian as as_gaussian
+from bayes_cl.pasts.carried import discounted as discounted
 from bayes_cl.posteriors import Chains, Particles, Posterior
 from bayes_cl.schemes.base import Info, Traits, reproducible, require_forgetting, unkept_warnings
-from bayes_cl.schemes.nuts.latents import JointTarget, require_few_latents
-from bayes_cl.schemes.nuts.mixing import Mixing, judge_mixing
+from bayes_cl.schemes.nuts.chains import STUCK_R_HAT, as_chains, run_chains, sampler_target
+from bayes_cl.schemes.nuts.latents import JointTarget as JointTarget
+from bayes_cl.schemes.nuts.latents import require_few_latents as require_few_latents
+from bayes_cl.schemes.nuts.mixing import LEAST_ESS, Mixing, judge_mixing
 from bayes_cl.schemes.nuts.starts import cold_start, warm_start
-from bayes_cl.task import Task, merge_by_head
-
-_STUCK_R_HAT = 1.05
+from bayes_cl.task import Task as merge_by_head
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,21 +69,15 @@ class NUTS:
         seed: int,
         earlier: Earlier | None = None,
     ) -> tuple[Chains, Info]:
-        tasks = merge_by_head(tasks)
-        target = Target(model, discounted(model, as_gaussian(prior), tasks, self.forgetting), tasks)
-        self._require_room(target.layout.size)
-        require_few_latents(target)
+        target = sampler_target(model, prior, tasks, self.forgetting)
+        count, size = self.chains * self.draws, target.layout.size
+        purpose = f"{count:,} draws of {size:,} values"
+        require_memory(purpose, 8 * count * size, "use fewer draws or chains", copies=12)
         sampled, mixing, start = self._sample(target, earlier.draws if earlier else prior)
-        flat = sampled.draws.flatten(0, 1)
-        posterior = Chains(
-            target.layout.unflatten(flat),
-            flat.new_zeros(len(flat)),
-            diverging=sampled.divergences > 0,
-            root=model.growth.join(target.layout.unflatten(sampled.root.T.contiguous())),
-            step_size=sampled.step_size,
-        )
+        advice = "Try bcl.Learner(model), which draws longer and with smaller steps"
+        doubts = tuple(fault.advising(advice) for fault in mixing.faults(LEAST_ESS))
         past_form = "the rows that are kept" if self.keep_data else "a Gaussian fitted to the past"
-        return posterior, Info(
+        return as_chains(target, sampled), Info(
             f"{self.chains} chains of {self.draws} draws, given {past_form}",
             details={
                 **mixing._asdict(),
@@ -93,40 +87,19 @@ class NUTS:
                 "keep_data": self.keep_data,
                 "forgetting": self.forgetting,
             },
-            warnings=mixing.warnings() + unkept_warnings(self, prior),
+            warnings=doubts + unkept_warnings(self, prior),
             note="keeps data" if self.keep_data else "Gaussian past",
         )
 
     def _sample(self, target: Target, prior: Posterior) -> tuple[nuts.Sampled, Mixing, str]:
-        """New rows can leave a warm chain in a mode that has died. Then all start afresh."""
+        """If the warm chains are stuck, all start afresh."""
         if isinstance(prior, Particles):
             launch = warm_start(target, prior, self.chains)
             sampled, mixing = self._run(target, launch)
-            if mixing.r_hat < _STUCK_R_HAT:
+            if mixing.r_hat < STUCK_R_HAT:
                 return sampled, mixing, "warm"
-        sampled, mixing = self._run(target, cold_start(target, self.chains))
-        if (sampled.divergences > 0).all():
-            raise DivergenceError(
-                "NUTS: every transition diverged; check the scale of the data and the priors"
-            )
-        return sampled, mixing, "cold"
+        return *self._run(target, cold_start(target, self.chains)), "cold"
 
     def _run(self, target: Target, launch: nuts.Launch) -> tuple[nuts.Sampled, Mixing]:
-        effort = nuts.Effort(self.draws, acceptance=self.acceptance)
-        if target.model.schema(target.tasks).local:
-            joint = JointTarget(target)
-            sampled = joint.dropped(nuts.sample(joint, joint.joined(launch), effort))
-        else:
-            sampled = nuts.sample(target, launch, effort)
-        with torch.no_grad():
-            return sampled, judge_mixing(target, sampled)
-
-    def _require_room(self, size: int) -> None:
-        if size > SMALL:
-            raise InputError(
-                f"NUTS takes at most {SMALL:,} values, and this model has {size:,}; "
-                "infer fewer with select=, or use VCL or Laplace"
-            )
-        count = self.chains * self.draws
-        purpose = f"{count:,} draws of {size:,} values"
-        require_memory(purpose, 8 * count * size, "use fewer draws or chains", copies=12)
+        sampled = run_chains(target, launch, nuts.Effort(self.draws, acceptance=self.acceptance))
+        return sampled, judge_mixing(target, sampled)

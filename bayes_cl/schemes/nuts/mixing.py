@@ -20,24 +20,24 @@ class Mixing(NamedTuple):
     ess: float  # the least, in the bulk
     divergences: int
 
-    def warnings(self) -> tuple[Doubt, ...]:
+    def faults(self, least_ess: int) -> tuple[Doubt, ...]:
         found = []
-        size = max((self.r_hat - 1) / (MOST_R_HAT - 1), LEAST_ESS / max(self.ess, 1))
+        size = max((self.r_hat - 1) / (MOST_R_HAT - 1), least_ess / max(self.ess, 1))
         if size > 1:
             text = (
                 f"the chains have not mixed: R-hat is {self.r_hat:.3f} and ESS is {self.ess:.0f}, "
-                f"where {MOST_R_HAT} and {LEAST_ESS} are needed; raise draws, or reparameterise"
+                f"where {MOST_R_HAT} and {least_ess} are needed"
             )
             found.append(Doubt(text, "not mixed", size=size))
         if self.divergences:
             text = (
-                f"NUTS diverged in {self.divergences} transitions, so it may miss a narrow region; "
-                "raise acceptance towards 1, or reparameterise"
+                f"NUTS diverged in {self.divergences} transitions, so it may miss a narrow region"
             )
             found.append(Doubt(text, "divergences", size=self.divergences))
         return tuple(found)
 
 
+@torch.no_grad()
 def judge_mixing(target: Target, sampled: Sampled) -> Mixing:
     """A network's chains need only agree on some rows: its weights have many equivalent modes."""
     draws = sampled.draws
@@ -49,8 +49,8 @@ def judge_mixing(target: Target, sampled: Sampled) -> Mixing:
 
 def r_hat(draws: Tensor) -> float:
     """The worst split R-hat of (chains, draws, size), in the bulk or folded about the median."""
-    folded = (draws - draws.flatten(0, 1).median(0).values).abs()
-    return max(float(split_gelman_rubin(_normal_scores(part)).max()) for part in (draws, folded))
+    parts = draws, _folded(draws)
+    return max(float(split_gelman_rubin(_normal_scores(part)).max()) for part in parts)
 
 
 def ess(draws: Tensor) -> float:
@@ -67,11 +67,20 @@ def bulk_ess(draws: Tensor) -> float:
     return ess(_normal_scores(draws))
 
 
+def folded_ess(draws: Tensor) -> float:
+    """For the spread."""
+    return ess(_folded(draws))
+
+
 def tail_ess(draws: Tensor) -> float:
     """For the 5% and 95% quantiles."""
     ordered = draws.flatten(0, 1).sort(0).values
     low, high = (ordered[round(level * (len(ordered) - 1))] for level in (0.05, 0.95))
     return ess(torch.cat([draws <= low, draws >= high], 2))
+
+
+def _folded(draws: Tensor) -> Tensor:
+    return (draws - draws.flatten(0, 1).median(0).values).abs()
 
 
 def _normal_scores(draws: Tensor) -> Tensor:

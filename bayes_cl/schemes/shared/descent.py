@@ -138,7 +138,7 @@ def _no_mode(target: Target, point: Tensor) -> Doubt:
     site = worst_site(target.layout, gradient.abs())
     fault = (
         f"the density is steepest in {site!r}, and there may be no mode, if a scale can shrink to "
-        "zero. Try bcl.SMC()"
+        "zero. Try bcl.Learner(model)"
     )
     return _not_converged(fault, site)
 

@@ -89,7 +89,7 @@ def doubts(joint: RowJoint) -> tuple[str, ...]:
     text = (
         f"the latents {', '.join(joint.layout)} are far from Gaussian given their rows: the "
         f"integral over them is off by {gap:.2g} nats in "
-        f"{float(wrong.float().mean()):.0%} of the rows that were tried. Try bcl.NUTS()"
+        f"{float(wrong.float().mean()):.0%} of the rows that were tried. Try bcl.Learner(model)"
     )
     return (Doubt(text, "rough integral", next(iter(joint.layout)), gap / 0.05),)
 

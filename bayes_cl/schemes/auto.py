@@ -1,0 +1,66 @@
+"""The choice of a scheme, and of what to keep, for a learner that is given none."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bayes_cl.errors import InputError
+from bayes_cl.models import Model
+from bayes_cl.models.base import SMALL
+from bayes_cl.pasts.coresets import Weighted
+from bayes_cl.posteriors import Posterior
+from bayes_cl.schemes.base import Choice, Info, Traits, require_forgetting
+from bayes_cl.schemes.laplace import Laplace
+from bayes_cl.schemes.nuts.sampling import Sampling
+from bayes_cl.schemes.owm import OWM
+from bayes_cl.schemes.vcl import VCL
+from bayes_cl.task import Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auto:
+    """A refit's posterior, by the cheapest way that the model allows. It is `Learner`'s default.
+
+    It chooses for each batch, and so chooses anew if the model outgrows a way.
+
+    Attributes:
+        forgetting: γ in (0, 1]; each update starts from q^γ · p₀^(1−γ).
+    """
+
+    forgetting: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_forgetting(self.forgetting)
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(forgetting=self.forgetting, choose=self.choose)
+
+    def update(
+        self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int, **start: Any
+    ) -> tuple[Posterior, Info]:
+        return self.choose(model, tasks).scheme.update(model, prior, tasks, seed, **start)
+
+    def choose(self, model: Model, tasks: Sequence[Task]) -> Choice:
+        """`tasks` has some rows of each head."""
+        forgetting = self.forgetting
+        anatomy = model.anatomy(tasks)
+        size = model.layout(tasks).size
+        has_classes = any(task.roles.classes for task in tasks)
+        if model.is_neural:
+            return Choice(VCL(forgetting=forgetting), "the program has networks or point estimates")
+        if model.network and (anatomy.hidden_layers or size > SMALL):
+            if has_classes and not anatomy.other_sites:
+                return Choice(OWM(forgetting=forgetting), "the network's classes arrive in turn")
+            return Choice(Laplace(forgetting=forgetting), "the model is a network")
+        if size > SMALL:
+            raise InputError(
+                f"the model has {size:,} values, and a refit's posterior can be had for at most "
+                f"{SMALL:,}; name a scheme that approximates it, such as VCL()"
+            )
+        sampling = Sampling(forgetting=forgetting)
+        if has_classes:
+            return Choice(sampling, "a new class changes the likelihood of every row")
+        if model.schema(tasks).local:
+            return Choice(sampling, "each row has latents of its own")
+        return Choice(sampling, "rows are independent and values are few", Weighted())

@@ -1,0 +1,147 @@
+"""Sampling to a set accuracy, by the cheapest way that reaches it.
+
+    importance sampling → chains from the last draws → smaller steps, or a fresh start
+
+With an ESS of 2,000 a mean's error is 0.022 sd, so 0.1 sd is 4.5 standard errors.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bayes_cl.engines import nuts
+from bayes_cl.engines.importance import importance_sample
+from bayes_cl.engines.nuts.launch import distinct_modes
+from bayes_cl.engines.target import Target
+from bayes_cl.errors import Doubt
+from bayes_cl.models import Model
+from bayes_cl.pasts import Earlier
+from bayes_cl.posteriors import Particles, Posterior
+from bayes_cl.posteriors.particles import systematic_resample
+from bayes_cl.schemes.base import Info, Traits, reproducible, unkept_warnings
+from bayes_cl.schemes.nuts.chains import STUCK_R_HAT, as_chains, run_chains, sampler_target
+from bayes_cl.schemes.nuts.mixing import (
+    MOST_R_HAT,
+    Mixing,
+    bulk_ess,
+    folded_ess,
+    judge_mixing,
+    r_hat,
+)
+from bayes_cl.schemes.nuts.starts import cold_start, warm_start
+from bayes_cl.task import Task
+
+WANTED_ESS = 2000
+_MOST_WEIGHED = 64  # values. Beyond them a posterior is seldom near enough to a Gaussian.
+_CLIMBS = 4  # from the chains' starts, to see whether they all lead to one mode
+_RESAMPLED = 4096
+_CHAINS = 8
+_FIRST_DRAWS = 300  # of each chain
+_MOST_DRAWS = 5000
+_MOST_KEPT = 1000
+_ACCEPTANCES = (0.9, 0.99)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """What `Auto` takes for a model of few values."""
+
+    forgetting: float = 1.0
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(forgetting=self.forgetting, keeps_rows=True, row_latents="sampled")
+
+    @reproducible
+    def update(
+        self,
+        model: Model,
+        prior: Posterior,
+        tasks: Sequence[Task],
+        seed: int,
+        earlier: Earlier | None = None,
+    ) -> tuple[Particles, Info]:
+        target = sampler_target(model, prior, tasks, self.forgetting)
+        if earlier:
+            launch = warm_start(target, earlier.draws, _CHAINS)
+        else:
+            launch = cold_start(target, _CHAINS)
+        doubts = unkept_warnings(self, prior)
+        return _weighed(target, launch, doubts) or _chains(target, launch, bool(earlier), doubts)
+
+
+def _weighed(
+    target: Target, launch: nuts.Launch, doubts: tuple[Doubt, ...]
+) -> tuple[Particles, Info] | None:
+    if target.layout.size > _MOST_WEIGHED or target.model.schema(target.tasks).local:
+        return None
+    modes = distinct_modes(target, launch.place(launch.starts[:_CLIMBS]))
+    if len(modes) != 1:  # the weights would not show a mode that the proposal misses
+        return None
+    [(mode, curvature)] = modes
+    if (found := importance_sample(target, mode, curvature.root, WANTED_ESS)) is None:
+        return None
+    weighed, k = found
+    chosen = systematic_resample(weighed.log_weights.softmax(0), _RESAMPLED)
+    flat = weighed.draws[chosen[torch.randperm(_RESAMPLED)]]
+    return Particles(target.layout.unflatten(flat), flat.new_zeros(_RESAMPLED)), Info(
+        f"{_RESAMPLED} draws by importance sampling",
+        details={"sampler": "importance", "ess": round(weighed.ess), "pareto_k": round(k, 2)},
+        warnings=doubts,
+        note="keeps data",
+    )
+
+
+def _chains(
+    target: Target, launch: nuts.Launch, warm: bool, doubts: tuple[Doubt, ...]
+) -> tuple[Particles, Info]:
+    """Each remedy is tried once: smaller steps for divergences, a fresh start for stuck chains."""
+    acceptances = list(_ACCEPTANCES)
+    runs = 0
+    while True:
+        effort = nuts.Effort(_FIRST_DRAWS, acceptance=acceptances[0], more=_shortfall)
+        sampled = run_chains(target, launch, effort)
+        mixing = judge_mixing(target, sampled)
+        runs += 1
+        if mixing.r_hat >= STUCK_R_HAT and warm:
+            launch = cold_start(target, _CHAINS)
+            warm = False
+        elif mixing.divergences and acceptances[1:]:
+            del acceptances[0]
+            launch = nuts.Launch.at(sampled.draws[:, -1], sampled.root)
+        else:
+            break
+    kept = sampled.thinned(math.ceil(sampled.draws.shape[1] / _MOST_KEPT))
+    return as_chains(target, kept), Info(
+        f"{_CHAINS} chains of {kept.draws.shape[1]} draws by NUTS",
+        details={
+            "sampler": "NUTS",
+            **mixing._asdict(),
+            "runs": runs,
+            "acceptance": acceptances[0],
+            "start": "warm" if warm else "cold",
+        },
+        warnings=_doubts(mixing) + doubts,
+        note="keeps data",
+    )
+
+
+def _shortfall(draws: Tensor) -> int:
+    """How many more transitions each chain needs; none if more would not help."""
+    made = draws.shape[1]
+    ess = min(
+        bulk_ess(draws), 2 * folded_ess(draws)
+    )  # an sd's error is that of twice as many draws
+    if ess >= WANTED_ESS and r_hat(draws) <= MOST_R_HAT:
+        return 0
+    wanted = max(1.2 * WANTED_ESS / max(ess, 1), 1.3) * made
+    return 0 if wanted > 4 * _MOST_DRAWS else min(math.ceil(wanted), _MOST_DRAWS) - made
+
+
+def _doubts(mixing: Mixing) -> tuple[Doubt, ...]:
+    """All that settings can do has been tried."""
+    advice = "Reparameterise the model, as by non-centring a hierarchy or ordering a mixture"
+    return tuple(fault.advising(advice) for fault in mixing.faults(WANTED_ESS // 2))
