@@ -271,7 +271,7 @@ def test_bad_input_is_refused(changes, message):
 
 def test_only_inherited_error_brings_the_advice_to_keep_rows():
     findings = bcl.audit(MODULE, {"drops": DropsPrior()}, TASKS, orders=1).findings
-    assert "coresets.Weighted()" in findings["drops"]
+    assert "Learner(model)" in findings["drops"]
     findings = bcl.audit(MODULE, {"narrow": Narrow()}, TASKS[:1], orders=1).findings
     assert "too small" in findings["narrow"]
     assert "Weighted" not in findings["narrow"]

@@ -30,8 +30,8 @@ _CLEAR = (
 )
 MOST_K = 0.7
 REMEDY = (
-    "A better fit of each step cannot undo inherited error. NUTS() with coresets.Weighted() "
-    "(nuts+weighted) avoids it by keeping a few weighted rows, and NUTS() alone by keeping all."
+    "A better fit of each step cannot undo inherited error. Learner(model) with no scheme (auto) "
+    "avoids it by keeping a few weighted rows, and NUTS() by keeping all."
 )
 
 

@@ -10,22 +10,16 @@ from dataclasses import dataclass
 
 from bayes_cl.engines import nuts
 from bayes_cl.engines.target import Target
-from bayes_cl.errors import DivergenceError as InputError
-from bayes_cl.errors import require_count, require_positive
+from bayes_cl.errors import InputError, require_count, require_positive
 from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
-from bayes_cl.models.base import SMALL as SMALL
 from bayes_cl.pasts import Earlier
-from bayes_cl.pasts.carried import as_gaussian as as_gaussian
-from bayes_cl.pasts.carried import discounted as discounted
 from bayes_cl.posteriors import Chains, Particles, Posterior
 from bayes_cl.schemes.base import Info, Traits, reproducible, require_forgetting, unkept_warnings
 from bayes_cl.schemes.nuts.chains import STUCK_R_HAT, as_chains, run_chains, sampler_target
-from bayes_cl.schemes.nuts.latents import JointTarget as JointTarget
-from bayes_cl.schemes.nuts.latents import require_few_latents as require_few_latents
 from bayes_cl.schemes.nuts.mixing import LEAST_ESS, Mixing, judge_mixing
 from bayes_cl.schemes.nuts.starts import cold_start, warm_start
-from bayes_cl.task import Task as merge_by_head
+from bayes_cl.task import Task
 
 
 @dataclass(frozen=True, kw_only=True)

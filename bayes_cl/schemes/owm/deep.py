@@ -73,7 +73,7 @@ class Training:
         for index, step in zip(
             range(steps), minibatches(self.tasks, self.batch_size), strict=False
         ):
-            trail.visit(index, step, flatten(self.point))
+            trail.visit(index, step, self.point)
             directions = self._directions(step, index / steps, share)
             norm = math.hypot(*(float(direction.norm()) for direction in directions.values()))
             if not math.isfinite(norm):
