@@ -1,10 +1,12 @@
 """The schema is found once, by tracing, and after that a batch costs one evaluation."""
 
+import jax
 import numpy as np
 import pyro
 import pytest
 import torch
 from engines_alike import NUMPYRO, PYRO, both_engines, fitted
+from jax.experimental.ode import odeint
 from pyro.infer.reparam import LocScaleReparam
 from scipy import stats
 
@@ -188,6 +190,18 @@ def test_so_is_one_in_data_about_the_groups(ppl):
     model = grouped(ppl, lambda a, g, region: a[region][g])
     with pytest.raises(bcl.InputError, match="before the start"):
         read(model, g=[0, 1, 1], y=X[:3], region=[0, -1])
+
+
+def test_indices_are_checked_beside_a_loop_under_vmap():
+    def decay(rate):
+        return odeint(lambda u, _, k: -k * u, 1.0, NUMPYRO.xp.arange(2.0), rate)[-1]
+
+    model = grouped(NUMPYRO, lambda a, g, _: jax.vmap(decay)(a)[g - 1])
+    task = read(model, g=[1, 3], y=X[:2])
+    terms = model.log_likelihood({"a": torch.tensor([[1.0, 2.0, 3.0]]).double()}, task)
+    assert terms[0].numpy() == pytest.approx(stats.norm.logpdf(X[:2], np.exp([-1, -3])), abs=1e-5)
+    with pytest.raises(bcl.InputError, match="before the start"):
+        read(model, g=[1, 0], y=X[:2])
 
 
 def clicks(ppl):

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
@@ -95,20 +96,22 @@ def _unwrapped(traced: ClosedJaxpr, data: set[Any]) -> ClosedJaxpr:
     negative: dict[Any, Any] = {}  # by the result of `i < 0`, its i
     shifted: dict[Any, Any] = {}  # and by that of `i + size`
     steps = []
-    for step in traced.jaxpr.eqns:
-        read = [one for one in step.invars if isinstance(one, Var)]
-        if data.isdisjoint(read):
-            steps.append(step)
-            continue
-        data.update(step.outvars)
-        first, last = step.invars[0], step.invars[-1]
-        if step.primitive.name == "lt" and isinstance(last, Literal) and not np.any(last.val):
-            negative[step.outvars[0]] = first
-        if step.primitive.name == "add" and isinstance(first, Var) and _kind(first) == "i":
-            shifted[step.outvars[0]] = first
-        index = negative.get(first) if isinstance(first, Var) else None
-        wrapped = [one for one in read if index is not None and shifted.get(one) is index]
-        operands = [index if any(one is other for other in wrapped) else one for one in step.invars]
+    for step in map(_with_one_condition, traced.jaxpr.eqns):
+        operands = list(step.invars)
+        read = [one for one in operands if isinstance(one, Var)]
+        if not data.isdisjoint(read):
+            data.update(step.outvars)
+            name, first, last = step.primitive.name, operands[0], operands[-1]
+            if name == "lt" and isinstance(last, Literal) and not np.any(last.val):
+                negative[step.outvars[0]] = first
+            if name == "add" and _kind(first) == "i":
+                shifted[step.outvars[0]] = first
+            if first is read[0] and first in negative:
+                index = negative[first]
+                operands = [
+                    index if isinstance(one, Var) and shifted.get(one) is index else one
+                    for one in operands
+                ]
 
         def within(value: Any, operands: list[Any] = operands) -> Any:
             if type(value) is tuple:  # the branches of a `cond`
@@ -121,6 +124,31 @@ def _unwrapped(traced: ClosedJaxpr, data: set[Any]) -> ClosedJaxpr:
         params = {name: within(value) for name, value in step.params.items()}
         steps.append(step.replace(invars=operands, params=params))
     return traced.replace(jaxpr=traced.jaxpr.replace(eqns=steps))
+
+
+def _with_one_condition(step: JaxprEqn) -> JaxprEqn:
+    """`checkify` refuses a loop under `vmap`, as `odeint` has. This one runs until all are done."""
+    if step.primitive.name != "while" or not step.params["cond_jaxpr"].out_avals[0].shape:
+        return step
+    condition, body = (jaxpr_as_fun(step.params[name]) for name in ("cond_jaxpr", "body_jaxpr"))
+    first = step.params["cond_nconsts"]
+    second = first + step.params["body_nconsts"]
+
+    def loop(*operands: Any) -> list[Any]:
+        def going(state: list[Any]) -> Any:
+            return condition(*operands[:first], *state)[0]
+
+        def advance(state: list[Any]) -> list[Any]:
+            mask = going(state)
+            return [
+                jnp.where(jnp.expand_dims(mask, range(mask.ndim, old.ndim)), new, old)
+                for new, old in zip(body(*operands[first:second], *state), state, strict=True)
+            ]
+
+        return jax.lax.while_loop(lambda state: going(state).any(), advance, [*operands[second:]])
+
+    [call] = jax.make_jaxpr(jax.jit(loop))(*(one.aval for one in step.invars)).jaxpr.eqns
+    return call.replace(invars=step.invars, outvars=step.outvars)
 
 
 def _inner(step: JaxprEqn) -> list[ClosedJaxpr]:
