@@ -93,5 +93,5 @@ def test_a_model_that_outgrows_sampling_keeps_what_it_has_learnt(monkeypatch):
     x = torch.randn(3, 40, 2) + 4 * torch.tensor([[1.0, 0], [0, 1], [-1, -1]])[:, None]
     learner = bcl.Learner(bcl.from_module(bcl.GrowingLinear(2), bcl.likelihoods.Categorical()))
     learner.update(x[:2].flatten(0, 1), ["a"] * 40 + ["b"] * 40)
-    assert learner.update(x[2], ["c"] * 40).details["chosen"] == "Laplace on all the rows"
+    assert learner.update(x[2], ["c"] * 40).details["chosen"] == "OWM on all the rows"
     assert (learner.predict(x.flatten(0, 1)).probs.argmax(1) == torch.arange(120) // 40).sum() > 115
