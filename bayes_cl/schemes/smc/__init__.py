@@ -135,12 +135,7 @@ class SMC(Descent):
             rise = largest_power(log_ratios, uniform, self.ess, 1 - power)
             power = 1.0 if rise == 1 - power else power + rise
             particles = particles[systematic_resample((rise * log_ratios).softmax(0), count)]
-            moved = move(
-                bridge.at(power),
-                particles,
-                step_size,
-                self.moves,
-            )
+            moved = move(bridge.at(power), particles, step_size, self.moves, last=power == 1)
             particles = moved.particles
             step_size = moved.step_size
             stages.append(

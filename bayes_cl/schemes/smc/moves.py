@@ -1,6 +1,10 @@
 """Hamiltonian moves for a population of particles, tuned from the population itself.
 
 Momenta are in the population's own sds: with RRᵀ its covariance, θ moves by R·momentum.
+
+A step that suits most particles is unstable for the few in a narrow region, such as a funnel's neck.
+They stay where they are while resampling multiplies them, and no average shows it. So the last moves
+of an update go on with ever shorter steps, until no particle is stuck.
 """
 
 import math
@@ -18,6 +22,7 @@ _ACCEPTANCE = 0.75
 _TRAJECTORY = math.pi / 2  # after this time a well-scaled Gaussian has forgotten where it started
 _MOST_LEAPS = 12
 _FORGOTTEN = 0.25  # the correlation with the starting points at which moving stops
+_UNSTABLE = 3.0  # an error in energy that is more than bad luck
 _AT_ONCE = 8  # transitions for which noise is drawn, and which enter the model's engine together
 
 
@@ -38,21 +43,23 @@ class _Particles(NamedTuple):
 
 class _Progress(NamedTuple):
     step_size: Array
-    transitions: Array
+    transitions: Array  # with the whole step
     accepted: Array  # the sum of the transitions' rates
     gradients: Array
     correlation: Array
-    slowest: Array
+    halvings: Array  # of the step, since the particles mixed; 0 before that
+    stuck: Array  # how many have never moved, and were unstable at the last try
 
 
 class _Population(NamedTuple):
     start: Array
     root: Array  # R; a vector stands for a diagonal matrix
     spread: Array  # the mean squared distance from the mean, in sds
-    variances: Array  # of the values whose own correlations are watched, and else infinite
+    variances: Array
+    tolerated: Array  # how many may be left stuck
 
 
-def move(density: Density, particles: Tensor, step_size: float, most: int) -> Moved:
+def move(density: Density, particles: Tensor, step_size: float, most: int, last: bool) -> Moved:
     """Up to `most` transitions that leave the density invariant, adapting the step size between."""
     count, size = particles.shape
     mass = _mass(density, particles)
@@ -62,10 +69,11 @@ def move(density: Density, particles: Tensor, step_size: float, most: int) -> Mo
         (mass.root if isinstance(mass, Full) else mass.values.rsqrt()).to(particles),
         (gaps * mass.matvec(gaps)).sum(1).mean(),
         particles.var(0),
+        torch.tensor(0 if last else count),
     )
     zeros = torch.zeros_like(particles)
     state = _Particles(particles, zeros[:, 0], zeros, zeros)
-    progress = _Progress(*particles.new_tensor([step_size, 0, 0, 0, 1, 1]))
+    progress = _Progress(*particles.new_tensor([step_size, 0, 0, 0, 1, 0, 0]))
     for first in range(0, most, _AT_ONCE):
         chunk = min(_AT_ONCE, most - first)
         momenta = torch.randn(chunk, count, size).to(particles)
@@ -73,7 +81,7 @@ def move(density: Density, particles: Tensor, step_size: float, most: int) -> Mo
         state, progress = density.run(
             _transitions, population, state, progress, momenta, chances, long=True
         )
-        if progress.slowest < _FORGOTTEN:
+        if _is_done(population, progress):
             break
     return Moved(
         state.position.to(particles),
@@ -114,38 +122,47 @@ def _transitions(
         index, state, progress = carry
         real = index >= 0
         jitter, chance = chances[index]
-        steps = real * progress.step_size * _factor(xp, jitter)
+        # Each particle has its own step, over a factor of four.
+        steps = real * progress.step_size * 2 ** (2 * jitter - 1.3 - progress.halvings)
         leaps = xp.clip(real * xp.ceil(_TRAJECTORY / progress.step_size), 1, _MOST_LEAPS)
         proposal, gain = _leapfrog(density, population.root, state, momenta[index], steps, leaps)
         accepted = (xp.log(chance) < gain) | (index < 0)
         state = _Particles(*where_each(xp, accepted, proposal, state))
         rate = engine.cast(accepted, gain).mean()
         correlation = 1 - xp.nan_to_num((state.travel**2).sum(1).mean() / (2 * population.spread))
+        eased = progress.halvings > 0
+        mixed = xp.maximum(correlation, _slowest(xp, population, state.position)) < _FORGOTTEN
+        tuned = xp.clip(progress.step_size * xp.exp(1.5 * (rate - _ACCEPTANCE)), 0, _TRAJECTORY)
+        stuck = (state.travel == 0).all(1) & ~(gain > -_UNSTABLE)
         adapted = _Progress(
-            xp.clip(progress.step_size * xp.exp(1.5 * (rate - _ACCEPTANCE)), 0, _TRAJECTORY),
-            progress.transitions + 1,
-            progress.accepted + rate,
+            xp.where(eased, progress.step_size, tuned),
+            progress.transitions + ~eased,
+            progress.accepted + rate * ~eased,
             progress.gradients + leaps,
             correlation,
-            xp.maximum(correlation, _slowest(xp, population, state.position)),
+            progress.halvings + (mixed | eased),
+            engine.cast(stuck.sum(), rate),
         )
         ready = progress._replace(gradients=progress.gradients + 1)
         return index + 1, state, engine.choose(real, adapted, ready)
 
     def goes_on(carry: tuple[Any, _Particles, _Progress]) -> Array:
-        return (carry[0] < len(momenta)) & (carry[2].slowest >= _FORGOTTEN)
+        return (carry[0] < len(momenta)) & ~_is_done(population, carry[2])
 
     return engine.while_loop(
         goes_on, transition, (-1, state._replace(gradient=0 * state.travel), progress)
     )[1:]
 
 
-def _factor(xp: Any, jitter: Array) -> Array:
-    """Each particle has its own step, over a factor of four, so that some suit a narrow region."""
-    return 2 ** (2 * jitter - 1.3)
+def _is_done(population: _Population, progress: _Progress) -> Array:
+    return (progress.halvings > 0) & (progress.stuck <= population.tolerated)
 
 
 def _slowest(xp: Any, population: _Population, moved: Array) -> Array:
+    """The correlation of the slowest value, such as a hierarchy's scale, which an average hides.
+
+    It is left out where there are too few values to hide one, or too few particles to tell.
+    """
     count, size = moved.shape
     correlations = 1 - ((moved - population.start) ** 2).mean(0) / (2 * population.variances)
     return xp.nan_to_num(correlations).max() * (size > 10 and count >= 5 * size)
