@@ -2,9 +2,9 @@
 
 Momenta are in the population's own sds: with RRᵀ its covariance, θ moves by R·momentum.
 
-A step that suits most particles is unstable for the few in a narrow region, such as a funnel's neck.
-They stay where they are while resampling multiplies them, and no average shows it. So the last moves
-of an update go on with ever shorter steps, until no particle is stuck.
+A step that suits most particles is unstable for a few in a narrow region, such as a funnel's neck.
+They stay where they are while resampling multiplies them, and no average shows it. So an update's
+last moves go on with ever shorter steps, until no particle is stuck.
 """
 
 import math
