@@ -169,7 +169,7 @@ def find_mode(density: Density, start: Tensor) -> tuple[Tensor, bool]:
         mode, converged, usable = density.run(_joint_mode, point, free, tolerance, most)
         return mode.to(start), bool(converged), bool(usable)
 
-    if size <= (_FEW_COMPILED_VALUES if density.compiles else _FEW_VALUES):
+    if size <= (_FEW_COMPILED_VALUES if density.compiles() else _FEW_VALUES):
         mode, converged, usable = from_(start, 100)
         if converged or (usable and size <= _FEW_VALUES):
             return mode, converged

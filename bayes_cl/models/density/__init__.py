@@ -65,10 +65,13 @@ class Density:
         terms = replace(self.terms, shares={**self.terms.shares, **shares})
         return self._with(terms=terms, tilt=tilt.plus(self.tilt) if self.tilt else tilt)
 
-    @property
-    def compiles(self) -> bool:
-        """Whether `run` compiles its loop."""
-        return self.layout.size <= SMALL and self.terms.compiles
+    def compiles(self, long: bool = False) -> bool:
+        """Whether `run` compiles a loop whole, or only the evaluations in it.
+
+        Sites that have just grown may grow again, and then a short loop would not repay it.
+        """
+        worth_it = long or not self.model.growth
+        return worth_it and self.layout.size <= SMALL and self.terms.compiles
 
     def run(self, loop: Callable[..., Any], *arguments: Any, long: bool = False) -> Any:
         """`loop(log_density, *arguments)` in the model's engine; see `LogDensity`.
@@ -76,7 +79,7 @@ class Density:
         Tensors go in and come out. The loop must be a plain function, as it names a compilation.
         One that is `long`, as a sampler's is, repays a slower compilation.
         """
-        if self.compiles:
+        if self.compiles(long):
             width = None if long else self.layout.size
             return self.terms.run(loop, self.quadratic(), *arguments, width=width)
         return loop(self, *arguments)
