@@ -159,7 +159,8 @@ class Evaluation:
         ]
         if len(each) == 1:
             return each[0]
-        picks = self.runs[0].sample(self.kind.dist.choice(self._log_weights().T))
+        choice = self.kind.dist.choice(self._log_weights().T)
+        picks = self.runs[0].sample(choice, choice.batch_shape)
         drawn = each[0]
         for index, values in enumerate(each[1:], 1):
             for name in (name for name in drawn if drawn[name].shape[:1] == picks.shape):
@@ -229,14 +230,14 @@ class Evaluation:
             {name: site.shape for name, site in run.observed.items()},
             {name: tuple(value.shape) for name, value in run.derived.items()},
             {
-                name: site.fn.support
+                name: run.support(site.fn)
                 for name, site in run.observed.items()
                 if not run.is_factor(site)
             },
             [
                 name
                 for name, site in run.latent.items()
-                if isinstance(site.fn, run.dist.ImproperUniform) or not site.is_plain
+                if not (run.has_sampler(site.fn) and site.is_plain)
             ],
             run.imputed,
             run.order,

@@ -94,7 +94,15 @@ class Run:
     def execute(self) -> None:
         raise NotImplementedError
 
-    def sample(self, fn: Any, count: Shape = ()) -> Array:
+    def sample(self, fn: Any, shape: Shape, count: Shape = ()) -> Array:
+        """(*count, *shape, *event): independent draws, with `fn` broadcast to `shape`."""
+        raise NotImplementedError
+
+    def has_sampler(self, fn: Any) -> bool:
+        raise NotImplementedError
+
+    def support(self, fn: Any) -> Any:
+        """That of a distribution which declares none is all real values."""
         raise NotImplementedError
 
     def zeros(self, shape: Shape) -> Array:
@@ -128,13 +136,13 @@ class Run:
         outcome = name.removesuffix("_unobserved")
         if outcome != name and f"{outcome}_observed" in self.observed:
             return self._impute(outcome, site)
-        if site.fn.support.is_discrete:
+        if self.support(site.fn).is_discrete:
             return self._choose(name, site)
         if name in self.constrained:
             return self.constrained[name]
         if name in dict(self.call.local):
             return self._set_local(name, site)
-        site.transform = self.dist.biject_to(site.fn.support)
+        site.transform = self._bijection(name, site)
         if self.sketching:
             self.point[name] = self.zeros(site.transform.inverse_shape(site.value_shape))
         elif name not in self.point:
@@ -176,12 +184,16 @@ class Run:
         return Site(fn, terms, None if mask is True else mask, scale, axes)
 
     def draw(self, site: Site, count: Shape = ()) -> Array:
-        return self.sample(site.fn.expand(site.shape), count)
+        try:
+            return self.sample(site.fn, site.shape, count)
+        except (NotImplementedError, ImportError) as error:
+            cause = str(error) or "it has no sampler"
+            raise InputError(f"a {type(site.fn).__name__} cannot be drawn: {cause}") from None
 
     def draw_unconstrained(self, name: str, site: Site, count: Shape = ()) -> Array:
         try:
             return site.transform.inv(self.cast(self.draw(site, count), self.zeros(())))
-        except NotImplementedError:
+        except (NotImplementedError, InputError):
             raise improper_prior(name) from None
 
     def log_prob(self, site: Site) -> Array:
@@ -271,6 +283,16 @@ class Run:
         """Whether this is a VAE's Bernoulli, which by custom takes any pixel from 0 to 1."""
         return bool(self.call.local) and isinstance(site.fn, self.dist.Bernoulli)
 
+    def _bijection(self, name: str, site: Site) -> Any:
+        support = self.support(site.fn)
+        try:
+            return self.dist.biject_to(support)
+        except NotImplementedError:
+            raise InputError(
+                f"latent site {name!r} has the support {support}, which its engine cannot map to "
+                "unconstrained space; reparameterise it"
+            ) from None
+
     def _unmasked(self, site: Site) -> Array:
         value = site.value
         if site.mask is not None and site.transform is None and not self.is_factor(site):
@@ -281,7 +303,7 @@ class Run:
         """For each term. A support may be stated for single entries of an event, or not at all."""
         value = self.cast(site.value, self.zeros(()))
         try:
-            within = site.fn.support.check(self.xp.broadcast_to(value, site.value_shape))
+            within = self.support(site.fn).check(self.xp.broadcast_to(value, site.value_shape))
         except (NotImplementedError, ValueError):
             return self.zeros(site.shape) != 0
         while within.ndim > len(site.shape):
@@ -292,8 +314,8 @@ class Run:
         if isinstance(site.fn, self.dist.Delta) and site.mask is False:
             self.derive(name, value, site.plates)  # Pyro's deterministic and reparameterised sites
             return value
-        like = value if site.fn.support.is_discrete else self.zeros(())
         site.row_axis = dict(self.call.row_axes).get(name, 0)
+        like = value if self.support(site.fn).is_discrete else self.zeros(())
         if SITE_VALUE + name in self.rows:
             site.value = value
             value = self.cast(self.rows[SITE_VALUE + name], like).reshape(self.outcome(site).shape)
@@ -315,7 +337,7 @@ class Run:
         elif self.call.guided:
             site.value = self.point[name]
         else:
-            site.transform = self.dist.biject_to(site.fn.support)
+            site.transform = self._bijection(name, site)
             site.point = self.point.get(name, self.rows.get(SITE_VALUE + name))
             if site.point is None:
                 site.point = self.zeros(site.transform.inverse_shape(site.value_shape))

@@ -42,7 +42,6 @@ class NumPyroRun(Run, Messenger):
         choice=dist.CategoricalLogits,
         Delta=dist.Delta,
         Unit=dist.Unit,
-        ImproperUniform=dist.ImproperUniform,
         biject_to=biject_to,
         sigmoid=jax.nn.sigmoid,
         logsumexp=jax.nn.logsumexp,
@@ -56,8 +55,19 @@ class NumPyroRun(Run, Messenger):
             self.call(self.rows, _as_array)
         self._require_priors()
 
-    def sample(self, fn: Any, count: Shape = ()) -> Array:
-        return draw(fn, self._key(), count)
+    def sample(self, fn: Any, shape: Shape, count: Shape = ()) -> Array:
+        if not count:
+            return draw(fn, self._key(), shape)
+        # Not by `sample_shape`, which some samplers put after their batch's.
+        keys = jax.random.split(self._key(), math.prod(count))
+        draws = jax.vmap(lambda key: draw(fn, key, shape))(keys)
+        return draws.reshape(*count, *draws.shape[1:])
+
+    def has_sampler(self, fn: Any) -> bool:
+        return type(fn).sample is not dist.Distribution.sample
+
+    def support(self, fn: Any) -> Any:
+        return fn.support or dist.constraints.independent(dist.constraints.real, fn.event_dim)
 
     def zeros(self, shape: Shape) -> Array:
         return jnp.zeros(shape)
@@ -75,13 +85,13 @@ class NumPyroRun(Run, Messenger):
         try:
             return fn.log_prob(value)
         except (TypeError, ValueError):
-            if not fn.support.is_discrete:
+            if not self.support(fn).is_discrete:
                 raise
         labels = value.astype(int)  # they may arrive as floats, but index the probabilities
         return jnp.where(labels == value, fn.log_prob(labels), -jnp.inf)
 
     def feasible(self, site: Site) -> Array:
-        return site.fn.support.feasible_like(site.value).astype(site.value.dtype)
+        return self.support(site.fn).feasible_like(site.value).astype(site.value.dtype)
 
     @staticmethod
     def each_row(read: Callable[[Arrays], Array], rows: Arrays) -> Array:

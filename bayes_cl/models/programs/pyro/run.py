@@ -22,9 +22,15 @@ from bayes_cl.models.base import count_draws
 from bayes_cl.models.programs.call import Call, Shape
 from bayes_cl.models.programs.evaluation import Evaluation, Report, Sketch
 from bayes_cl.models.programs.pyro import tracing
+from bayes_cl.models.programs.pyro.distributions import (
+    bijection,
+    draw,
+    feasible,
+    has_sampler,
+    support,
+)
 from bayes_cl.models.programs.pyro.plates import TooFewIndices, WholePlates, all_indices
 from bayes_cl.models.programs.pyro.validation import (
-    feasible,
     impossible_for_invalid,
     unchecked_log_prob,
 )
@@ -50,8 +56,7 @@ class PyroRun(Run, poutine.messenger.Messenger):
         choice=lambda logits: dist.Categorical(logits=logits),
         Delta=dist.Delta,
         Unit=dist.Unit,
-        ImproperUniform=dist.ImproperUniform,
-        biject_to=torch.distributions.biject_to,
+        biject_to=bijection,
         sigmoid=torch.sigmoid,
         logsumexp=torch.logsumexp,
     )
@@ -62,8 +67,9 @@ class PyroRun(Run, poutine.messenger.Messenger):
         with poutine.block(), self, WholePlates(self.count):
             self.call(self.rows, lambda constant: constant)
 
-    def sample(self, fn: Any, count: Shape = ()) -> Tensor:
-        return fn.sample(count)
+    sample = staticmethod(draw)
+    has_sampler = staticmethod(has_sampler)
+    support = staticmethod(support)
 
     def zeros(self, shape: Shape) -> Tensor:
         return torch.zeros(shape, dtype=self.dtype, device=self.device)
@@ -78,7 +84,7 @@ class PyroRun(Run, poutine.messenger.Messenger):
         return site.fn.log_prob(value)
 
     def feasible(self, site: Site) -> Tensor:
-        return feasible(site.fn.support, site.value).to(site.value.dtype)
+        return feasible(support(site.fn), site.value).to(site.value.dtype)
 
     @staticmethod
     def each_row(read: Callable[[Rows], Tensor], rows: Rows) -> Tensor:

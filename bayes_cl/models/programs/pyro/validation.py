@@ -19,7 +19,9 @@ import pyro
 import torch
 from pyro.distributions import ExpandedDistribution, MaskedDistribution
 from torch import Tensor
-from torch.distributions import Distribution, Independent, Normal, biject_to, constraints
+from torch.distributions import Distribution, Independent, Normal, constraints
+
+from bayes_cl.models.programs.pyro.distributions import feasible, support
 
 LogProb = Callable[..., Tensor]
 
@@ -57,18 +59,6 @@ def unchecked_log_prob(fn: Any, value: Tensor) -> Tensor:
     return terms if getattr(fn, "_validate_args", False) is False else _where_defined(fn, terms)
 
 
-def feasible(support: Any, like: Tensor) -> Tensor:
-    """Values that are safe to give a distribution in place of these."""
-    zeros = like.new_zeros(like.shape[like.dim() - support.event_dim :])
-    if support.is_discrete:
-        return zeros
-    try:
-        transform = biject_to(support)
-    except NotImplementedError:
-        return zeros + 1
-    return transform(zeros.new_zeros(transform.inverse_shape(zeros.shape))).detach()
-
-
 @lru_cache(512)
 def _guarded(log_prob: LogProb) -> LogProb:
     @wraps(log_prob)
@@ -79,14 +69,14 @@ def _guarded(log_prob: LogProb) -> LogProb:
             fn = _with_validation(fn, _OURS)
         if isinstance(fn, Normal):
             return log_prob(fn, value, *args, **kwargs)
-        support = _bounded_support(fn)
-        if support is None:
+        possible = support(fn)
+        if _is_unbounded(possible):
             return _where_defined(fn, log_prob(fn, value, *args, **kwargs))
         value = torch.as_tensor(value)
         events = len(fn.event_shape)
-        outside = _any_along(~support.check(value), events - support.event_dim)
+        outside = _any_along(~possible.check(value), events - possible.event_dim)
         outside = outside & ~_any_along(value.isnan(), events)  # NaN must show as NaN
-        safe = feasible(support, value).to(value.dtype)  # or else the gradient would be NaN
+        safe = feasible(possible, value).to(value.dtype)  # or else the gradient would be NaN
         inside = torch.where(outside[(..., *[None] * events)], safe, value)
         terms = _where_defined(fn, log_prob(fn, inside, *args, **kwargs))
         return torch.where(outside, -math.inf, terms)
@@ -118,16 +108,10 @@ def _where_defined(fn: Any, terms: Tensor) -> Tensor:
     return terms
 
 
-def _bounded_support(fn: Any) -> Any:
-    """None if every value is in it, or if it is not known."""
-    try:
-        support = entry = fn.support
-    except NotImplementedError:
-        return None
-    while isinstance(entry, constraints.independent):
-        entry = entry.base_constraint
-    unbounded = entry is None or entry is constraints.real or constraints.is_dependent(entry)
-    return None if unbounded else support
+def _is_unbounded(rule: Any) -> bool:
+    while hasattr(rule, "base_constraint"):
+        rule = rule.base_constraint
+    return rule is constraints.real or constraints.is_dependent(rule)
 
 
 def _any_along(flags: Tensor, events: int) -> Tensor:

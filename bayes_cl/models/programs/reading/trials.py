@@ -45,9 +45,8 @@ class Trials:
     def _provenance(self) -> tuple[Report, dict[str, list[Collection[str]]]]:
         def read(evaluation: Evaluation) -> tuple[Report, dict[str, list[Any]]]:
             report = evaluation.report()
-            supports = {
-                name: evaluation.runs[0].observed[name].fn.support for name in report.values
-            }
+            run = evaluation.runs[0]
+            supports = {name: run.support(run.observed[name].fn) for name in report.values}
             ends = {
                 name: [support.lower_bound, support.upper_bound]
                 for name, support in supports.items()
