@@ -121,23 +121,15 @@ class Terms:
         return loss.detach(), torch.autograd.grad(loss, moved, materialize_grads=True)
 
     def expand(self, at: Tensor) -> Expansion:
-        value, gradient = self.value_and_grad(at[None])
-        return Expansion(value[0].double(), gradient[0].double(), self.precision(at))
+        if (stand_in := self._full_stand_in(at)) is None:
+            return self._expanded(at)
+        value, gradient = (part[0] for part in self.value_and_grad(at[None]))
+        return Expansion(value.double(), gradient.double(), stand_in)
 
     def precision(self, at: Tensor) -> Tensor:
         """Minus the Hessian at a point (size,), or the model's stand-in for it, in float64."""
-        require_dense(len(at))
-        point = self.layout.unflatten(at)
-        matrix = at.new_zeros(len(at), len(at), dtype=torch.float64)
-        for term in self._priors():
-            matrix -= hessian(term, point)
-        if blocks := self._stand_in(point, "full"):
-            return matrix + blocks[0].precision.dense()
-        if self.integrates:
-            return matrix + self._differenced(at)
-        for term in self._rows(64):
-            matrix -= hessian(term, point)
-        return matrix
+        stand_in = self._full_stand_in(at)
+        return self._expanded(at).precision if stand_in is None else stand_in
 
     def row_curvature(self, at: Tensor, structure: str) -> list[Block]:
         """The rows' part of `precision`, in this structure."""
@@ -172,8 +164,24 @@ class Terms:
                 slope += gradients.detach().double().sum(0)
         return slope
 
-    def _differenced(self, at: Tensor) -> Tensor:
-        return differences.minus_hessian(self.likelihood._gradient, at, count_rows(self.counted))
+    def _expanded(self, at: Tensor) -> Expansion:
+        zeros = torch.zeros_like(at, dtype=torch.float64)
+        total = Expansion(zeros[0], zeros, torch.diag(zeros))
+        for term in self._each(64):
+            total = Expansion(*map(torch.add, total, expansion(term, self.layout.unflatten(at))))
+        return total
+
+    def _full_stand_in(self, at: Tensor) -> Tensor | None:
+        """`precision`, unless it is the Hessian that automatic differentiation gives."""
+        require_dense(len(at))
+        if blocks := self._stand_in(self.layout.unflatten(at), "full"):
+            by_rows = blocks[0].precision.dense()
+        elif self.integrates:
+            rows = count_rows(self.counted)
+            by_rows = differences.minus_hessian(self.likelihood._gradient, at, rows)
+        else:
+            return None
+        return self.priors.precision(at) + by_rows
 
     def _gradient(self, flat: Tensor) -> Tensor:
         return self.value_and_grad(flat)[1]
@@ -209,8 +217,16 @@ class Terms:
         return blocks and [growth.split_block(block, self.layout) for block in blocks]
 
 
-def hessian(log_density: Term, point: Sites) -> Tensor:
+def expansion(log_density: Term, point: Sites) -> Expansion:
+    """From one run of the function."""
     layout = Layout({name: value.shape for name, value in point.items()})
     require_dense(layout.size)
-    gradient = torch.func.grad(lambda flat: log_density(layout.unflatten(flat[None])).sum())
-    return torch.func.jacrev(gradient, chunk_size=64)(layout.flatten(point)).double()
+
+    def first_order(flat: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        both = torch.func.grad_and_value(lambda at: log_density(layout.unflatten(at[None])).sum())
+        gradient, value = both(flat)
+        return gradient, (value, gradient)
+
+    second_order = torch.func.jacrev(first_order, has_aux=True, chunk_size=64)
+    hessian, (value, gradient) = second_order(layout.flatten(point))
+    return Expansion(value.double(), gradient.double(), -hessian.double())

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from bayes_cl.errors import InputError
 from bayes_cl.models.base import count_draws, one_draw
-from bayes_cl.models.density.terms import hessian
+from bayes_cl.models.density.terms import expansion
 from bayes_cl.models.networks.anatomy import Anatomy, find_layers
 from bayes_cl.models.networks.anatomy.probe import Recorder
 from bayes_cl.models.networks.layers import Hook
@@ -181,8 +181,8 @@ class NeuralProgram(PyroProgram):
 
         repeats = min(64, _LEAST_DRAWS // count_rows(tasks) + 1) if self.guide else 1
         batches = (batch for task in [*tasks] * repeats for batch in task.batches(512))
-        terms = (hessian(partial(total, batch), varied) for batch in batches)
-        return -sum((term.detach() for term in terms), torch.zeros(())) / repeats
+        terms = (expansion(partial(total, batch), varied).precision for batch in batches)
+        return sum((term.detach() for term in terms), torch.zeros(())) / repeats
 
     def _simulated(self, point: Sites, hooks: Mapping[str, Hook], batch: Task) -> Tensor:
         """(N,): the log density of outcomes that are drawn given the guide's latents."""

@@ -17,7 +17,6 @@ import torch
 from jax import Array
 from torch import Tensor
 
-from bayes_cl.models.base import require_dense
 from bayes_cl.models.density.engine import Expansion
 from bayes_cl.models.density.quadratic import Quadratic
 from bayes_cl.models.density.terms import SAMPLED, Terms
@@ -242,15 +241,6 @@ class JaxTerms(Terms):
         value, gradient = replace(self, tasks=batches).value_and_grad(at[None])
         return -value[0], [-gradient[0]]
 
-    def expand(self, at: Tensor) -> Expansion:
-        require_dense(len(at))
-        return super().expand(at) if self.integrates else self._total(Traced.expand, at)
-
-    def precision(self, at: Tensor) -> Tensor:
-        if self.integrates:
-            return self.priors.precision(at) + self._differenced(at)
-        return self.expand(at).precision
-
     def curvature_slope(self, at: Tensor, directions: Tensor) -> Tensor:
         if self.integrates:
             return super().curvature_slope(at, directions)
@@ -307,6 +297,9 @@ class JaxTerms(Terms):
             lambda values: values.unflatten(0, (room, size)), padded_rows(tasks, room * size)
         )
         return part._replace(rows=rows, weights=weights, chunks=torch.tensor(chunks))
+
+    def _expanded(self, at: Tensor) -> Expansion:
+        return self._total(Traced.expand, at)
 
     def _total(self, read: Callable[..., Any], *arguments: Tensor) -> Any:
         total = None

@@ -37,8 +37,7 @@ def impossible_for_invalid() -> Iterator[None]:
     if default is _OURS:
         yield
         return
-    kinds = (kind for kind in _kinds(Distribution) if "log_prob" in vars(kind))
-    methods = {kind: _own(kind) for kind in kinds if not issubclass(kind, _VIEWS)}
+    methods = {kind: _own(kind) for kind in _kinds() if _needs_guard(kind)}
     try:
         with pyro.validation_enabled(False):
             Distribution.set_default_validate_args(_OURS)
@@ -124,10 +123,19 @@ def _with_validation(fn: Any, setting: Any) -> Any:
     return fn
 
 
-def _kinds(base: type) -> Iterator[Any]:
-    for kind in base.__subclasses__():
-        yield kind
-        yield from _kinds(kind)
+def _kinds() -> set[Any]:
+    """Found anew for each run, since a user may define more."""
+    found: set[Any] = set()
+    latest: set[Any] = {Distribution}
+    while latest:
+        latest = {kind for base in latest for kind in base.__subclasses__()} - found
+        found |= latest
+    return found
+
+
+@lru_cache(1024)
+def _needs_guard(kind: type) -> bool:
+    return "log_prob" in vars(kind) and not issubclass(kind, _VIEWS)
 
 
 def _own(kind: type) -> LogProb:
