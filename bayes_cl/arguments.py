@@ -31,6 +31,7 @@ class Arguments:
     Attributes:
         outcomes: "required" to learn from; "optional"; or "unused" in a prediction, where one
             may be given only so that a later site can depend on it.
+        latest: the last task that was read, of any head, whose labels these data go on from.
     """
 
     x: Any = None
@@ -38,6 +39,7 @@ class Arguments:
     head: Head = None
     named: dict[str, Any] = field(default_factory=dict)
     outcomes: str = "required"
+    latest: Task | None = None
 
     @classmethod
     def of(
@@ -120,7 +122,7 @@ def conform(task: Task, like: Task) -> Task:
     }
     columns = like.roles.columns | task.roles.columns
     roles = replace(like.roles, blank=task.roles.blank, columns=columns, classes=task.roles.classes)
-    return task.replace(rows=rows, roles=roles)
+    return task.replace(rows=rows, roles=roles).with_groupings(task.roles.groupings)
 
 
 def read_labels(values: Any) -> tuple[Tensor, tuple[Label, ...]]:

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from bayes_cl.arrays import as_rows, require_equal_lengths
 from bayes_cl.errors import InputError
+from bayes_cl.labels import Grouping, joined
+from bayes_cl.labels import Label as Label
 
 Head = int | str | None
-Label = int | str
 Rows = dict[str, Tensor]  # {name: (N, …)}
 
 
@@ -32,6 +33,7 @@ class Roles:
         ranges: the least and the greatest value so far of each array of indices into a plate.
         padding: for rows that are padded sequences, the value that makes them longer.
         classes: where classes arrive, the labels so far. The outcome holds places in this list.
+        groupings: the labels of each plate so far, of all heads, and what indexes and sizes it.
         aliases: the rows that `update(x, y)` filled, if x and y are not their own names.
         seen: how many rows of this head have been read, this task's among them.
         checked: how many had been when they were last shown to be independent.
@@ -44,6 +46,7 @@ class Roles:
     ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
     padding: dict[str, int] = field(default_factory=dict)
     classes: tuple[Label, ...] = ()
+    groupings: tuple[Grouping, ...] = ()
     aliases: dict[str, str] = field(default_factory=dict)
     seen: int = 0
     checked: int = 0
@@ -155,6 +158,13 @@ class Task:
         """Whether it has in float64 some rows that the other has in float32."""
         pairs = ((values, other.rows.get(name, values)) for name, values in self.rows.items())
         return any((a.dtype, b.dtype) == (torch.float64, torch.float32) for a, b in pairs)
+
+    def with_groupings(self, *others: Sequence[Grouping]) -> Task:
+        """With these labels too, which must go on from its own, or its own from them."""
+        groupings = joined(*others, self.roles.groupings)
+        if groupings == self.roles.groupings:
+            return self
+        return self.replace(roles=replace(self.roles, groupings=groupings))
 
     def renamed(self, names: Mapping[str, str]) -> Task:
         """With the rows that `update(x, y)` gave under other names, as {"x": "dose"} says."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
+import json
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 
 from bayes_cl.errors import Doubt, InputError
+from bayes_cl.labels import Grouping
 from bayes_cl.models.schema import RowSite, Schema
 from bayes_cl.pasts import Carried, Drawn, Kept, WeightedRows, coresets
 from bayes_cl.posteriors import (
@@ -41,6 +44,7 @@ _CLASSES: dict[str, type] = {
     "check": Check,
     "task": Task,
     "roles": Roles,
+    "grouping": Grouping,
     "schema": Schema,
     "row site": RowSite,
     "gaussian": Gaussian,
@@ -79,6 +83,12 @@ def encode(value: Any, tensors: dict[str, Tensor], whole: bool = True) -> Any:
         key = str(len(tensors))
         tensors[key] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
         return {"tensor": key}
+    if isinstance(value, Grouping) and value.labels:  # every stored task has them: write them once
+        text = json.dumps(value.labels).encode()
+        key = f"labels {hashlib.sha256(text).hexdigest()[:16]}"
+        tensors[key] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+        own = by_name(_fields(value) | {"labels": None})
+        return {"class": "grouping", "fields": own | {"labels": {"labels": key}}}
     if type(value) in _NAMES:
         return {"class": _NAMES[type(value)], "fields": by_name(_fields(value))}
     if isinstance(value, Storable) and dataclasses.is_dataclass(value):
@@ -110,6 +120,8 @@ def decode(node: Any, tensors: dict[str, Tensor]) -> Any:
             return tensors[key]
         case {"array": tensor}:
             return decode(tensor, tensors).numpy(force=True)
+        case {"labels": key}:
+            return tuple(json.loads(tensors[key].numpy(force=True).tobytes()))
         case {"tuple": items}:
             return tuple(decode(items, tensors))
         case {"pairs": items}:

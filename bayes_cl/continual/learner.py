@@ -37,6 +37,7 @@ from bayes_cl.errors import (
 )
 from bayes_cl.export import to_arviz
 from bayes_cl.frames import is_frame
+from bayes_cl.labels import Label, labels_of
 from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
 from bayes_cl.models.generation import generate, new_rows
@@ -151,6 +152,10 @@ class Learner:
         if head is None:
             raise InputError(f"say which head to use with head=; the learner has {self.heads}")
         raise unknown("head", head, self.heads)
+
+    def labels(self, plate: str) -> list[Label]:
+        """A plate's labels, in the order of its entries. A column that indexes it names it too."""
+        return labels_of(self._state.groupings, plate)
 
     def prediction_method(self, head: Head = None) -> str:
         """The `method` that `predict` takes for this head by default."""
@@ -274,13 +279,21 @@ class Learner:
 
     @exclusive
     def read(
-        self, x: Any, y: Any, head: Any, data: Mapping[str, Any], outcomes: str = "required"
+        self,
+        x: Any,
+        y: Any,
+        head: Any,
+        data: Mapping[str, Any],
+        outcomes: str = "required",
+        latest: Task | None = None,
     ) -> Task:
-        """The arguments of `update` as a prepared task. `outcomes` is as in `Arguments`."""
+        """The arguments of `update` as a prepared task. The last two are as in `Arguments`."""
+        if latest is None and self.heads:
+            latest = self._state.templates[-1]
         if isinstance(x, Task):
             return self.prepare(x)
         if not isinstance(x, Dataset | DataLoader):
-            given = Arguments.of(x, y, head, data, outcomes)
+            given = replace(Arguments.of(x, y, head, data, outcomes), latest=latest)
             like = (
                 self._earlier(given.head) if outcomes == "required" else self.template(given.head)
             )
@@ -291,9 +304,8 @@ class Learner:
 
         def read_batch(x: Any, y: Any) -> Task:
             nonlocal like
-            batch = prepare_like(
-                self.model, self.model.read(Arguments.of(x, y, head, data), like), like
-            )
+            given = replace(Arguments.of(x, y, head, data), latest=latest)
+            batch = prepare_like(self.model, self.model.read(given, like), like)
             like = self.model.widen(like, batch) if like else batch.template()
             like = like.replace(roles=batch.roles)
             return batch
@@ -302,6 +314,7 @@ class Learner:
 
     def prepare(self, task: Task) -> Task:
         """The task checked against the model and the earlier tasks, and in their dtype."""
+        task = task.with_groupings(self._state.groupings)
         return prepare_like(self.model, task, self._earlier(task.head))
 
     @exclusive

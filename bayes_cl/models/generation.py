@@ -25,7 +25,9 @@ def new_rows(
         raise InputError(f"to generate rows the model needs {', '.join(missing)}, by name")
     if not data:
         return template[torch.zeros(count, dtype=torch.long)]
-    task = read({**template.constants, **data})
+    following = {name for one in template.roles.groupings for name in one.sizes + one.tables}
+    constants = {name: one for name, one in template.constants.items() if name not in following}
+    task = read({**constants, **data})
     if not template.inputs:
         return task[torch.zeros(count, dtype=torch.long)]
     if len(task) != count:

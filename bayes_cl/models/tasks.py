@@ -56,16 +56,19 @@ def prepare_like(model: Model, task: Task, like: Task | None) -> Task:
     return task
 
 
-def read_batches(model: Model, batches: Iterable[Any]) -> list[Task]:
-    """Each batch as `update` would read it: a task, or a dict or data frame of named data."""
+def read_batches(model: Model, batches: Iterable[Any], latest: Task | None = None) -> list[Task]:
+    """Each batch as `update` would read it: a task, or a dict or data frame of named data.
+
+    Their labels go on from those of `latest`.
+    """
     templates: dict[Head, Task] = {}
     tasks = []
     for batch in batches:
         if not isinstance(batch, Task):
-            given = Arguments.of(batch, None, None, {})
+            given = replace(Arguments.of(batch, None, None, {}), latest=latest)
             batch = model.read(given, templates.get(given.head))
         tasks.append(prepare_like(model, batch, templates.get(batch.head)))
-        templates[batch.head] = tasks[-1].template()
+        latest = templates[batch.head] = tasks[-1].template()
     return tasks
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from bayes_cl.arguments import Arguments
 from bayes_cl.arrays import as_rows, require_equal_lengths
 from bayes_cl.errors import InputError
+from bayes_cl.labels import as_entries, as_labels, by_column
 from bayes_cl.models.base import Model, Moments, count_draws, one_draw
 from bayes_cl.models.programs.call import SITE_VALUE, Call, Signature
 from bayes_cl.models.programs.evaluation import Evaluation
@@ -45,6 +46,7 @@ class Program(Model):
         fn: Callable[..., Any],
         rows: Collection[str],
         constants: Collection[str],
+        labels: Collection[str] = (),
         any_head: bool = False,
     ) -> None:
         if not callable(fn):
@@ -54,7 +56,7 @@ class Program(Model):
         self.signature: Signature = Signature(fn, any_head)
         self.has_heads = self.signature.has_heads
         self.reader = Reader(
-            self.signature, self.runner, self.requirement, rows, constants, self.is_neural
+            self.signature, self.runner, self.requirement, rows, constants, labels, self.is_neural
         )
         self._focus: str | None = None
 
@@ -192,6 +194,8 @@ class Program(Model):
         if site.support is None:
             raise InputError(f"site {site.name!r} is deterministic, and has no density")
         name = site.column or site.name
+        if grouping := by_column(task.roles.groupings).get(name):
+            values = as_entries(as_labels(values, name), grouping.labels or (), name)
         given = as_rows(values, name)
         structure = self.structure(task)
         require_equal_lengths({"the inputs": next(iter(task.rows.values())), name: given})

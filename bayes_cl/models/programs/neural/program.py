@@ -55,6 +55,7 @@ class NeuralProgram(PyroProgram):
         device: str | torch.device,
         rows: Collection[str],
         constants: Collection[str],
+        labels: Collection[str],
         guide: Callable[..., Any] | None,
         parameters: Parameters,
         layer_dtype: torch.dtype | None,
@@ -64,7 +65,7 @@ class NeuralProgram(PyroProgram):
         if layer_dtype is not None and not getattr(layer_dtype, "is_floating_point", False):
             raise InputError(f"layer_dtype must be such as torch.bfloat16, not {layer_dtype!r}")
         any_head = guide is not None or bool(parameters.points)
-        super().__init__(fn, device, rows, constants, any_head)
+        super().__init__(fn, device, rows, constants, labels, any_head)
         self.guide = None if guide is None else Signature(guide, any_head)
         self.has_guide = guide is not None
         self.parameters = parameters

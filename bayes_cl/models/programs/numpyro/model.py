@@ -17,7 +17,11 @@ from bayes_cl.task import Task
 
 
 def from_numpyro(
-    fn: Callable[..., Any], *, rows: Collection[str] = (), constants: Collection[str] = ()
+    fn: Callable[..., Any],
+    *,
+    rows: Collection[str] = (),
+    constants: Collection[str] = (),
+    labels: Collection[str] = (),
 ) -> NumPyroProgram:
     """A model from a NumPyro function with any signature, which must run under `jax.jit`.
 
@@ -28,8 +32,9 @@ def from_numpyro(
     Args:
         rows: the arguments that have one entry for each row, where their lengths do not tell.
         constants: or else, arrays that are not rows.
+        labels: the arguments whose whole numbers are codes, such as 27001, and not indices.
     """
-    return NumPyroProgram(fn, rows, constants)
+    return NumPyroProgram(fn, rows, constants, labels)
 
 
 class NumPyroProgram(Program):
@@ -41,9 +46,13 @@ class NumPyroProgram(Program):
     joint = CompiledJoint
 
     def __init__(
-        self, fn: Callable[..., Any], rows: Collection[str] = (), constants: Collection[str] = ()
+        self,
+        fn: Callable[..., Any],
+        rows: Collection[str] = (),
+        constants: Collection[str] = (),
+        labels: Collection[str] = (),
     ) -> None:
-        super().__init__(fn, rows, constants)
+        super().__init__(fn, rows, constants, labels)
         self.compiler = Compiler()
 
     def runner(self, dtype: torch.dtype) -> NumPyroRunner:

@@ -19,6 +19,7 @@ def from_pyro(
     *,
     rows: Collection[str] = (),
     constants: Collection[str] = (),
+    labels: Collection[str] = (),
     guide: Callable[..., Any] | None = None,
     bayesian: Patterns = (),
     points: Patterns = (),
@@ -39,6 +40,7 @@ def from_pyro(
         device: where the data go. The program must make its own tensors there.
         rows: the arguments that have one entry for each row, where their lengths do not tell.
         constants: or else, arrays that are not rows.
+        labels: the arguments whose whole numbers are codes, such as 27001, and not indices.
         guide: an amortised guide for the local sites, with the model's arguments. Its parameters
             are point estimates, of which each head has its own.
         bayesian: the model's parameters that become sites, with the prior N(0, prior_scale²).
@@ -52,7 +54,7 @@ def from_pyro(
     if prior_scale != 1 and not bayesian:
         raise InputError("prior_scale is the prior sd of the parameters in bayesian=; name some")
     if guide is not None or bayesian or points:
-        return NeuralProgram(fn, device, rows, constants, guide, parameters, layer_dtype)
+        return NeuralProgram(fn, device, rows, constants, labels, guide, parameters, layer_dtype)
     if layer_dtype:
         raise InputError("layer_dtype is for the layers of guide=, bayesian= or points=")
-    return PyroProgram(fn, device, rows, constants)
+    return PyroProgram(fn, device, rows, constants, labels)

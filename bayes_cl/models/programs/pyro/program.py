@@ -27,9 +27,10 @@ class PyroProgram(Program):
         device: str | torch.device,
         rows: Collection[str] = (),
         constants: Collection[str] = (),
+        labels: Collection[str] = (),
         any_head: bool = False,
     ) -> None:
-        super().__init__(fn, rows, constants, any_head)
+        super().__init__(fn, rows, constants, labels, any_head)
         self.device = torch.device(device)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -13,10 +13,13 @@ from torch import Tensor
 from bayes_cl.arguments import Arguments, read_rows
 from bayes_cl.arrays import require_unrounded
 from bayes_cl.errors import InputError, unknown
+from bayes_cl.labels import Grouping
 from bayes_cl.models.programs.call import ITEM, SITE_VALUE, Call, Signature
 from bayes_cl.models.programs.evaluation import Evaluation
 from bayes_cl.models.programs.reading import checks, dtypes, roles
 from bayes_cl.models.programs.reading.independence import dependence
+from bayes_cl.models.programs.reading.labels.entries import Batch
+from bayes_cl.models.programs.reading.labels.probe import Probe
 from bayes_cl.models.programs.reading.structure import Structure
 from bayes_cl.models.programs.reading.survey import survey
 from bayes_cl.models.programs.reading.trials import TRIAL, repeated, with_trial_latents
@@ -32,6 +35,7 @@ class Reader:
     Args:
         requirement: what the function must do, for the message when it fails.
         rows, constants: arguments whose role the user has given.
+        labels: arguments whose whole numbers are labels.
         narrow: whether to keep to float32 unless the data have more digits, as networks do.
     """
 
@@ -42,6 +46,7 @@ class Reader:
         requirement: str,
         rows: Collection[str],
         constants: Collection[str],
+        labels: Collection[str],
         narrow: bool,
     ) -> None:
         self.signature = signature
@@ -49,10 +54,10 @@ class Reader:
         self.requirement = requirement
         self._usual = torch.float32 if narrow else torch.float64
         self._large = dtypes.EXACT_IN_FLOAT32 if narrow else dtypes.LARGE_COUNT
-        self.rows, self.constants = (
-            [one] if isinstance(one, str) else one for one in (rows, constants)
+        self.rows, self.constants, self.labels = (
+            [one] if isinstance(one, str) else one for one in (rows, constants, labels)
         )
-        for name in (*self.rows, *self.constants):
+        for name in (*self.rows, *self.constants, *self.labels):
             if name.partition(ITEM)[0] not in signature.names and not signature.open:
                 raise unknown("argument", name, signature.names)
         self._structures: dict[tuple, Structure] = {}
@@ -64,13 +69,42 @@ class Reader:
         return any(structure.call.local for structure in self._structures.values())
 
     def read(self, given: Arguments, like: Task | None, device: torch.device) -> Task:
+        def read(values: dict, groupings: tuple[Grouping, ...]) -> Task:
+            roles.require_arguments(self.signature, values, like, given.outcomes == "required")
+            if like is not None:
+                return roles.like_earlier(values, given, like)
+            is_pair = given.x is not None and given.y is not None and not given.named
+            if is_pair and not (self.constants or groupings):
+                pair = read_rows({"x": given.x, "y": given.y}, given.head, None)
+                return self.signature.named(pair)
+            return self._infer_roles(values, given, groupings, device)
+
+        return self.labelled(given, like, device, read)
+
+    def labelled(
+        self,
+        given: Arguments,
+        like: Task | None,
+        device: torch.device,
+        read: Callable[[dict, tuple[Grouping, ...]], Task],
+    ) -> Task:
+        """What `read` makes of the arguments by name, once they hold no labels and lack no size."""
+
+        def probe(task: Task) -> Probe:
+            task = self._cast(task, device)
+            with self.explaining(task):
+                return Probe(self._runner_for(task), self.signature, task)
+
         values = roles.by_argument(self.signature, given, like)
-        roles.require_arguments(self.signature, values, like, given.outcomes == "required")
-        if like is not None:
-            return roles.like_earlier(values, given, like)
-        if given.x is not None and given.y is not None and not (given.named or self.constants):
-            return self.signature.named(read_rows({"x": given.x, "y": given.y}, given.head, None))
-        return self._infer_roles(values, given, device)
+        batch = Batch(self.signature, values, given, like, self.labels, probe)
+        failures = {}
+        for columns in batch.readings():
+            try:
+                indexed, groupings = batch.indexed(columns)
+                return read(indexed, groupings).with_groupings(groupings)
+            except InputError as error:
+                failures[len(columns)] = error
+        raise failures[max(failures)]
 
     def prepare(self, task: Task, device: torch.device) -> Task:
         return self._checked(self._cast(task, device))
@@ -118,6 +152,7 @@ class Reader:
 
     def widen(self, earlier: Task, task: Task) -> Task:
         """Earlier rows, with the constants that size the task's grown sites, and in its dtype."""
+        earlier = earlier.with_groupings(task.roles.groupings)
         if len(earlier) and task.peek(1).is_wider_than(earlier.peek(1)):
             device = self.structure(task).zero.device
             earlier = dtypes.cast(earlier, dtypes.as_given(earlier), torch.float64, device)
@@ -165,13 +200,17 @@ class Reader:
             return True
         return sketch.latent != structure.schema.latent
 
-    def _infer_roles(self, values: dict, given: Arguments, device: torch.device) -> Task:
+    def _infer_roles(
+        self, values: dict, given: Arguments, groupings: tuple[Grouping, ...], device: torch.device
+    ) -> Task:
         """The one way to take the arguments as rows, counts and constants under which all works."""
         found = []
         errors = []
-        for candidate in roles.possible_tasks(values, given, self.rows, self.constants):
+        constants = [*self.constants, *(name for one in groupings for name in one.tables)]
+        for candidate in roles.possible_tasks(values, given, self.rows, constants):
             try:
-                found.append(self._with_counts(self._cast(candidate, device)))
+                cast = self._cast(candidate.with_groupings(groupings), device)
+                found.append(self._with_counts(cast))
             except InputError as error:
                 errors.append((len(candidate.rows), error, candidate))
         # An array about the groups could also be read as rows, with the groups as their latents.

@@ -112,6 +112,7 @@ def possible_tasks(
 def possible_counts(task: Task) -> Iterator[Task]:
     """Each way to take whole numbers that equal the number of rows as counts, the fewest first."""
     equal = [name for name, one in task.constants.items() if type(one) is int and one == len(task)]
+    equal = [name for name in equal if not any(name in one.sizes for one in task.roles.groupings)]
     # A plate of one row broadcasts to any number, so it would pass for a constant.
     for counts in _subsets(equal, lambda size: -size if len(task) == 1 else size):
         constants = {name: one for name, one in task.constants.items() if name not in counts}
