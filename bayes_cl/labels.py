@@ -70,11 +70,14 @@ class Grouping:
         rooms = [room for room in (self.room, other.room) if room]
         return Grouping(**parts, labels=longer, room=min(rooms, default=None))
 
+    def name(self, entry: int) -> Label:
+        labels = self.labels or ()
+        return labels[entry] if entry < len(labels) else _SPARE.format(entry)
+
     def names(self, size: int) -> list[Label]:
         """Of a plate's first entries. Those that no label has taken yet make them all text."""
-        labels = list(self.labels or ())[:size]
-        spare = [_SPARE.format(entry) for entry in range(len(labels), size)]
-        return [*map(str, labels), *spare] if spare else labels
+        names = list(map(self.name, range(size)))
+        return list(map(str, names)) if size > len(self.labels or ()) else names
 
 
 def joined(*each: Iterable[Grouping]) -> tuple[Grouping, ...]:
@@ -110,19 +113,14 @@ def by_axis(groupings: Iterable[Grouping]) -> dict[Axis, Grouping]:
     return {axis: one for one in groupings if one.labels is not None for axis in one.axes}
 
 
-def entry_names(groupings: Iterable[Grouping], site: str, shape: Sequence[int]) -> list[str]:
-    """Such as "level[Oslo, 2]", for each value of the site in turn."""
+def entry_name(groupings: Iterable[Grouping], site: str, index: Sequence[int]) -> str:
+    """Such as "level[Oslo, 2]"."""
     labelled = by_axis(groupings)
-    axes = [
-        labelled[site, axis].names(size) if (site, axis) in labelled else range(size)
-        for axis, size in enumerate(shape)
+    parts = [
+        labelled[site, axis].name(entry) if (site, axis) in labelled else entry
+        for axis, entry in enumerate(index)
     ]
-    return [
-        f"{site}[{', '.join(str(own[at]) for own, at in zip(axes, index, strict=True))}]"
-        if index
-        else site
-        for index in np.ndindex(*shape)
-    ]
+    return f"{site}[{', '.join(map(str, parts))}]" if parts else site
 
 
 def without_spares(names: Sequence[Any]) -> list[Any]:
@@ -199,8 +197,11 @@ def as_entries(cells: np.ndarray, labels: Sequence[Label], name: str) -> np.ndar
     return entries.astype(np.int64).reshape(cells.shape)
 
 
-def from_entries(entries: Tensor, labels: Sequence[Label] | None) -> np.ndarray:
-    return np.array(labels)[entries.long().cpu().numpy()]
+def with_labels(groupings: Iterable[Grouping], column: str | None, values: Tensor) -> Any:
+    """The labels of these entries, if the column has labels; and else the values themselves."""
+    if column not in (labelled := by_column(groupings)):
+        return values
+    return np.array(labelled[column].labels)[values.long().numpy(force=True)]
 
 
 def _is_array(values: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -225,6 +225,11 @@ def even_sizes(total: int, most: int) -> list[int]:
     """The fewest parts of at most `most`, which differ by no more than one."""
     parts = math.ceil(total / most)
     return [total // parts + (index < total % parts) for index in range(parts)]
+
+
+def groupings_of(tasks: Iterable[Task]) -> tuple[Grouping, ...]:
+    """With all the labels that any of the tasks knows."""
+    return joined(*(task.roles.groupings for task in tasks))
 
 
 def count_rows(tasks: Sequence[Task]) -> int:

@@ -44,7 +44,10 @@ Features = Annotated[
     Option(metavar="A,B,…", help="The table's input columns. By default all the others."),
 ]
 Categorical = Annotated[
-    str | None, Option(metavar="A,B,…", help="Columns of numbers that are really categories.")
+    str | None,
+    Option(
+        metavar="A,B,…", help="Columns of numbers that are really categories, or codes of groups."
+    ),
 ]
 Missing = Annotated[
     str | None, Option(metavar="impute|drop", help="What to do with rows that have empty cells.")
@@ -129,10 +132,12 @@ def load_stream(data: str, **settings: Any) -> Stream:
     """
     from bayes_cl.experiments.inputs.sources import open_stream
 
-    for key in ("features", "categorical"):
-        if isinstance(settings.get(key), str):
-            settings[key] = [name.strip() for name in settings[key].split(",")]
-    return open_stream(data, **settings)
+    return open_stream(data, **_with_lists(settings))
+
+
+def _with_lists(settings: dict[str, Any]) -> dict[str, Any]:
+    texts = [key for key in ("features", "categorical") if isinstance(settings.get(key), str)]
+    return settings | {key: [name.strip() for name in settings[key].split(",")] for key in texts}
 
 
 def named_stream(
@@ -150,7 +155,7 @@ def named_stream(
             constants[name] = ast.literal_eval(text)
         except (ValueError, SyntaxError):
             constants[name] = text
-    return open_for_program(data, model, constants, **settings)
+    return open_for_program(data, model, constants, **_with_lists(settings))
 
 
 def model_source(

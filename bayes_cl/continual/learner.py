@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,14 +49,14 @@ from bayes_cl.pasts import Drawn, Past, WeightedRows
 from bayes_cl.pasts.base import Account, grown
 from bayes_cl.pasts.carried import discounted
 from bayes_cl.pasts.coresets import Coreset, Weighted
-from bayes_cl.pasts.drawn import as_particles, carrying, read_draws
+from bayes_cl.pasts.drawn import as_particles, carrying, in_order_of, read_coords, read_draws
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.posteriors.layout import settled
 from bayes_cl.randomness import derive_seed, exclusive, seeded
 from bayes_cl.schemes import Auto, Info, Scheme, traits_of
 from bayes_cl.schemes.base import Choice
 from bayes_cl.schemes.owm.phi import read_phi
-from bayes_cl.task import Head, Task, as_head, merge_by_head
+from bayes_cl.task import Head, Task, as_head, groupings_of, merge_by_head
 
 _ONLY_A_GAUSSIAN = Doubt(
     "without the rows that were fitted, the past is one Gaussian with the draws' moments, "
@@ -155,7 +156,7 @@ class Learner:
 
     def labels(self, plate: str) -> list[Label]:
         """A plate's labels, in the order of its entries. A column that indexes it names it too."""
-        return labels_of(self._state.groupings, plate)
+        return labels_of(groupings_of(self._state.templates), plate)
 
     def prediction_method(self, head: Head = None) -> str:
         """The `method` that `predict` takes for this head by default."""
@@ -174,7 +175,7 @@ class Learner:
         index = len(state.history)
         seed = derive_seed(self.seed, index)
         with seeded(derive_seed(self.seed, index, "coreset")):
-            task = self.read(x, y, head, data)
+            task = self._read_next(x, y, head, data)
             scale = None if index else choose_scale(self.model, [task], seed)
             model = with_scale(self.model, scale)
             state = state.as_wide_as(task)
@@ -314,7 +315,7 @@ class Learner:
 
     def prepare(self, task: Task) -> Task:
         """The task checked against the model and the earlier tasks, and in their dtype."""
-        task = task.with_groupings(self._state.groupings)
+        task = task.with_groupings(groupings_of(self._state.templates))
         return prepare_like(self.model, task, self._earlier(task.head))
 
     @exclusive
@@ -382,24 +383,33 @@ class Learner:
         if has_rows and like is not None:
             raise InputError("like= stands in for the rows that were fitted; give one or the other")
         learner = cls(model, scheme, coreset or (Weighted() if has_rows else None), seed, check)
-        sites = read_draws(draws)
+        sites, coords = read_draws(draws), read_coords(draws)
         past: Past
         with seeded(derive_seed(learner.seed, "from draws")):
             if has_rows:
-                tasks = learner._read_several(x, y, head, data)
+                tasks = in_order_of(coords, partial(learner._read_several, x, y, head, data))
                 past, info = learner._with_rows(sites, tasks)
             else:
-                tasks = [] if like is None else learner._read_several(like, None, head, {})
-                past = carrying(as_particles(model, sites, tasks)) if tasks else Drawn(draws=sites)
+                read = partial(learner._read_several, like, None, head, {})
+                tasks = [] if like is None else in_order_of(coords, read)
+                drawn = Drawn(draws=sites, coords=coords)
+                past = carrying(as_particles(model, sites, tasks)) if tasks else drawn
                 info = Info("a Gaussian fitted to earlier draws", warnings=(_ONLY_A_GAUSSIAN,))
         learner._conclude(State(past), info, tasks, began)
         return learner
 
-    def _read_several(self, x: Any, y: Any, head: Head, data: Mapping[str, Any]) -> list[Task]:
+    def _read_next(self, x: Any, y: Any, head: Head, data: Mapping[str, Any]) -> Task:
+        if not isinstance(past := self._state.past, Drawn):
+            return self.read(x, y, head, data)
+        return in_order_of(past.coords, lambda one: [self.read(x, y, head, data, latest=one)])[0]
+
+    def _read_several(
+        self, x: Any, y: Any, head: Head, data: Mapping[str, Any], latest: Task | None
+    ) -> list[Task]:
         is_list = isinstance(x, list | tuple) and len(x) > 0 and y is None and not data
         if is_list and all(isinstance(one, Mapping | Task) or is_frame(one) for one in x):
-            return merge_by_head(widened(self.model, read_batches(self.model, x)))
-        return [self.read(x, y, head, data)]
+            return merge_by_head(widened(self.model, read_batches(self.model, x, latest)))
+        return [self.read(x, y, head, data, latest=latest)]
 
     def _with_rows(self, draws: Sites, tasks: Sequence[Task]) -> tuple[Past, Info]:
         """The draws as the posterior, and the tasks that they fitted as weighted rows."""

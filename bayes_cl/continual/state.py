@@ -10,7 +10,6 @@ from torch import Tensor
 
 from bayes_cl.continual.history import History
 from bayes_cl.continual.spans import Spans
-from bayes_cl.labels import Grouping, joined
 from bayes_cl.models import Model
 from bayes_cl.models.networks.priors import Scale
 from bayes_cl.models.schema import Schema
@@ -33,11 +32,6 @@ class State:
     @property
     def templates(self) -> tuple[Task, ...]:
         return tuple(schema.template for schema in self.schemas if schema.template is not None)
-
-    @property
-    def groupings(self) -> tuple[Grouping, ...]:
-        """The labels of each plate, which all the heads share."""
-        return joined(*(template.roles.groupings for template in self.templates))
 
     def with_templates(self, model: Model, templates: Iterable[Task]) -> State:
         schemas = (replace(model.schema([one]), template=one) for one in templates)

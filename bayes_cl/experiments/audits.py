@@ -26,7 +26,7 @@ from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL
 from bayes_cl.models.tasks import read_batches, widened
-from bayes_cl.task import Task, as_task, count_rows
+from bayes_cl.task import Task, as_task, count_rows, groupings_of
 
 USUAL_SCHEMES = ("vcl", "vcl:covariance=full", "laplace", "adf", "smc")
 REFITS = ("nuts", "nuts+weighted")  # usual too, unless the model is a network
@@ -146,6 +146,7 @@ class AuditPlan:
             [task.head, task.rows, task.constants, task.weights]
             for task in (*self.tasks, *self.probes)
         ]
+        data += [[one.labels] for one in groupings_of(self.tasks) if one.labels]
         arms = {name: [arm.scheme, arm.coreset] for name, arm in self.arms.items()}
         return {
             "data": configuration.digest(configuration.describe(data)),

@@ -14,22 +14,28 @@ from torch import Tensor
 from bayes_cl.arguments import given_as_pair
 from bayes_cl.errors import InputError, unknown
 from bayes_cl.export.wiring import hidden_layers
+from bayes_cl.labels import Label, by_axis
 from bayes_cl.models import Model
 from bayes_cl.models.base import NetworkModel
 from bayes_cl.posteriors import Layout, Sites
 from bayes_cl.posteriors.layout import exported_name
-from bayes_cl.task import Task
+from bayes_cl.task import Task, groupings_of
 
 RESERVED = ("chain", "draw", "task", "row")
 
 
 @dataclass(frozen=True)
 class Selection:
-    """What is exported: the names of each site's axes, and each axis's size and kept indices."""
+    """What is exported: the names of each site's axes, and each axis's size and kept indices.
+
+    Attributes:
+        named: the labels of each dimension that has them.
+    """
 
     dims: dict[str, list[str]]
     sizes: dict[str, int]
     indices: dict[str, np.ndarray]
+    named: dict[str, list[Label]]
 
     @property
     def layout(self) -> Layout:
@@ -38,8 +44,8 @@ class Selection:
         )
 
     def labels(self, coords: Mapping[str, Any], outer: Mapping[str, list[int]]) -> dict[str, Any]:
-        """The user's `coords` of what is kept, or else numbers. `outer` axes are no site's own."""
-        usual = {dim: range(size) for dim, size in self.sizes.items()} | dict(outer)
+        """The user's `coords` of what is kept, or else its own. `outer` axes are no site's."""
+        usual = {dim: range(size) for dim, size in self.sizes.items()} | self.named | dict(outer)
         if strange := [dim for dim in coords if dim not in usual]:
             raise unknown("dimension", strange[0], usual)
         labels = {dim: np.asarray(coords.get(dim, numbers)) for dim, numbers in usual.items()}
@@ -74,7 +80,7 @@ def select(
     names = {
         site: [f"{site}_dim_{axis}" for axis in range(len(shape))] for site, shape in shapes.items()
     }
-    if not given_as_pair(templates[0]):
+    if templates[0].roles.groupings or not given_as_pair(templates[0]):
         _name_plates(names, shapes, model.schema(templates).plates, model.layout(templates))
     layer_dims = _network_dims(model.network, templates) if model.network else {}
     for site, leading in layer_dims.items():
@@ -102,9 +108,14 @@ def select(
     for dim in units:
         if dim not in sizes:
             raise unknown("dimension", dim, sizes)
+    named = {
+        names[site][axis]: grouping.names(shapes[site][axis])
+        for (site, axis), grouping in by_axis(groupings_of(templates)).items()
+        if site in shapes and 0 <= axis < len(shapes[site])
+    }
     indices = {dim: _indices(dim, size, units.get(dim, slice(None))) for dim, size in sizes.items()}
     chosen = {site: names[site] for site in _matching(sites, list(shapes))}
-    return Selection(chosen, sizes, indices)
+    return Selection(chosen, sizes, indices, named)
 
 
 def _name_plates(

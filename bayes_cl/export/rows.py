@@ -13,9 +13,10 @@ from bayes_cl.arguments import given_as_pair
 from bayes_cl.errors import InputError
 from bayes_cl.export.snapshots import LearnerLike
 from bayes_cl.frames import is_frame
+from bayes_cl.labels import with_labels
 from bayes_cl.models import Model
 from bayes_cl.posteriors import Sites
-from bayes_cl.task import Head, Task, as_task
+from bayes_cl.task import Head, Task, as_task, groupings_of
 
 Variables = dict[str, tuple[list[str], np.ndarray]]
 
@@ -33,9 +34,11 @@ def read_rows(
         return [learner.read(x, y, head, data, "optional")]
     if y is not None or head is not None or data:
         raise InputError("a list of tasks has its own targets and heads, so leave y and head out")
-    tasks = [learner.read(_as_data(task), None, None, {}, "optional") for task in x]
-    for task in tasks:
-        learner.template(task.head)  # refuses a head that is not known
+    tasks: list[Task] = []
+    for item in x:
+        latest = tasks[-1] if tasks else None  # a label that is new in two of them is one group
+        tasks.append(learner.read(_as_data(item), None, None, {}, "optional", latest))
+        learner.template(tasks[-1].head)  # refuses a head that is not known
     if len({tuple(rows.shape[1:] for rows in task.rows.values()) for task in tasks}) > 1:
         raise InputError(
             "the tasks' rows differ in shape, so they cannot share one export; "
@@ -96,7 +99,8 @@ def constant_data(tasks: Sequence[Task], names: RowNames) -> tuple[Variables, di
     variables = {}
     first = tasks[0]
     for name in (name for name in first.inputs if name not in first.roles.blank):
-        values = torch.cat([task.rows[name] for task in tasks]).cpu().numpy()
+        values = torch.cat([task.rows[name] for task in tasks]).cpu()
+        values = np.asarray(with_labels(groupings_of(tasks), name, values))
         shown = "x" if given_as_pair(first) else name
         variables[shown] = names.dims(shown, values.ndim), values
     if len(tasks) > 1:

@@ -28,7 +28,15 @@ class LearnerLike(Protocol):
     def template(self, head: Head = None) -> Task: ...
     def prepare(self, task: Task) -> Task: ...
     def prediction_method(self, head: Head = None) -> str: ...
-    def read(self, x: Any, y: Any, head: Any, data: Mapping[str, Any], outcomes: str) -> Task: ...
+    def read(
+        self,
+        x: Any,
+        y: Any,
+        head: Any,
+        data: Mapping[str, Any],
+        outcomes: str,
+        latest: Task | None = None,
+    ) -> Task: ...
 
 
 AnyLearner = TypeVar("AnyLearner", bound=LearnerLike)

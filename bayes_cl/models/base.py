@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from bayes_cl.arguments import Arguments, read_pair
 from bayes_cl.errors import InputError
+from bayes_cl.labels import Grouping
 from bayes_cl.memory import require_memory
 from bayes_cl.models.moments import Moments as Moments
 from bayes_cl.models.networks.anatomy import Anatomy
@@ -155,6 +156,10 @@ class Model(ABC):
         """The rows of a prediction, with the site in focus observed at these values."""
         y = as_task(task.x, values).y.to(task.y.device)
         return self.prepare(task.replace(rows=task.rows | {"y": y}))
+
+    def outcome_labels(self, task: Task) -> Grouping | None:
+        """Those of the site in focus, if it observes a column of labels."""
+        return None
 
     def replicate(self, theta: Sites, task: Task, draw: bool = True) -> Sites:
         """{site: (S, N, …)}: all the `row_sites` jointly, with outcomes drawn or as observed."""

@@ -200,6 +200,8 @@ def predict(
             return found | {"probs": None, "classes": None}
         columns = probs[0].shape[-1]
         classes = list(task.roles.classes[:columns] or range(columns))
+        if grouping := model.outcome_labels(task):
+            classes = grouping.names(columns)
         return found | {"probs": probs[0], "classes": classes}
 
     @torch.no_grad()

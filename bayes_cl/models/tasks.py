@@ -10,7 +10,7 @@ from bayes_cl.arguments import Arguments, conform
 from bayes_cl.arrays import require_finite
 from bayes_cl.errors import InputError
 from bayes_cl.models.base import Model
-from bayes_cl.task import Head, Task
+from bayes_cl.task import Head, Task, groupings_of
 
 
 def by_name(
@@ -74,6 +74,8 @@ def read_batches(model: Model, batches: Iterable[Any], latest: Task | None = Non
 
 def widened(model: Model, tasks: Sequence[Task]) -> list[Task]:
     """The tasks, each with all the groups that any of them has."""
+    if groupings := groupings_of(tasks):  # a plate with room to spare gains labels, but no entry
+        tasks = [task.with_groupings(groupings) for task in tasks]
     if not any(task.constants for task in tasks):
         return list(tasks)
     widest = max(tasks, key=lambda task: model.layout([task]).size)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from bayes_cl.arrays import as_tensor
 from bayes_cl.errors import InputError
+from bayes_cl.labels import Axis, Grouping, as_labels, by_axis, extended, without_spares
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL, one_draw
 from bayes_cl.pasts.base import Past
@@ -19,7 +20,9 @@ from bayes_cl.pasts.carried import Carried
 from bayes_cl.posteriors import Gaussian, Particles, Sites
 from bayes_cl.posteriors.layout import exported_name
 from bayes_cl.posteriors.particles import DRAWS_A_VALUE
-from bayes_cl.task import Task
+from bayes_cl.task import Task, groupings_of
+
+Coords = dict[Axis, list[Any]]  # by the sites' exported names
 
 _LEAST_DRAWS = 10
 
@@ -29,6 +32,7 @@ class Drawn(Carried):
     """An earlier fit in the model's own space, until the first rows show what that space is."""
 
     draws: Sites = field(default_factory=dict)
+    coords: Coords = field(default_factory=dict)
 
     def settled(self, model: Model, tasks: Sequence[Task]) -> Past:
         if tasks[0].head is not None:
@@ -49,6 +53,53 @@ def read_draws(draws: Any) -> Sites:
     if not isinstance(draws, Mapping) or not draws:
         raise InputError("draws must be ArviZ data, or a dict with an array for each site")
     return {str(name): as_tensor(values, str(name)).clone() for name, values in draws.items()}
+
+
+def read_coords(draws: Any) -> Coords:
+    """What ArviZ data call the entries of each site, where that is not just 0, 1, 2, …"""
+    coords = {}
+    for name, values in getattr(getattr(draws, "posterior", draws), "data_vars", {}).items():
+        for axis, dim in enumerate(dim for dim in values.dims if dim not in ("chain", "draw")):
+            names = values[dim].values.tolist()
+            if values[dim].dtype.kind in "OSUTiu" and names != [*range(len(names))]:
+                coords[exported_name(name), axis] = names
+    return coords
+
+
+def in_order_of(coords: Coords, read: Callable[[Task | None], list[Task]]) -> list[Task]:
+    """The tasks that `read` gives after a latest one, with their labels at the draws' entries."""
+    tasks = read(None)
+    groupings = groupings_of(tasks)
+    if not by_axis(groupings):
+        return tasks
+    ordered = []
+    sizes: dict[str, int] = {}
+    for grouping in groupings:
+        if grouping.labels:
+            names = _names_of(grouping, coords)
+            labels = as_labels(without_spares(names), "the draws' coords").tolist()
+            if isinstance(grouping.labels[0], int):  # spare entries make text of codes
+                labels = [int(one) if str(one).lstrip("-").isdecimal() else one for one in labels]
+            extended(extended((), labels, "the draws"), grouping.labels, grouping.columns[0])
+            grouping = replace(grouping, labels=tuple(labels))
+            sizes |= {name: max(len(names), sizes.get(name, 0)) for name in grouping.sizes}
+        ordered.append(grouping)
+    roles = replace(tasks[-1].roles, groupings=tuple(ordered))
+    return read(tasks[-1].template().replace(roles=roles, constants=sizes))
+
+
+def _names_of(grouping: Grouping, coords: Coords) -> list[Any]:
+    axes = [(exported_name(site), axis) for site, axis in grouping.axes]
+    found = {tuple(coords[axis]) for axis in axes if axis in coords}
+    labels = grouping.labels or ()
+    if not found and (not axes or labels == tuple(range(len(labels)))):
+        return list(labels)
+    if len(found) != 1 or len({*(names := found.pop())}) < len(names):
+        raise InputError(
+            f"the draws do not say which label of {grouping.columns[0]} each entry of "
+            f"{axes[0][0]!r} has; give ArviZ data whose coords hold the labels, in one order"
+        )
+    return list(names)
 
 
 @torch.no_grad()

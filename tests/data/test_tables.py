@@ -438,7 +438,7 @@ def test_named_columns_are_unscaled_and_cut_as_a_table_is(tmp_path):
         stream = table(path, "y", *cut)
         columns = read_columns(path, ["Dose", "count", "on", "n_groups"], cut[0])
         for task, (name, places) in zip(stream, columns.cut(cut[1]).items(), strict=True):
-            part = columns.numbers().iloc[places]
+            part = columns.values().iloc[places]
             rows = torch.cat([task.train.rows, task.test.rows]).sort().values.tolist()
             assert name == task.name
             assert part.dtypes.to_dict() == {"Dose": "float64", "count": "int64", "on": "int64"}
@@ -468,27 +468,26 @@ def test_named_columns_under_a_header_in_words_and_a_row_of_dashes(tmp_path):
     path.write_text("Floor,Log Radon\n-,-\n0,1.5\n1,-\n1,0.25\n")
     columns = read_columns(path, ["floor", "log_radon"])
     expected = pd.DataFrame({"floor": [0, 1, 1], "log_radon": [1.5, np.nan, 0.25]})
-    pd.testing.assert_frame_equal(columns.numbers().reset_index(drop=True), expected)
+    pd.testing.assert_frame_equal(columns.values().reset_index(drop=True), expected)
     assert any("dropped 1 row of gaps" in note for note in columns.table.notes)
 
 
 def test_named_columns_allow_single_rows_and_tell_names_apart_by_case():
     columns = read_columns({"n": [3, 4]}, ["N", "n"])
-    parts = [columns.numbers().iloc[rows] for rows in columns.cut(2).values()]
+    parts = [columns.values().iloc[rows] for rows in columns.cut(2).values()]
     assert [part.to_dict("list") for part in parts] == [{"n": [3]}, {"n": [4]}]
 
 
 @pytest.mark.parametrize(
     ("names", "task", "message"),
     [
-        (["sex"], "site", "row 0, column 'sex': '.*male' is text"),
         (["dose"], "sight", "unknown column 'sight'"),
         (["a", "b"], "site", "none of the columns a, b; it has site, dose"),
     ],
 )
 def test_named_columns_that_cannot_be_read_are_refused(names, task, message):
     with pytest.raises(bcl.InputError, match=message):
-        read_columns(clinic(), names, task).numbers()
+        read_columns(clinic(), names, task)
 
 
 @pytest.mark.parametrize(

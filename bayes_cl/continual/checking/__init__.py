@@ -11,13 +11,14 @@ from bayes_cl.continual.checking.advice import advise
 from bayes_cl.continual.checking.anchors import Anchors
 from bayes_cl.engines.target import Target
 from bayes_cl.errors import Doubt
+from bayes_cl.labels import by_axis, entry_name
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL
 from bayes_cl.pasts.carried import discounted
 from bayes_cl.posteriors import Gaussian, Sites
 from bayes_cl.schemes import Info, Scheme, traits_of
 from bayes_cl.schemes.base import NOT_CONVERGED, Check, worst_site
-from bayes_cl.task import Task
+from bayes_cl.task import Task, groupings_of
 
 
 def checked(
@@ -53,11 +54,18 @@ def checked(
 def _worst(target: Target, errors: signs.Errors) -> Check:
     layout = target.layout
     distortion = errors.sd_ratio.log().abs()
+    groupings = groupings_of(target.tasks)
     whole_site = {added: name for name, added in target.model.growth.added.items()}
 
     def site(scores: torch.Tensor) -> str:
+        """With the entry, if that has a label."""
         name = worst_site(layout, scores)
-        return whole_site.get(name, name)
+        name = whole_site.get(name, name)
+        if not any(name == own for own, _ in by_axis(groupings)):
+            return name
+        own = target.model.growth.join(layout.unflatten(scores))[name]
+        index = torch.unravel_index(own.argmax(), own.shape)
+        return entry_name(groupings, name, list(map(int, index)))
 
     return Check(
         shift=_rounded(errors.shift.max()),

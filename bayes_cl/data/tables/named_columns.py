@@ -35,9 +35,9 @@ class NamedColumns:
     def __getitem__(self, name: str) -> Column:
         return self.table[self.headers[name]]
 
-    def numbers(self) -> pd.DataFrame:
-        """With NaN for gaps, and the rows' numbers as the index."""
-        return with_integers(pd.DataFrame({name: _numbers(self[name]) for name in self.headers}))
+    def values(self) -> pd.DataFrame:
+        """Numbers or labels, with NaN for gaps, and the rows' numbers as the index."""
+        return with_integers(pd.DataFrame({name: _values(self[name]) for name in self.headers}))
 
     def without_gaps(self, name: str) -> Self:
         reason = f"with no {self.headers[name]!r}"
@@ -54,13 +54,14 @@ def read_columns(
     task: str | None = None,
     *,
     valued: Collection[str] = (),
+    categorical: Collection[str] = (),
     decimal: str | None = None,
     encoding: str | None = None,
 ) -> NamedColumns:
     """The columns that `match_columns` finds for these arguments. A note names the others."""
     required = [] if task is None else [task]
     frame = read(source, [*names, *required], encoding)
-    table = Table(frame, [*frame.attrs["notes"]], decimal)
+    table = Table(frame, [*frame.attrs["notes"]], decimal, categorical)
     cuts_only = [table.find(one) for one in required if fold_name(one) not in map(fold_name, names)]
     offered = [column for column in frame if column not in cuts_only]
     headers: dict[str, str] = {}
@@ -83,15 +84,20 @@ def read_columns(
     return NamedColumns(table, headers, arguments, task)
 
 
-def with_integers(numbers: pd.DataFrame) -> pd.DataFrame:
+def with_integers(values: pd.DataFrame) -> pd.DataFrame:
     """A column of whole numbers with no gap as int64, so that it can be an index."""
+    numbers = values.select_dtypes("number")
     whole = ((numbers % 1 == 0) & (numbers.abs() <= 2**53)).all()
-    return numbers.astype(dict.fromkeys(numbers.columns[whole], "int64"))
+    return values.astype(dict.fromkeys(numbers.columns[whole], "int64"))
 
 
-def _numbers(column: Column) -> pd.Series:
+def _values(column: Column) -> pd.Series:
     if column.holds_numbers or column.blank.all():
         return pd.Series(column.numbers(), column.cells.index)
     values = column.text.str.lower().map(_TRUTHS).astype(float)
-    column.refuse(~column.blank & values.isna(), "is text, but the model needs numbers or yes/no")
-    return values
+    if not (column.exact or (~column.blank & values.isna()).any()):
+        return values
+    written = column.cells[~column.blank].astype(str)
+    if written.nunique() > column.text.nunique():
+        column.table.notes.append(f"took the spaces off the ends of labels in {column.name!r}")
+    return column.labels().astype(object).where(~column.blank, np.nan)

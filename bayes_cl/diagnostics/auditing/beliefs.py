@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bayes_cl.labels import entry_name
 from bayes_cl.models import Model, Moments
 from bayes_cl.models.base import one_draw
 from bayes_cl.models.prediction import predict
 from bayes_cl.posteriors import Full, Gaussian, Particles, Posterior
-from bayes_cl.task import Task
+from bayes_cl.task import Task, groupings_of
 
 DRAWS = 4096
 Array = np.ndarray[Any, Any]
@@ -78,8 +79,9 @@ class Evaluator:
             name: value.shape[1:]
             for name, value in self._constrained(self.like.new_zeros(1, self.layout.size)).items()
         }
+        groupings = groupings_of(seen)
         self.names = [
-            f"{name}[{', '.join(map(str, index))}]" if index else name
+            entry_name(groupings, name, index)
             for name, shape in self.shapes.items()
             for index in np.ndindex(shape)
         ]

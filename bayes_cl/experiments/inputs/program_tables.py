@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,8 @@ from bayes_cl.errors import InputError, require_choice, unknown
 from bayes_cl.experiments.inputs.named_data import named_stream
 from bayes_cl.models.programs.program import Program
 from bayes_cl.models.tasks import read_batches
-from bayes_cl.task import Task
+from bayes_cl.task import Task, groupings_of
 
-_ROWS = "the number of rows"  # stands in place of a column, for an argument that counts the rows
 _MOST_UNKNOWN = 3  # arguments whose values are looked for
 
 
@@ -32,6 +32,7 @@ def table_stream(
     constants: Mapping[str, Any],
     task_column: str | None = None,
     tasks: int | None = None,
+    categorical: Collection[str] = (),
     missing: str | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
@@ -43,21 +44,29 @@ def table_stream(
     if extra := [name for name in constants if name not in signature.names]:
         raise unknown("argument", extra[0], signature.names)
     wanted = [name for name in signature.names if name not in constants]
+    codes = [*categorical, *(name for name in program.reader.labels if name in wanted)]
     columns = read_columns(
-        path, wanted, task_column, valued=signature.valued, decimal=decimal, encoding=encoding
+        path,
+        wanted,
+        task_column,
+        valued=signature.valued,
+        categorical=codes,
+        decimal=decimal,
+        encoding=encoding,
     )
-    sample = _sample(columns.numbers())
-    binding = _Binding(program, constants, {})
+    sample = _sample(columns.values())
+    binding = _Binding(program, constants)
     found = columns.arguments.values()
     if lacking := [name for name in signature.required if name in wanted and name not in found]:
-        binding = _with_sizes(binding, sample, lacking)
+        binding = _with_counts(binding, sample, lacking)
     columns, imputed = _settle_gaps(columns, binding, sample, missing)
-    numbers = columns.numbers()
+    numbers = columns.values()
     parts = columns.cut(tasks)
-    notes = [*columns.table.notes, *binding.notes()]
 
     def stream_of(numbers: pd.DataFrame) -> Stream:
-        stream = named_stream(program, binding.tasks(numbers, parts), str(path), notes, **scoring)
+        read = binding.tasks(numbers, parts)
+        notes = [*dict.fromkeys(columns.table.notes), *binding.notes(read)]
+        stream = named_stream(program, read, str(path), notes, **scoring)
         named = (replace(task, name=name) for task, name in zip(stream, parts, strict=True))
         return replace(stream, tasks=tuple(named))
 
@@ -76,95 +85,80 @@ class _Binding:
     """Where a program's arguments come from, if not from the columns of their names.
 
     Attributes:
-        sizes: for each that is not given, the column whose plate it sizes, or else `_ROWS`.
+        counts: those that are not given, and take the number of rows.
     """
 
     program: Program
     constants: Mapping[str, Any]
-    sizes: dict[str, str]
+    counts: tuple[str, ...] = ()
 
-    def batch(self, rows: pd.DataFrame, highest: pd.Series) -> dict[str, Any]:
-        """`highest` holds each column's largest value so far."""
-        sizes = {
-            name: len(rows) if column == _ROWS else int(highest[column]) + 1
-            for name, column in self.sizes.items()
-        }
+    def batch(self, rows: pd.DataFrame) -> dict[str, Any]:
         signature = self.program.signature
-        others = {**self.constants, **sizes}
+        others = {**self.constants, **dict.fromkeys(self.counts, len(rows))}
         return columns_by_argument(signature.names, rows, others, signature.valued)
 
-    def tasks(self, numbers: pd.DataFrame, parts: Mapping[str, np.ndarray]) -> list[Task]:
+    def tasks(self, values: pd.DataFrame, parts: Mapping[str, np.ndarray]) -> list[Task]:
         """The program counts rows within a task, so its refusal is told with the task's place."""
         place = ""
 
         def batches() -> Iterator[dict[str, Any]]:
             nonlocal place
-            highest = numbers.min()
             for name, rows in parts.items():
-                place = f"task {name!r}, whose row 0 is row {numbers.index[rows[0]]} of the table"
-                highest = np.fmax(highest, numbers.iloc[rows].max())
-                yield self.batch(numbers.iloc[rows], highest)
+                place = f"task {name!r}, whose row 0 is row {values.index[rows[0]]} of the table"
+                yield self.batch(values.iloc[rows])
 
         try:
             return read_batches(self.program, batches())
         except InputError as error:
             raise InputError(f"in {place}: {error}") from error
 
-    def read(self, rows: pd.DataFrame, **changes: int) -> Task:
-        return read_batches(self.program, [self.batch(rows, rows.max()) | changes])[0]
+    def read(self, rows: pd.DataFrame) -> Task:
+        with warnings.catch_warnings(action="ignore"):  # the whole table will warn
+            return read_batches(self.program, [self.batch(rows)])[0]
 
-    def refusal(self, rows: pd.DataFrame, **changes: int) -> InputError | None:
+    def refusal(self, rows: pd.DataFrame) -> InputError | None:
         try:
-            self.read(rows, **changes)
+            self.read(rows)
         except InputError as error:
             return error
         return None
 
-    def notes(self) -> list[str]:
-        return [
-            f"{name} is {_ROWS}."
-            if column == _ROWS
-            else f"{name} is the largest {column} so far, plus 1."
-            for name, column in self.sizes.items()
-        ]
+    def notes(self, tasks: Sequence[Task]) -> Iterator[str]:
+        yield from (f"{name} is the number of rows." for name in self.counts)
+        for grouping in groupings_of(tasks):
+            columns = " or ".join(grouping.columns)
+            if labels := grouping.labels:
+                yield f"{columns} has {len(labels):,} labels: {some(labels)}."
+            for name in (name for name in grouping.sizes if name not in self.constants):
+                if labels:
+                    yield f"{name} is the number of labels of {columns} so far."
+                else:
+                    yield f"{name} is the largest {columns} so far, plus 1."
 
 
-def _sample(numbers: pd.DataFrame) -> pd.DataFrame:
-    """A few rows with no gap to try the program on, which end with each column's largest index."""
-    complete = numbers.dropna()
-    complete = with_integers(complete if len(complete) else numbers.ffill().bfill().fillna(0))
-    extremes = [int(complete[name].to_numpy().argmax()) for name in _indices(complete)]
-    return complete.iloc[[*range(min(len(complete), 8)), *extremes]]
+def _sample(values: pd.DataFrame) -> pd.DataFrame:
+    """A few rows with no gap to try the program on."""
+    complete = values.dropna()
+    return with_integers((complete if len(complete) else values.ffill().bfill().fillna(0))[:9])
 
 
-def _indices(rows: pd.DataFrame) -> list[str]:
-    return [name for name in rows if rows[name].dtype == np.int64 and rows[name].min() >= 0]
-
-
-def _with_sizes(binding: _Binding, sample: pd.DataFrame, lacking: list[str]) -> _Binding:
-    """A size is accepted only if the program runs with it, and refuses the column with one less."""
-    advice = (
+def _with_counts(binding: _Binding, sample: pd.DataFrame, lacking: list[str]) -> _Binding:
+    """Of the arguments that the table lacks, those that are no plate's size must count the rows."""
+    failures = []
+    for size in range(len(lacking) + 1) if len(lacking) <= _MOST_UNKNOWN else ():
+        for counts in combinations(lacking, size):
+            guess = replace(binding, counts=counts)
+            try:
+                if {*counts} <= {*guess.read(sample).roles.counts}:
+                    return guess
+            except InputError as error:
+                failures.append(str(error))
+    causes = [one for one in failures if not one.startswith("the program needs")]
+    raise InputError(
         f"the program needs {', '.join(lacking)}, which the table lacks; "
         f"give it as in --constant {lacking[0]}=10"
+        + (f". With a guess, {causes[0]}" if causes else "")
     )
-    if len(lacking) > _MOST_UNKNOWN:
-        raise InputError(advice)
-    values = {_ROWS: len(sample)} | {name: int(sample[name].max()) + 1 for name in _indices(sample)}
-
-    def is_needed(guess: _Binding, name: str, column: str) -> bool:
-        if column == _ROWS:
-            return name in guess.read(sample).roles.counts
-        error = guess.refusal(sample, **{name: values[column] - 1})
-        return error is not None and isinstance(error.__cause__, IndexError)
-
-    failure = None
-    for columns in product(sorted(values, key=lambda name: -values[name]), repeat=len(lacking)):
-        guess = replace(binding, sizes=dict(zip(lacking, columns, strict=True)))
-        if error := guess.refusal(sample):
-            failure = failure or error
-        elif all(is_needed(guess, name, column) for name, column in guess.sizes.items()):
-            return guess
-    raise InputError(advice + (f". With a guess, {failure}" if failure else ""))
 
 
 def _settle_gaps(
@@ -191,6 +185,8 @@ def _settle_gaps(
     imputed = [name for name in inputs if columns[name].missing.any()]
     for name in imputed:
         column = columns[name]
+        if sample[name].dtype == object:
+            column.refuse(column.missing, "is a missing label; fill it in, or use --missing drop")
         if not task.rows[columns.arguments[name]].is_floating_point():
             column.refuse(column.missing, "is a missing index or mask; use --missing drop")
         if missing is None or column.missing.all():

@@ -16,6 +16,7 @@ _PROGRAM_SETTINGS = (
     "task_column",
     "target",
     "test_fraction",
+    "categorical",
     "missing",
     "decimal",
     "encoding",

@@ -30,6 +30,7 @@ from bayes_cl.experiments.runs.generative import score_class
 from bayes_cl.experiments.storage.comparison_folder import ComparisonFolder
 from bayes_cl.experiments.storage.folder import recall, store
 from bayes_cl.experiments.storage.records import Run, Step
+from bayes_cl.labels import with_labels
 from bayes_cl.models.prediction import Prediction
 from bayes_cl.posteriors import Particles
 from bayes_cl.task import Head
@@ -110,7 +111,7 @@ def _step(learner: Learner, seen: Stream, evaluate: bool, draws: int | None) -> 
                 pictures.append(picture)
                 continue
             prediction = _predict(learner, task, draws)
-            figures, counts = metrics.score(prediction, task.test_y)
+            figures, counts = metrics.score(prediction, _outcomes(learner, task))
             scores.append(_in_users_units(figures, seen))
             bins.append(counts)
             method = prediction.method
@@ -133,6 +134,14 @@ def _predict(learner: Learner, task: StreamTask, draws: int | None) -> Predictio
         return learner.predict(task.test_x, task.head, draws=draws)
     rows = caught_up(learner, task.test_data)
     return learner.predict(rows, draws=draws)[str(task.site)]
+
+
+def _outcomes(learner: Learner, task: StreamTask) -> Any:
+    """Those of the test rows, as a user would give them."""
+    if not isinstance(task, NamedTask):
+        return task.test_y
+    site = learner.model.schema([task.batch]).row_sites[str(task.site)]
+    return with_labels(task.batch.roles.groupings, site.column, task.test_y)
 
 
 def _in_users_units(figures: dict[str, float], stream: Stream) -> dict[str, float]:

@@ -29,7 +29,7 @@ from bayes_cl.models.base import one_draw
 from bayes_cl.models.tasks import prepare_like, widened
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.randomness import seeded
-from bayes_cl.task import Head, Task
+from bayes_cl.task import Head, Task, groupings_of
 
 _LIBRARIES = ("bayes-cl", "torch", "pyro-ppl", "numpyro", "jax", "numpy", "pandas", "scikit-learn")
 
@@ -48,7 +48,9 @@ def describe_stream(stream: Stream) -> dict[str, Any]:
     parts = [getattr(view, field.name) for view in views for field in dataclasses.fields(view)]
     distinct = {id(part): part for part in parts}  # the tasks share their data, which is read once
     described = {key: describe(part) for key, part in distinct.items()}
-    constants = [describe(task.batch.constants) for task in stream if isinstance(task, NamedTask)]
+    batches = [task.batch for task in stream if isinstance(task, NamedTask)]
+    constants = [describe(batch.constants) for batch in batches]
+    constants += [one.labels for one in groupings_of(batches) if one.labels]
     return {
         "name": stream.name,
         "scenario": stream.scenario,

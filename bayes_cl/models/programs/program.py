@@ -15,7 +15,7 @@ from torch import Tensor
 from bayes_cl.arguments import Arguments
 from bayes_cl.arrays import as_rows, require_equal_lengths
 from bayes_cl.errors import InputError
-from bayes_cl.labels import as_entries, as_labels, by_column
+from bayes_cl.labels import Grouping, as_entries, as_labels, by_column
 from bayes_cl.models.base import Model, Moments, count_draws, one_draw
 from bayes_cl.models.programs.call import SITE_VALUE, Call, Signature
 from bayes_cl.models.programs.evaluation import Evaluation
@@ -194,7 +194,7 @@ class Program(Model):
         if site.support is None:
             raise InputError(f"site {site.name!r} is deterministic, and has no density")
         name = site.column or site.name
-        if grouping := by_column(task.roles.groupings).get(name):
+        if grouping := self.outcome_labels(task):
             values = as_entries(as_labels(values, name), grouping.labels or (), name)
         given = as_rows(values, name)
         structure = self.structure(task)
@@ -210,6 +210,10 @@ class Program(Model):
         if site.column and structure.call.local:  # where a guide will look for them
             rows[name] = given.reshape(rows[name].shape).to(rows[name])
         return self.prepare(task.replace(rows=rows))
+
+    def outcome_labels(self, task: Task) -> Grouping | None:
+        columns = [site.column for site in self._sites(task)]
+        return by_column(task.roles.groupings).get(columns[0] or "") if len(columns) == 1 else None
 
     def moments(self, theta: Sites, task: Task) -> Moments:
         if self.structure(task).call.local:

@@ -42,8 +42,7 @@ class Probe:
         self.task = task
         self.values = task.rows | task.constants
         self.sketch = self.sketched({})
-        like = next(iter(task.rows.values())).new_zeros((), dtype=runner.dtype)
-        self.rough = trial_point(Layout(self.sketch.latent), like, scale=0.5)
+        self.rough = self._rough(self.sketch)
         latents = self._report(self.rough, {}).latents
         self.shapes = {name: tuple(value.shape) for name, value in latents.items()}
         # Zero is the centre of a simplex, but elsewhere it would hide whatever it multiplies.
@@ -70,8 +69,10 @@ class Probe:
         }
 
     def in_range(self, changes: Changes) -> bool:
+        resized = changes.keys() & self.task.constants.keys()
         try:
-            self._report(self.rough, changes, strict=True)
+            point = self._rough(self.sketched(changes)) if resized else self.rough
+            self._report(point, changes, strict=True)
         except Exception:
             return False
         return True
@@ -107,6 +108,10 @@ class Probe:
                     return False
             return True
         return False
+
+    def _rough(self, sketch: Sketch) -> Sites:
+        like = next(iter(self.task.rows.values())).new_zeros((), dtype=self.runner.dtype)
+        return trial_point(Layout(sketch.latent), like, scale=0.5)
 
     def _axes_of(self, name: str, column: str) -> Sequence[int]:
         rough = self.rough[name]
