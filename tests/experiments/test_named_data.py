@@ -124,6 +124,32 @@ def test_the_commands_take_a_table_by_its_columns_names(files, capsys):
     assert bcl.Results.load("runs").summary().rmse["laplace"] < 0.8
 
 
+@pytest.mark.parametrize(
+    ("labels", "options"),
+    [
+        (["Oslo", "Lima", "São Paulo", "Graz"], []),
+        ([27003, 27001, 5, 0], ["--categorical", "group"]),
+    ],
+)
+def test_the_command_takes_labels(labels, options, files, capsys):
+    table = TABLE.assign(group=np.array(labels)[TABLE.group])
+    table.to_csv("trial.csv", index=False)
+    options = [*files, *options, "--constant", "noise=0.5", "--orders", "1"]
+    assert not run("audit", *options, "--out", "audit")
+    assert "groups is the number of labels of group so far" in capsys.readouterr().err
+    found = pd.read_csv("audit/audit.csv")
+    assert f"effect[{labels[2]}]" in set(found.subject)
+    evidence = sum(info.evidence for info in learners(bcl.Laplace())[-1].history)
+    found = found.query("source == 'model' and metric == 'log_evidence'")
+    assert found.value.iloc[-1] == pytest.approx(evidence, rel=1e-5)
+
+    table.assign(group=table.group.astype(str).mask(table.index == 3)).to_csv(
+        "trial.csv", index=False
+    )
+    assert run("compare", *options)
+    assert "row 5, column 'group': '' is a missing label" in capsys.readouterr().err
+
+
 def test_the_command_names_an_argument_that_it_cannot_find(files, capsys):
     assert run("audit", *files)
     assert "noise" in (said := capsys.readouterr().err) and "--constant" in said

@@ -78,9 +78,10 @@ class Batch:
         lengths |= {len(single[name]) for name in sure if _is_column(single[name])}
         words = [name for name in texts if not lengths or len(new[name]) in lengths]
         codes = [name for name in new if is_categorical(new[name])]
-        ways = [sure, [*sure, *words], [*sure, *words, *codes]]
+        ways = [sure + words, sure]
+        ways.insert(0 if self._lacking() else 2, sure + words + codes)
         distinct = dict.fromkeys(tuple(name for name in single if name in way) for way in ways)
-        yield from map(list, reversed(distinct) if self._lacking() else distinct)
+        yield from map(list, distinct)
 
     def indexed(self, columns: Sequence[str]) -> tuple[dict[str, Any], tuple[Grouping, ...]]:
         """The values as the program takes them, and all the groupings so far."""

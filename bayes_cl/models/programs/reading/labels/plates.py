@@ -62,7 +62,9 @@ def set_up(
 def of_indices(probe: Probe, size: str, columns: Sequence[str]) -> Grouping | None:
     """Those of the columns whose greatest index is one less than this argument, if any is."""
     value = probe.values[size]
-    larger = {size: value + 1} if probe.grown({size: value + 1}) else None
+    arrays = [one for one in probe.task.constants.values() if isinstance(one, Tensor)]
+    # Data about the groups keep the plate from growing alone.
+    pinned = any(value in one.shape for one in arrays) and not probe.in_range({size: value + 1})
 
     def fits(name: str, index: int, others: Mapping[str, int]) -> bool:
         return probe.in_range({**others, name: torch.full_like(probe.values[name], index)})
@@ -71,7 +73,7 @@ def of_indices(probe: Probe, size: str, columns: Sequence[str]) -> Grouping | No
         name
         for name in columns
         if fits(name, value - 1, {}) and not fits(name, value, {})
-        if larger is None or fits(name, value, larger)
+        if pinned or fits(name, value, {size: value + 1})
     )
     return Grouping(found, (size,)) if found else None
 
