@@ -142,7 +142,7 @@ class AuditPlan:
     @cached_property
     def config(self) -> dict[str, Any]:
         """All but the model, which its fingerprint stands for."""
-        data = [
+        data: list[Any] = [
             [task.head, task.rows, task.constants, task.weights]
             for task in (*self.tasks, *self.probes)
         ]

@@ -99,8 +99,8 @@ def constant_data(tasks: Sequence[Task], names: RowNames) -> tuple[Variables, di
     variables = {}
     first = tasks[0]
     for name in (name for name in first.inputs if name not in first.roles.blank):
-        values = torch.cat([task.rows[name] for task in tasks]).cpu()
-        values = np.asarray(with_labels(groupings_of(tasks), name, values))
+        rows = torch.cat([task.rows[name] for task in tasks]).cpu()
+        values = np.asarray(with_labels(groupings_of(tasks), name, rows))
         shown = "x" if given_as_pair(first) else name
         variables[shown] = names.dims(shown, values.ndim), values
     if len(tasks) > 1:

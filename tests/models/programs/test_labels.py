@@ -192,7 +192,8 @@ def test_columns_share_the_labels_of_the_plate_that_they_index(ppl):
         ppl.sample("obs", ppl.dist.Normal(mean, 1.0), obs=y)
 
     columns = {"home": ["A", "C"], "away": ["B", "A"], "referee": ["B", "Z"], "year": [0, 4]}
-    task = read(league, ppl, **{name: np.array(one) for name, one in columns.items()}, y=[0.5, 1])
+    columns = {name: np.array(one) for name, one in columns.items()}
+    task = read(league, ppl, **columns, y=[0.5, 1])
     teams, referees, _ = task.roles.groupings
     assert (teams.labels, referees.labels) == (("A", "B", "C"), ("B", "Z"))
     assert (teams.plates, referees.axes) == (("defences",), (("bias", 1),))

@@ -40,7 +40,7 @@ class Probe:
         self.runner = runner
         self.signature = signature
         self.task = task
-        self.values = task.rows | task.constants
+        self.values: dict[str, Any] = task.rows | task.constants
         self.sketch = self.sketched({})
         self.rough = self._rough(self.sketch)
         latents = self._report(self.rough, {}).latents
