@@ -147,6 +147,7 @@ def conditional_mode(
         gain = xp.where(xp.isfinite(here.precision).all(), step @ here.gradient, math.nan)
         near = (gain < NEAR) & (jitter < 1e-6)
         last = gain < xp.clip(xp.clip(tolerance[1] * xp.abs(here.value), 0, NEAR), tolerance[0])
+        last = last | (near & (gain >= best.gain))  # a program may round its own terms to float32
         share = engine.cond(
             near | last | ~xp.isfinite(here.value + gain),
             lambda: xp.ones_like(gain),
