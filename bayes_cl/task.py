@@ -37,6 +37,7 @@ class Roles:
         aliases: the rows that `update(x, y)` filled, if x and y are not their own names.
         seen: how many rows of this head have been read, this task's among them.
         checked: how many had been when they were last shown to be independent.
+        dependence: why they cannot be taken apart, if so. The task is then all of them as one row.
     """
 
     outcomes: tuple[str, ...] = ("y",)
@@ -50,6 +51,7 @@ class Roles:
     aliases: dict[str, str] = field(default_factory=dict)
     seen: int = 0
     checked: int = 0
+    dependence: str = ""
 
 
 class Constants(dict[str, Any]):

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from bayes_cl.arguments import Arguments
 from bayes_cl.continual import checkpoints
 from bayes_cl.continual.prior_scale import choose_scale, with_scale
+from bayes_cl.continual.refit import predict_ahead, read_either_way, with_own_evidence
 from bayes_cl.continual.spans import spanning
 from bayes_cl.continual.state import State
 from bayes_cl.continual.step import advance, without_forgetting
@@ -44,6 +45,7 @@ from bayes_cl.models import Model
 from bayes_cl.models.generation import generate, new_rows
 from bayes_cl.models.mixtures import MIXTURES
 from bayes_cl.models.prediction import Prediction, predict_sites
+from bayes_cl.models.programs.whole.program import whole_view
 from bayes_cl.models.tasks import by_name, prepare_like, read_batches, widened
 from bayes_cl.pasts import Drawn, Past, WeightedRows
 from bayes_cl.pasts.base import Account, grown
@@ -90,7 +92,7 @@ class Learner:
             raise InputError("model must come from from_pyro, from_numpyro or from_module")
         scheme = Auto() if scheme is None else scheme
         require_settings_suit(scheme, coreset)
-        self.model = model.with_points({})  # it may be another learner's
+        self.model = model.by_rows.with_points({})  # it may be another learner's
         self.scheme = scheme
         self.coreset = coreset
         self.seed = int(seed)
@@ -175,9 +177,11 @@ class Learner:
         index = len(state.history)
         seed = derive_seed(self.seed, index)
         with seeded(derive_seed(self.seed, index, "coreset")):
-            task = self._read_next(x, y, head, data)
-            scale = None if index else choose_scale(self.model, [task], seed)
-            model = with_scale(self.model, scale)
+            model, task = self._read_either_way(x, y, head, data)
+            if task.roles.dependence:  # it stands for the earlier rows too
+                state = replace(state, schemas=(), spans={})
+            scale = None if index else choose_scale(model, [task], seed)
+            model = with_scale(model, scale)
             state = state.as_wide_as(task)
             state = state.with_templates(model, grown(model, state.templates, [task]))
             choice = chosen(model, self.scheme, self.coreset, [*state.templates, task])
@@ -185,12 +189,14 @@ class Learner:
             model = model.with_points(state.points).for_training(task)
             past, info = self._learn(model, choice, state.past, task, seed)
         info = with_choice_told(info, choice, past)
+        if task.roles.dependence:
+            info = with_own_evidence(info, state.history)
         points = {head: settled(own) for head, own in model.points.items()}
         state = replace(state, past=past, points=points)
         if scale is not None:
             state = replace(state, prior_scale=scale)
             info = replace(info, details=info.details | {"prior_scale": scale})
-        return self._conclude(state, info, [task], began)
+        return self._conclude(model, state, info, [task], began)
 
     @exclusive
     def predict(
@@ -216,6 +222,10 @@ class Learner:
         self.model.widen(self.template(task.head), task)  # refuses a site that shrinks
         posterior, default = self._refined(task.head)
         seed = derive_seed(self.seed, "predict")
+        if task.roles.dependence:
+            return predict_ahead(
+                self.model, self.scheme, self._state, task, method or default, seed
+            )
         return predict_sites(self.model, posterior, task, method or default, draws, seed)
 
     @exclusive
@@ -245,6 +255,7 @@ class Learner:
         """
         require_count(count=count)
         template = self.template(head)
+        self._require_independent("generate", "predict(…).sample")
         task = new_rows(
             template, count, data, lambda given: self.read(given, None, head, {}, "unused")
         )
@@ -347,7 +358,7 @@ class Learner:
         """Go on from a checkpoint. It holds no code, so give again your own scheme or coreset."""
         scheme, coreset, seed, check, state = checkpoints.load(path, model, scheme, coreset)
         learner = cls(model, scheme, coreset, seed, check)
-        learner._take(state)
+        learner._take(state, learner.model)
         return learner
 
     @classmethod
@@ -395,7 +406,7 @@ class Learner:
                 drawn = Drawn(draws=sites, coords=coords)
                 past = carrying(as_particles(model, sites, tasks)) if tasks else drawn
                 info = Info("a Gaussian fitted to earlier draws", warnings=(_ONLY_A_GAUSSIAN,))
-        learner._conclude(State(past), info, tasks, began)
+        learner._conclude(learner.model, State(past), info, tasks, began)
         return learner
 
     def _read_next(self, x: Any, y: Any, head: Head, data: Mapping[str, Any]) -> Task:
@@ -438,7 +449,9 @@ class Learner:
         absorbed, account = past.absorb(model, lesson._replace(anchors=anchors), posterior, coreset)
         return absorbed, _with_account(info, account)
 
-    def _conclude(self, state: State, info: Info, tasks: Sequence[Task], began: float) -> Info:
+    def _conclude(
+        self, model: Model, state: State, info: Info, tasks: Sequence[Task], began: float
+    ) -> Info:
         """Make the state the learner's own. A warning that is set to be an error comes first."""
         raised = warn_of_new(info.doubts, state.raised)
         seconds = round(time.perf_counter() - began, 6)
@@ -448,20 +461,39 @@ class Learner:
         with seeded(0):  # a data set may draw as it is read
             spans = spanning(state.spans, tasks)
         state = replace(
-            state.with_templates(self.model, [*others, *latest.values()]),
+            state.with_templates(model, [*others, *latest.values()]),
             spans=spans,
             history=state.history.then(info),
             method=info.prediction,
             raised=raised,
         )
-        self._take(state)
+        self._take(state, model)
         return info
 
-    def _take(self, state: State) -> None:
-        model = with_scale(self.model, state.prior_scale).with_points(state.points)
+    def _take(self, state: State, model: Model) -> None:
+        model = whole_view(model, state.schemas)
+        model = with_scale(model, state.prior_scale).with_points(state.points)
         vars(self).update(model=model, _state=state, _refinements={})  # no interrupt comes between
 
+    def _read_either_way(
+        self, x: Any, y: Any, head: Any, data: Mapping[str, Any]
+    ) -> tuple[Model, Task]:
+        def given() -> Arguments:
+            if isinstance(x, Dataset | DataLoader | Task):
+                raise InputError("rows that depend on each other must be given as arrays")
+            return Arguments.of(x, y, head, data)
+
+        if self.model is not self.model.by_rows:
+            given()
+        by_rows = partial(self._read_next, x, y, head, data)
+        return read_either_way(self.model, self.scheme, self.coreset, self._state, by_rows, given)
+
+    def _require_independent(self, purpose: str, instead: str) -> None:
+        for reason in (schema.dependence for schema in self._state.schemas if schema.dependence):
+            raise InputError(f"{purpose} needs independent rows, but {reason}; use {instead}")
+
     def _pair(self) -> ModulePair | ProgramPair:
+        self._require_independent("a Pyro model of the next task", "your own, on all the rows")
         if isinstance(self._state.past, Drawn):
             self.template()  # says what is missing
         prior = self.carried

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from bayes_cl.errors import InputError
 from bayes_cl.models import Model
+from bayes_cl.models.programs.reading.failures import Unstructured
 from bayes_cl.pasts import Carried, Kept, Past, WeightedRows
 from bayes_cl.pasts.coresets import Coreset, Weighted
 from bayes_cl.posteriors import Sites
@@ -61,9 +62,17 @@ def require_settings_suit(scheme: Scheme, coreset: Coreset | None) -> None:
         )
 
 
+def can_refit(scheme: Scheme, coreset: Coreset | None) -> bool:
+    """Whether no row need ever be dropped, weighed, faded or moved."""
+    traits = traits_of(scheme)
+    return bool(traits.keeps_rows or traits.choose) and traits.forgetting == 1 and coreset is None
+
+
 def require_latents_suit(model: Model, scheme: Scheme, coreset: Coreset | None, task: Task) -> None:
     name = type(scheme).__name__
     traits = traits_of(scheme)
+    if (reason := model.schema([task]).dependence) and not can_refit(scheme, coreset):
+        raise Unstructured(reason)
     if points := list(model.initial_points(task)):
         if not traits.trains_points:
             raise InputError(
@@ -79,7 +88,7 @@ def require_latents_suit(model: Model, scheme: Scheme, coreset: Coreset | None, 
     cause = f"latent site {local[0]!r} has a value for each row"
     sampled = traits.row_latents == "sampled"
     if traits.row_latents is None or (sampled and model.is_neural):
-        others = "VCL or Laplace" if model.is_neural else "VCL, Laplace or NUTS"
+        others = "VCL or Laplace" if model.is_neural else "VCL, Laplace, NUTS() or SMC()"
         raise InputError(f"{cause}, which {name} does not infer; use {others}")
     if isinstance(coreset, Weighted):
         raise InputError(

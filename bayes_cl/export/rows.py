@@ -30,6 +30,11 @@ def read_rows(
             raise InputError("y needs its inputs x")
         if y is None:
             return []
+    if reason := learner.template(learner.heads[-1]).roles.dependence:
+        raise InputError(
+            f"{reason}, so rows cannot be exported one by one; export without rows, and use "
+            "predict for new ones"
+        )
     if not (isinstance(x, Sequence) and len(x) and all(map(_is_task, x))):
         return [learner.read(x, y, head, data, "optional")]
     if y is not None or head is not None or data:

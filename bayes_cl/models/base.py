@@ -9,11 +9,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
 
 from bayes_cl.arguments import Arguments, read_pair
 from bayes_cl.errors import InputError
@@ -188,6 +190,11 @@ class Model(ABC):
         return Anatomy()
 
     @property
+    def by_rows(self) -> Model:
+        """The model as the user made it, if this is a view of it on all the rows at once."""
+        return self
+
+    @property
     def network(self) -> NetworkModel | None:
         """The model itself if it is a network, with what only a network can do."""
         return None
@@ -216,6 +223,10 @@ class Model(ABC):
     def chunk_size(self, draws: int) -> int:
         """How many rows to evaluate at once for this many draws."""
         return max(16, 2**20 // draws)
+
+    def draws_at_once(self, tasks: Sequence[Task]) -> int | None:
+        """How many draws to evaluate together, if memory cannot be bounded by taking fewer rows."""
+        return None
 
     def extend(self, prior: Gaussian, tasks: Sequence[Task]) -> Gaussian:
         """`prior`, joined by the declared Gaussian priors of the sites that it lacks."""
@@ -287,6 +298,16 @@ def require_dense(size: int) -> None:
 
 def one_draw(point: Sites) -> Sites:
     return {name: value[None] for name, value in point.items()}
+
+
+def in_parts(read: Callable[[Any], Any], draws: Any, size: int | None) -> Any:
+    """`read` of `size` draws at a time. Both it and they are tensors (S, …), or trees of them."""
+    count = len(tree_leaves(draws)[0])
+    if size is None or count <= size:
+        return read(draws)
+    starts = range(0, count, size)
+    parts = [read(tree_map(itemgetter(slice(start, start + size)), draws)) for start in starts]
+    return tree_map(lambda *pieces: torch.cat(pieces), *parts)
 
 
 def count_draws(theta: Sites) -> int:

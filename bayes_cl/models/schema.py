@@ -77,6 +77,11 @@ class Schema:
     imputed: tuple[str, ...] = ()
 
     @property
+    def dependence(self) -> str:
+        """Why the rows must all be kept in order, and fitted together; or "" if they need not."""
+        return "" if self.template is None else self.template.roles.dependence
+
+    @property
     def local_size(self) -> int:
         """How many continuous latent values each row has."""
         return sum(map(math.prod, self.local.values()))

@@ -46,6 +46,8 @@ def with_own_names(model: Model, task: Task) -> Task:
 
 def prepare_like(model: Model, task: Task, like: Task | None) -> Task:
     """The task checked against the model, in the shapes and dtypes of an earlier one."""
+    if task.roles.dependence:  # reading it has joined it to the earlier rows
+        return task
     task = with_own_names(model, task)
     task = task if like is None else conform(task, like)
     seen = len(task) + (0 if like is None else like.roles.seen)
@@ -61,6 +63,7 @@ def read_batches(model: Model, batches: Iterable[Any], latest: Task | None = Non
 
     Their labels go on from those of `latest`.
     """
+    model = model.by_rows
     templates: dict[Head, Task] = {}
     tasks = []
     for batch in batches:

@@ -21,7 +21,7 @@ class Kept(Past):
     """Forgetting is exact here: it multiplies the rows' weights by γ.
 
     Attributes:
-        rows: one task for each head and set of constants.
+        rows: one task for each head and set of constants; or one in all, if they are dependent.
         base: the Gaussian that stands for any rows from before these. Mostly it covers no site.
     """
 
@@ -37,6 +37,8 @@ class Kept(Past):
         return cls(past.posterior, past.held, base=base)
 
     def lesson(self, model: Model, tasks: Sequence[Task], forgetting: float) -> Lesson:
+        if tasks[0].roles.dependence:  # it holds the kept rows too
+            return Lesson(Gaussian(), tasks, earlier=Kept(self.posterior)._earlier((), 1.0))
         rows = grown(model, self.rows, tasks)
         old = [task.weighted(forgetting) for task in rows]
         prior = self._faded_base(model, [*old, *tasks], forgetting)
@@ -51,7 +53,8 @@ class Kept(Past):
 
     @property
     def stored(self) -> int:
-        return count_rows([*self.held, *self.rows])
+        own = (task.roles.seen if task.roles.dependence else len(task) for task in self.rows)
+        return count_rows(self.held) + sum(own)
 
     def _faded_base(self, model: Model, tasks: Sequence[Task], forgetting: float) -> Gaussian:
         """Over the entries that it had. Later ones have their declared priors."""

@@ -47,6 +47,8 @@ class Auto:
         anatomy = model.anatomy(tasks)
         size = model.layout(tasks).size
         has_classes = any(task.roles.classes for task in tasks)
+        if reason := model.schema(tasks).dependence:
+            return Choice(Sampling(forgetting=forgetting), reason)
         if model.is_neural:
             return Choice(VCL(forgetting=forgetting), "the program has networks or point estimates")
         if model.network and (anatomy.hidden_layers or size > SMALL):

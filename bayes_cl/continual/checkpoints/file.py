@@ -26,6 +26,7 @@ from bayes_cl.continual.state import State
 from bayes_cl.errors import InputError
 from bayes_cl.files import write_atomically
 from bayes_cl.models import Model
+from bayes_cl.models.programs.whole.program import whole_view
 from bayes_cl.pasts.coresets import Coreset
 from bayes_cl.schemes import Scheme
 
@@ -71,6 +72,7 @@ def load(
         raise InputError(f"{path} has only the name of your {own}, not its numbers") from None
     except KeyError as key:  # the checksum of format 1 does not cover the tensors' names
         raise InputError(f"{path} is damaged: it has no tensor {key}") from None
+    model = whole_view(model, state.schemas)
     for schema in state.schemas:
         model.recall(schema)
     saved = decode(header["model"], tensors)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from bayes_cl.errors import InputError, warn
-from bayes_cl.models.base import SMALL, Model
+from bayes_cl.models.base import SMALL, Model, in_parts
 from bayes_cl.models.density.engine import TORCH, Expansion
 from bayes_cl.models.density.quadratic import Quadratic
 from bayes_cl.models.density.terms import Terms
@@ -71,7 +71,8 @@ class Density:
         Sites that have just grown may grow again, and then a short loop would not repay it.
         """
         worth_it = long or not self.model.growth
-        return worth_it and self.layout.size <= SMALL and self.terms.compiles
+        roomy = (self.model.draws_at_once(self.tasks) or SMALL) >= SMALL
+        return worth_it and roomy and self.layout.size <= SMALL and self.terms.compiles
 
     def run(self, loop: Callable[..., Any], *arguments: Any, long: bool = False) -> Any:
         """`loop(log_density, *arguments)` in the model's engine; see `LogDensity`.
@@ -90,10 +91,10 @@ class Density:
         return self.tilt.plus(carried) if self.tilt else carried
 
     def log_prob(self, flat: Tensor) -> Tensor:
-        return self._known(flat)[0] + self.terms.value(flat)
+        return self._known(flat)[0] + self._in_parts(self.terms.value, flat)
 
     def log_likelihood(self, flat: Tensor) -> Tensor:
-        return self.terms.likelihood.value(flat)
+        return self._in_parts(self.terms.likelihood.value, flat)
 
     def row_terms(self, flat: Tensor, task: Task) -> Tensor:
         """(S, N): the log-likelihood of each of these rows, whatever its weight."""
@@ -101,7 +102,7 @@ class Density:
 
     def value_and_grad(self, flat: Tensor) -> tuple[Tensor, Tensor]:
         """(S,) and (S, size), in memory that does not grow with the rows."""
-        value, gradient = self.terms.value_and_grad(flat)
+        value, gradient = self._in_parts(self.terms.value_and_grad, flat)
         level, slope = self._known(flat.detach())
         return value + level, gradient + slope
 
@@ -182,6 +183,9 @@ class Density:
             return value, gradient
         level, slope = self.tilt.value_and_grad(flat.double())
         return value + level.to(value), gradient + slope.to(gradient)
+
+    def _in_parts(self, read: Callable[[Tensor], Any], flat: Tensor) -> Any:
+        return in_parts(read, flat, self.model.draws_at_once(self.tasks))
 
     def _with(self, **changes: Any) -> Self:
         changed = copy.copy(self)

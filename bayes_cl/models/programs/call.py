@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -17,6 +17,7 @@ from bayes_cl.task import Head, Task
 
 SITE_VALUE = "="  # a row named "=site" holds that site's values: observed, or local
 PLACES = f"{SITE_VALUE}places of the latents"  # (N, d): where they lie in a sampler's flat vector
+ALL = f"{SITE_VALUE}all "  # the constant "=all x" holds every row of x so far
 ITEM = "/"  # "data/x" names the item x of an argument that is a dict
 
 
@@ -91,6 +92,30 @@ def unhandled(fn: Any) -> Any:
     return unhandled(fn.fn) if is_handler and hasattr(fn, "fn") else fn
 
 
+class WholeCall(NamedTuple):
+    """How a program is run on all its rows at once.
+
+    Attributes:
+        rows: the length of the longest array, or 0 if the program is not run in this way.
+        numpy: whether NumPyro's arrays are NumPy's, and not JAX's.
+        samples_gaps: whether what an `obs_mask` leaves out is read, and is therefore a latent site.
+        items: into how many independent parts the discrete latents fall, or 0 if into none.
+        mixed: the continuous latent sites whose priors read a discrete one.
+        known: for each site that has outcomes to come, the shape of the terms that count.
+        unknown: the sites that have nothing else.
+        coming: for each site that gains new rows, their axis, and the place of the first.
+    """
+
+    rows: int = 0
+    numpy: bool = True
+    samples_gaps: bool = False
+    items: int = 0
+    mixed: tuple[str, ...] = ()
+    known: tuple[tuple[str, Shape], ...] = ()
+    unknown: tuple[str, ...] = ()
+    coming: tuple[tuple[str, tuple[int, int]], ...] = ()
+
+
 @dataclass(frozen=True)
 class Call:
     """A program at one head and one set of constants. Equal calls share their compilations.
@@ -126,6 +151,11 @@ class Call:
     focus: str | None = None
     drawn: frozenset[str] = frozenset()
     given: tuple[str, ...] = ()
+    whole: WholeCall = WholeCall()  # noqa: RUF009
+
+    def count(self, rows: Mapping[str, Any]) -> int:
+        """How many rows the function gets."""
+        return self.whole.rows or len(next(iter(rows.values())))
 
     @classmethod
     def of(cls, signature: Signature, task: Task) -> Call:
@@ -134,7 +164,6 @@ class Call:
 
     def __call__(self, rows: Mapping[str, Any], array: Callable[[Any], Any]) -> Any:
         """Run the function on these rows. `array` makes a constant one of the engine's own."""
-        count = len(next(iter(rows.values())))
         values = {name: rows[name] for name in rows if not name.startswith(SITE_VALUE)}
-        values |= {name: array(value) for name, value in self.constants.items()}
-        return self.signature.call(values | dict.fromkeys(self.counts, count), self.head)
+        values |= {name.removeprefix(ALL): array(value) for name, value in self.constants.items()}
+        return self.signature.call(values | dict.fromkeys(self.counts, self.count(rows)), self.head)

@@ -21,6 +21,7 @@ import numpy as np
 from bayes_cl.errors import InputError
 from bayes_cl.models.programs.call import Call, Shape
 from bayes_cl.models.programs.run import Array, Arrays, Run, Site
+from bayes_cl.models.programs.whole.terms import likelihood_terms
 
 
 class Sketch(NamedTuple):
@@ -103,6 +104,9 @@ class Evaluation:
 
         With local sites it is the joint density of their values and the `given` sites.
         """
+        if self.call.whole.rows:  # each made-up row stands for all the real ones
+            made_up = len(next(iter(self.rows.values())))
+            return likelihood_terms(self.runs).sum() + self.runs[0].zeros((made_up,))
         if self.call.local:
             assert all(name in self.point for name, _ in self.call.local), "integrate them out"
             return self._summed_out(self._log_joints(), self._power())

@@ -75,7 +75,7 @@ class Run:
         self.call = call
         self.point = dict(point)
         self.rows = rows
-        self.count = len(next(iter(rows.values())))
+        self.count = call.count(rows)
         self.seed = seed
         self.choice = choice
         self.sketching = sketching
@@ -135,7 +135,9 @@ class Run:
             return self._observe(name, site, observed)
         outcome = name.removesuffix("_unobserved")
         if outcome != name and f"{outcome}_observed" in self.observed:
-            return self._impute(outcome, site)
+            if not self.call.whole.samples_gaps:
+                return self._impute(outcome, site)
+            site.mask = None  # entries that stand for no gap keep a prior, which integrates to one
         if self.support(site.fn).is_discrete:
             return self._choose(name, site)
         if name in self.constrained:

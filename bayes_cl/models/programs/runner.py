@@ -38,6 +38,9 @@ class Runner(Protocol):
     def whole_dtypes(self, read: Read, call: Call, rows: Rows) -> dict[str, torch.dtype]:
         """The rows that `read` cannot take as floats: long as indices, and bool as masks."""
 
+    def largest(self, read: Read, call: Call, point: Sites, rows: Rows) -> int:
+        """The most numbers in any one array on the way to `read`."""
+
     def each(self, read: Read, call: Call, theta: Sites, rows: Rows, count: int) -> Any:
         """`read` for each of `count` draws, stacked. It may have run on more rows, after these."""
 

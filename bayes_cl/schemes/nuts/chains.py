@@ -9,7 +9,7 @@ from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL
 from bayes_cl.pasts.carried import as_gaussian, discounted
 from bayes_cl.posteriors import Chains, Posterior
-from bayes_cl.schemes.nuts.latents import JointTarget, require_few_latents
+from bayes_cl.schemes.nuts.latents import MOST_VALUES, JointTarget, require_few_latents
 from bayes_cl.task import Task, merge_by_head
 
 STUCK_R_HAT = 1.05  # new rows can leave a warm chain in a mode that has died
@@ -20,7 +20,13 @@ def sampler_target(
 ) -> Target:
     tasks = merge_by_head(tasks)
     target = Target(model, discounted(model, as_gaussian(prior), tasks, forgetting), tasks)
-    if target.layout.size > SMALL:
+    if model.schema(tasks).dependence:
+        if target.layout.size > MOST_VALUES:
+            raise InputError(
+                f"NUTS takes at most {MOST_VALUES:,} values where rows depend on each other, and "
+                f"on these rows the model has {target.layout.size:,}"
+            )
+    elif target.layout.size > SMALL:
         raise InputError(
             f"NUTS takes at most {SMALL:,} values, and this model has {target.layout.size:,}; "
             "infer fewer with select=, or use VCL or Laplace"

@@ -111,10 +111,10 @@ class SMC(Descent):
                 else (as_gaussian(Particles(own, prior.log_weights)) if own else Gaussian())
             )
             first = discounted(sampled, first, group, self.forgetting)
-            start = own if earlier else {}
-            values |= self._temper(
-                Bridge(sampled, first, terms, start.keys()), start, count, stages
-            )
+            near = earlier.draws if earlier and sampled.schema(group).dependence else None
+            start = own if earlier and near is None else {}
+            bridge = Bridge(sampled, first, terms, start.keys(), near)
+            values |= self._temper(bridge, start, count, stages)
         posterior = Particles(values, next(iter(values.values())).new_zeros(count), fixed)
         info = self._info(posterior, stages, select, size)
         return posterior, replace(info, warnings=info.warnings + unkept_warnings(self, prior))

@@ -3,10 +3,12 @@
     π_β(θ) ∝ past(θ) · p(D_t | θ)^β · g(θ_flat)^(1−β) · p(θ_flat)^β
 
 θ_flat are new sites whose priors p cannot be sampled, such as flat ones. They start from g, a
-widened Laplace approximation, which leaves no trace at β = 1.
+widened Laplace approximation, which leaves no trace at β = 1. Where new rows may change any term
+and any prior, all the sites start from such a g, which is fitted to the last particles.
 """
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,8 +17,9 @@ from torch import Tensor
 from bayes_cl.engines.target import Target
 from bayes_cl.errors import DivergenceError
 from bayes_cl.models import Model
+from bayes_cl.models.base import in_parts
 from bayes_cl.models.density.quadratic import Quadratic
-from bayes_cl.posteriors import Full, Gaussian, Sites
+from bayes_cl.posteriors import Full, Gaussian, Particles, Sites
 from bayes_cl.task import Task
 
 _WIDENING = 3.0  # of g's sds
@@ -32,10 +35,15 @@ class Term(NamedTuple):
 
 
 class Bridge:
-    """Each term's power moves linearly with β. Particles cover `known`."""
+    """Each term's power moves linearly with β. Particles cover `known`, or begin `near` others."""
 
     def __init__(
-        self, model: Model, first: Gaussian, terms: Sequence[Term], known: Collection[str]
+        self,
+        model: Model,
+        first: Gaussian,
+        terms: Sequence[Term],
+        known: Collection[str],
+        near: Particles | None = None,
     ) -> None:
         self.model = model
         self.first = first
@@ -45,7 +53,10 @@ class Bridge:
         self.step = Target(model, first, changes)
         improper = model.schema(tasks).improper
         flat = [name for name in self.step.declared if name in improper and name not in known]
-        self.proposal = _proposal(self._plain(1.0), flat) if flat else Gaussian()
+        if near is not None:
+            self.proposal = _around(near)
+        else:
+            self.proposal = _proposal(self._plain(1.0), flat) if flat else Gaussian()
 
     def start(self, values: Sites, count: int) -> Tensor:
         """(count, size): draws of π₀, which has the sites of `values` as they are."""
@@ -76,7 +87,8 @@ class Bridge:
     def log_prior_ratio(self, particles: Tensor) -> Tensor:
         """(S,): log p(θ_flat) − log g(θ_flat)."""
         theta = self.step.layout.unflatten(particles)
-        declared = self.model.log_prior(theta, self.tasks, self.proposal.loc)
+        log_prior = partial(self.model.log_prior, tasks=self.tasks, sites=self.proposal.loc)
+        declared = in_parts(log_prior, theta, self.model.draws_at_once(self.tasks))
         return declared - self.proposal.log_prob(theta)
 
     def _plain(self, power: float) -> Target:
@@ -84,6 +96,16 @@ class Bridge:
             task.weighted(before + power * (after - before)) for task, before, after in self.terms
         ]
         return Target(self.model, self.first, tasks)
+
+
+def _around(particles: Particles) -> Gaussian:
+    """Wider than they are, but in many dimensions only a little, or the weights would collapse."""
+    widening = 1 + 2 / particles.layout.size**0.5
+    mean = particles.mean
+    spread = {
+        name: mean[name] + widening * (one - mean[name]) for name, one in particles.values.items()
+    }
+    return Particles(spread, particles.log_weights).gaussian(full=particles.suffice)
 
 
 def _proposal(target: Target, sites: list[str]) -> Gaussian:

@@ -217,7 +217,7 @@ class JaxTerms(Terms):
         self, loop: Callable[..., Any], known: Quadratic | None, *arguments: Any, width: int | None
     ) -> Any:
         calls, parts = self._packed
-        compiler = self.model.compiler
+        compiler = self.model.structure(self.tasks[-1]).runner.compiler
         narrow = self.model.structure(self.tasks[0]).runner.dtype != torch.float64
         static = (loop, tuple(compiler.inner(log_density, call) for call in calls), narrow)
         rows = sum(part.weights.numel() for part in parts if part.weights is not None)

@@ -6,6 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,14 +14,16 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
+from jax.scipy.linalg import solve_triangular
 from numpyro.distributions.transforms import biject_to
 from numpyro.primitives import Messenger
 from torch import Tensor
 
-from bayes_cl.errors import InputError
 from bayes_cl.models.programs.call import Call, Shape
 from bayes_cl.models.programs.evaluation import Evaluation
+from bayes_cl.models.programs.numpyro.control_flow import setter
 from bayes_cl.models.programs.numpyro.drawing import draw
+from bayes_cl.models.programs.reading.failures import Unstructured
 from bayes_cl.models.programs.run import Arrays, Run, Site, bare_parameter
 from bayes_cl.randomness import exclusive
 
@@ -40,19 +43,22 @@ class NumPyroRun(Run, Messenger):
         Normal=dist.Normal,
         LogNormal=dist.LogNormal,
         choice=dist.CategoricalLogits,
+        JointNormal=(dist.MultivariateNormal, dist.LowRankMultivariateNormal),
         Delta=dist.Delta,
         Unit=dist.Unit,
         biject_to=biject_to,
         sigmoid=jax.nn.sigmoid,
         logsumexp=jax.nn.logsumexp,
+        solve_lower=partial(solve_triangular, lower=True),
     )
 
     def execute(self) -> None:
         self.keys = 0
+        self.in_flow: set[str] = set()  # the sites inside `scan` and `cond`
         self.rescaling: dict[str, float] = {}  # undoes the scale of each plate that subsamples
         self.modules: dict[str, Any] = {}  # the weights of each Flax or Equinox module
         with self:
-            self.call(self.rows, _as_array)
+            self.call(self.rows, self._as_array)
         self._require_priors()
 
     def sample(self, fn: Any, shape: Shape, count: Shape = ()) -> Array:
@@ -105,10 +111,7 @@ class NumPyroRun(Run, Messenger):
         if kind == "param" and msg["value"] is None and not name.endswith(_WEIGHTS):
             raise bare_parameter(name, "numpyro")
         if kind == "control_flow":
-            raise InputError(
-                "the program uses NumPyro's scan or cond, which hide their sites. If a row depends "
-                "on earlier ones, pass the lags or the time as data; else use jnp.where"
-            )
+            self._enter_flow(msg)
         if kind == "plate" and msg["args"][1] is not None:
             size, subsample_size = msg["args"]
             whole = self.count if subsample_size == self.count else size
@@ -147,7 +150,30 @@ class NumPyroRun(Run, Messenger):
         observed = jnp.asarray(msg["value"]) if msg["is_observed"] else None
         plates = {frame.dim: frame.name for frame in frames}
         site = self.unwrap(fn, () if observed is None else observed.shape, None, scale, plates)
+        drawn = msg["name"] in self.in_flow and not (self.sketching or self.constrained)
+        if drawn and observed is None and msg["name"] not in self.point:
+            self.point[msg["name"]] = biject_to(self.support(site.fn)).inv(msg["value"])
         msg["value"] = self.visit(msg["name"], site, observed)
+
+    def _enter_flow(self, msg: Message) -> None:
+        """Its sites come here afterwards, each with all its steps stacked."""
+        if not self.call.whole.rows:
+            raise Unstructured(
+                "the program uses NumPyro's scan or cond",
+                "If a row depends on earlier ones, pass the lags or the time as data; else use "
+                "jnp.where",
+            )
+        msg["kwargs"]["rng_key"] = self._key()
+        msg["kwargs"]["substitute_stack"].append(("substitute", setter(self, msg, self.in_flow)))
+
+    def _as_array(self, constant: Any) -> Any:
+        """On all the rows at once it is concrete, so that NumPy can take it."""
+        if not isinstance(constant, Tensor):
+            return constant
+        if not self.call.whole.rows:
+            return jnp.asarray(constant.numpy())
+        with jax.ensure_compile_time_eval():
+            return constant.numpy().copy() if self.call.whole.numpy else jnp.array(constant.numpy())
 
     def _key(self) -> Array:
         self.keys += 1
@@ -185,7 +211,3 @@ def unflatten(shapes: Iterable[tuple[str, Shape]], flat: Array) -> Arrays:
         )
         start += math.prod(shape)
     return point
-
-
-def _as_array(constant: Any) -> Any:
-    return jnp.asarray(constant.numpy()) if isinstance(constant, Tensor) else constant

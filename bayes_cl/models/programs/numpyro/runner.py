@@ -57,6 +57,11 @@ class NumPyroRunner:
             arrays = jax.tree.map(Tensor.numpy, rows)
             return tracing.whole_dtypes(partial(evaluate, read, call, {}), arrays)
 
+    def largest(self, read: Read, call: Call, point: Sites, rows: Rows) -> int:
+        with jax.enable_x64(self.dtype == torch.float64):
+            arrays = jax.tree.map(Tensor.numpy, (point, rows))
+            return tracing.largest(jax.make_jaxpr(partial(evaluate, read, call))(*arrays))
+
     def each(self, read: Read, call: Call, theta: Sites, rows: Rows, count: int) -> Any:
         arguments = jax.tree.map(padded, (theta, random_seeds(count), rows))
         brief = _is_brief(arguments[1], arguments[2])

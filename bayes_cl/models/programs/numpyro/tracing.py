@@ -91,6 +91,13 @@ def whole_dtypes(program: Callable[[Arrays], Any], rows: Arrays) -> dict[str, to
     return dtypes
 
 
+def largest(traced: ClosedJaxpr) -> int:
+    """The most numbers in any one of its arrays."""
+    steps = traced.jaxpr.eqns
+    sizes = [getattr(result.aval, "size", 1) for step in steps for result in step.outvars]
+    return max([1, *sizes, *(largest(inner) for step in steps for inner in _inner(step))])
+
+
 def _unwrapped(traced: ClosedJaxpr, data: set[Any]) -> ClosedJaxpr:
     """Each `where(i < 0, i + size, i)` whose i is made from `data` becomes `where(i < 0, i, i)`."""
     negative: dict[Any, Any] = {}  # by the result of `i < 0`, its i

@@ -54,18 +54,28 @@ class PyroRun(Run, poutine.messenger.Messenger):
         Normal=torch.distributions.Normal,
         LogNormal=torch.distributions.LogNormal,
         choice=lambda logits: dist.Categorical(logits=logits),
+        JointNormal=(
+            torch.distributions.MultivariateNormal,
+            torch.distributions.LowRankMultivariateNormal,
+        ),
         Delta=dist.Delta,
         Unit=dist.Unit,
         biject_to=bijection,
         sigmoid=torch.sigmoid,
         logsumexp=torch.logsumexp,
+        solve_lower=partial(torch.linalg.solve_triangular, upper=False),
     )
     dtype: torch.dtype
 
     def execute(self) -> None:
         self.device = next(iter(self.rows.values())).device
         with poutine.block(), self, WholePlates(self.count):
-            self.call(self.rows, lambda constant: constant)
+            self.call(self.rows, self._as_array)
+
+    def _as_array(self, constant: Any) -> Any:
+        """A program may write into its data, as when it fills their gaps."""
+        is_data = self.call.whole.rows and isinstance(constant, Tensor)
+        return torch.clone(constant) if is_data else constant
 
     sample = staticmethod(draw)
     has_sampler = staticmethod(has_sampler)
@@ -138,6 +148,12 @@ class PyroRunner:
     def whole_dtypes(self, read: Read, call: Call, rows: Rows) -> dict[str, torch.dtype]:
         return tracing.whole_dtypes(partial(self.once, read), call, rows, self.dtype)
 
+    @torch.no_grad()
+    def largest(self, read: Read, call: Call, point: Sites, rows: Rows) -> int:
+        with tracing.Largest() as largest:
+            self.once(read, call, point, rows)
+        return largest.size
+
     def each(self, read: Read, call: Call, theta: Sites, rows: Rows, count: int) -> Any:
         return stacked(lambda point: self.once(read, call, point, rows), theta, count)
 
@@ -155,7 +171,7 @@ def evaluate(read: Read, evaluation: Evaluation) -> Any:
             return read(evaluation)
         except TooFewIndices:
             pass
-        with all_indices(len(next(iter(evaluation.rows.values())))):
+        with all_indices(evaluation.call.count(evaluation.rows)):
             return read(evaluation)
 
 
@@ -168,7 +184,7 @@ class _BatchedZeros(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         made = func(*args, **kwargs or {})
-        if func in (torch.zeros, torch.ones, torch.empty):
+        if func in (torch.zeros, torch.ones, torch.empty, Tensor.clone):
             return made + self.example.new_zeros((), dtype=made.dtype, device=made.device)
         return made
 

@@ -66,6 +66,17 @@ def whole_dtypes(
     return uses.dtypes
 
 
+class Largest(TorchFunctionMode):
+    """Notes the most numbers in any one tensor that is made."""
+
+    size = 1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        made = func(*args, **kwargs or {})
+        self.size = max(self.size, made.numel() if isinstance(made, Tensor) else 1)
+        return made
+
+
 class _Tracking(TorchFunctionMode):
     """Mends where `ProvenanceTensor` sees too much, in shapes, or too little, in writes.
 

@@ -9,13 +9,14 @@ from bayes_cl.arrays import require_finite
 from bayes_cl.errors import InputError
 from bayes_cl.models.programs.call import SITE_VALUE
 from bayes_cl.models.programs.evaluation import Report
+from bayes_cl.models.programs.reading.failures import Unstructured
 from bayes_cl.models.programs.reading.structure import Structure
 from bayes_cl.models.programs.reading.trials import TRIAL, agree, repeated, trial_point
 from bayes_cl.posteriors import Sites
 from bayes_cl.posteriors.growth import Growth
 from bayes_cl.task import Rows, Task
 
-_FAR = (30.0, -30.0, 1e6, -1e6)  # unconstrained values at which a latent bound is out of the way
+FAR = (30.0, -30.0, 1e6, -1e6)  # unconstrained values at which a latent bound is out of the way
 
 
 def check_rows(structure: Structure, task: Task) -> None:
@@ -31,7 +32,9 @@ def check_rows(structure: Structure, task: Task) -> None:
         raise
     for site in structure.schema.row_sites.values():
         if site.name in whole.terms and whole.terms[site.name].shape[1:2] != (len(origins),):
-            raise InputError(f"site {site.name!r} observes only some of the rows; mask the others")
+            raise Unstructured(
+                f"site {site.name!r} observes only some of the rows", "Mask the others"
+            )
     _check_support(structure, stretched, origins, point, whole)
 
 
@@ -51,20 +54,20 @@ def check_continuation(
     for name in (name for name in old.priors if name in priors):
         values = new.latents[name][tuple(map(slice, old.latents[name].shape))]  # bounds may move
         if not (agree(old.priors[name], priors[name]) and agree(old.latents[name], values)):
-            raise InputError(
+            raise Unstructured(
                 f"the prior of site {name!r} changes with the constants, so it would differ "
-                "between tasks; a site can grow only along a plate, where its old entries keep "
-                "their prior"
+                "between tasks",
+                "A site can grow only along a plate, where its old entries keep their prior",
             )
     if widened is before:
         return
     again = widened.report(point, rows)
     for name in old.terms.keys() - before.schema.penalties.keys():
         if not agree(old.terms[name], again.terms[name]):
-            raise InputError(
+            raise Unstructured(
                 f"at site {name!r} earlier rows would depend on the new entries of "
-                f"{', '.join(growth.added)}, as under a sum-to-zero constraint; "
-                "give the plate its full size from the first task on"
+                f"{', '.join(growth.added)}, as under a sum-to-zero constraint",
+                "Give the plate its full size from the first task on",
             )
 
 
@@ -123,7 +126,7 @@ def _check_support(
         if set(sources) & set(task.roles.blank) and SITE_VALUE + name not in task.rows:
             continue
         admitted = valid(whole, name)
-        for level in _FAR:
+        for level in FAR:
             if not admitted.all():
                 far = {site: torch.full_like(value, level) for site, value in point.items()}
                 admitted = admitted | valid(structure.report(far, task.rows), name)
@@ -140,9 +143,9 @@ def _check_support(
         if value.isinf().any():
             raise InputError(f"{source} has an infinite value in row {row}")
         if whole.valid[name][place].all():
-            raise InputError(
-                f"site {name!r} reads a value that is missing in row {row}; "
-                "to impute that, sample a latent for each row and use it in the gaps"
+            raise Unstructured(
+                f"site {name!r} reads a value that is missing in row {row}",
+                "To impute that, sample a latent for each row and use it in the gaps",
             )
         raise InputError(
             f"{source} in row {row} ({value.tolist()}) is out of range for site {name!r}: "

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bayes_cl.errors import InputError
 from bayes_cl.models.programs.evaluation import Report
+from bayes_cl.models.programs.reading.failures import Unstructured
 from bayes_cl.models.programs.reading.structure import Structure
 from bayes_cl.models.programs.reading.survey import NOT_ROWS
 from bayes_cl.models.programs.reading.trials import agree, among_made_up, repeated
@@ -25,17 +25,17 @@ class Dependence(NamedTuple):
     site: str
     in_prior: bool = False
 
-    def refusal(self) -> InputError:
+    def refusal(self) -> Unstructured:
         if self.in_prior:
-            return InputError(
-                f"the prior of site {self.site!r} depends on the data, so it would differ between "
-                f"tasks; use fixed numbers in place of such things as y.mean(). {NOT_ROWS}"
+            return Unstructured(
+                f"the prior of site {self.site!r} depends on the data",
+                f"Use fixed numbers in place of such things as y.mean(). {NOT_ROWS}",
             )
-        return InputError(
+        return Unstructured(
             f"at site {self.site!r} the likelihood of a row depends on the other rows or on its "
-            "place, so it would change with how the data are cut into tasks. Pass the time or the "
-            f"lags as data, and compute such things as x.mean() or x.max() outside the program. "
-            f"{NOT_ROWS}"
+            "place",
+            "Pass the time or the lags as data, and compute such things as x.mean() or x.max() "
+            f"outside the program. {NOT_ROWS}",
         )
 
 

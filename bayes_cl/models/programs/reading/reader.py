@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -16,7 +15,7 @@ from bayes_cl.errors import InputError, unknown
 from bayes_cl.labels import Grouping
 from bayes_cl.models.programs.call import ITEM, SITE_VALUE, Call, Signature
 from bayes_cl.models.programs.evaluation import Evaluation
-from bayes_cl.models.programs.reading import checks, dtypes, roles
+from bayes_cl.models.programs.reading import checks, dtypes, failures, roles
 from bayes_cl.models.programs.reading.independence import dependence
 from bayes_cl.models.programs.reading.labels.entries import Batch
 from bayes_cl.models.programs.reading.labels.probe import Probe
@@ -217,7 +216,10 @@ class Reader:
         found = [task for task in found if not self.structure(task).call.local] or found
         if len(found) > 1:
             options = " or ".join(f"rows={list(task.rows)}" for task in found)
-            raise InputError(f"cannot tell which arrays are the rows; give the model {options}")
+            raise failures.Unstructured(
+                failures.SEVERAL_SETS,
+                f"If they are not, it cannot tell which are the rows; give the model {options}",
+            )
         if found:
             return found[0]
         _, failure, task = max(errors, key=lambda entry: entry[0])
@@ -319,15 +321,19 @@ class Reader:
                     f"the data hold an index that is out of range for the program{given}, "
                     f"{place} of its plate: {error}"
                 ) from error
-            cause = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
+            line, cause = failures.own_line(error), failures.cause(error)
+            if failures.is_about_tracing(error):
+                raise failures.Unstructured(
+                    f"the program needs its data as they are{line}", f"Row by row, {cause}"
+                ) from error
             others = [
                 f"the constant {name}"
                 for name, one in task.constants.items()
                 if type(one) is not int
             ]
             raise InputError(
-                f"the program fails on {', '.join(shapes + sizes + others)} "
-                f"(it must {self.requirement}): {type(error).__name__}: {cause}"
+                f"the program fails{line}, on {', '.join(shapes + sizes + others)} "
+                f"(it must {self.requirement}): {cause}"
             ) from error
 
     @staticmethod

@@ -8,6 +8,7 @@ from dataclasses import replace
 from bayes_cl.errors import InputError
 from bayes_cl.models.programs.call import Call, Shape
 from bayes_cl.models.programs.evaluation import Sketch
+from bayes_cl.models.programs.reading.failures import Unstructured
 from bayes_cl.models.programs.reading.row_sites import row_sites, sources
 from bayes_cl.models.programs.reading.structure import Structure
 from bayes_cl.models.programs.reading.trials import TRIAL, Trials, identical, row_axis
@@ -29,8 +30,10 @@ def survey(runner: Runner, call: Call, task: Task) -> Structure:
     _require_row_terms(sketch, trials.doubled_sketch)
     discrete = _discrete(sketch, trials.doubled_sketch)
     if not sketch.latent:
-        cause = f", and {local[0][0]!r} has a value for each row. {NOT_ROWS}" if local else ""
-        raise InputError(f"the program needs a continuous latent site that the rows share{cause}")
+        lack = "the program needs a continuous latent site that the rows share"
+        if local:
+            raise Unstructured(f"{lack}, and {local[0][0]!r} has a value for each row", NOT_ROWS)
+        raise InputError(lack)
     trials.call = replace(
         call,
         shapes=tuple(sketch.latent.items()),
@@ -67,6 +70,13 @@ def survey(runner: Runner, call: Call, task: Task) -> Structure:
     return Structure(schema, call.signature, runner, trials.base.normals)
 
 
+def endless(site: str) -> InputError:
+    return InputError(
+        f"latent site {site!r} is discrete, and can be summed out only if it has finitely "
+        "many values"
+    )
+
+
 def _penalties(trials: Trials, task: Task) -> dict[str, list[str]]:
     """The observed sites and factors that read no row, each with the latent sites that it reads."""
     call = trials.call
@@ -84,9 +94,9 @@ def _penalties(trials: Trials, task: Task) -> dict[str, list[str]]:
     if len(penalties) == len(trials.sketch.observed):
         raise _nothing_observed(call, task)
     if call.local and (summed := [name for name in pooled if name not in penalties]):
-        raise InputError(
-            f"site {summed[0]!r} must give a term for each row, since {call.local[0][0]!r} is a "
-            "latent for each row; put it in the rows' plate, unsummed"
+        raise Unstructured(
+            f"{call.local[0][0]!r} is a latent for each row, but site {summed[0]!r} sums the rows",
+            "It must give a term for each row: put it in the rows' plate, unsummed",
         )
     return penalties
 
@@ -128,15 +138,15 @@ def _local(
     names = [name for name, shape in doubled.latent.items() if sketch.latent.get(name) != shape]
     for name in names:
         if row_axis(sketch.latent.get(name, ()), doubled.latent[name]) != 0:
-            raise InputError(
-                f"latent site {name!r} grows with the rows, so it must have a value for each row "
-                f"along its first axis, as in a vectorised plate{_not_given(call, task)}. "
-                + NOT_ROWS
+            raise Unstructured(
+                f"latent site {name!r} grows with the rows{_not_given(call, task)}",
+                "Give it a value for each row along its first axis, as in a vectorised plate. "
+                + NOT_ROWS,
             )
         if name in sketch.improper:
-            raise InputError(
-                f"latent site {name!r} has a value for each row, so it needs a proper prior that "
-                "is neither scaled nor masked"
+            raise Unstructured(
+                f"latent site {name!r} has a value for each row, and no plain prior",
+                "Give it a proper prior that is neither scaled nor masked",
             )
     return tuple((name, sketch.latent[name][1:]) for name in names)
 
@@ -168,10 +178,9 @@ def _discrete(sketch: Sketch, doubled: Sketch) -> tuple[tuple[str, tuple[int, ..
     for name in doubled.discrete:
         shape, values = sketch.discrete.get(name, ((), 0))
         if not values or (shape[:1], doubled.discrete[name][0][:1]) != ((TRIAL,), (2 * TRIAL,)):
-            raise InputError(
-                f"latent site {name!r} is discrete, and can be summed out only if it has finitely "
-                "many values and lies in the rows' plate"
-            )
+            if not doubled.discrete[name][1]:
+                raise endless(name)
+            raise Unstructured(f"latent site {name!r} is discrete, and not in the rows' plate")
         sites.append((name, shape[1:], values))
     combinations = math.prod(values ** math.prod(shape) for _, shape, values in sites)
     if combinations > MOST_COMBINATIONS:
