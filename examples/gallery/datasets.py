@@ -11,6 +11,7 @@ import pandas as pd
 from scipy.special import expit
 
 SIZES = {"n_counties": "county", "J": "school"}  # each sizes the plate that a column indexes
+CONSTANTS = ["annotator"]  # arrays that are no rows
 
 
 def load(model, folder=None):
@@ -33,13 +34,13 @@ def load(model, folder=None):
 
 def batches(model, data, count):
     """`count` batches in file order. Each has the number of groups that have arrived by then."""
-    total = len(next(iter(data.values())))
-    for rows in np.array_split(np.arange(total), count):
-        batch = {name: values[rows] for name, values in data.items()}
+    for index in range(count):
+        parts = {name: np.array_split(values, count) for name, values in data.items()}
+        batch = {name: data[name] if name in CONSTANTS else parts[name][index] for name in data}
         for size, column in SIZES.items():
             if column in data:
-                batch[size] = int(data[column][: rows[-1] + 1].max()) + 1
-        yield batch | ({"N": len(rows)} if model == "kilpisjarvi" else {})
+                batch[size] = int(np.concatenate(parts[column][: index + 1]).max()) + 1
+        yield batch | ({"N": len(batch["x"])} if model == "kilpisjarvi" else {})
 
 
 def _kidiq(random):
@@ -126,3 +127,67 @@ def _ratings(random):
 
 def _die(random):
     return {"rolls": random.choice(6, 120, p=[0.1, 0.1, 0.15, 0.15, 0.2, 0.3])}
+
+
+def _gaussian_process(random):
+    x = random.uniform(0, 8, 40)
+    return {"x": x, "y": random.normal(np.sin(x), 0.3)}
+
+
+def _adstock(random):
+    spend = random.exponential(size=100)
+    stock = np.convolve(spend, 0.6 ** np.arange(6))[:100]
+    return {"spend": spend, "sales": random.normal(2 + 1.5 * stock, 0.5)}
+
+
+def _random_walk(random):
+    return {"y": random.normal(random.normal(size=24).cumsum(), 0.3)}
+
+
+def _smoothing(random):
+    reset = np.arange(40) % 13 == 0
+    runs = np.split(random.normal(size=40), reset.nonzero()[0])
+    return {"reset": reset, "y": random.normal(np.concatenate([*map(np.cumsum, runs)]), 0.5)}
+
+
+def _hidden_rate(random):
+    return {"count": random.poisson(np.exp(3 + 0.5 * np.sin(np.arange(12) / 2)))}
+
+
+def _centred(random):
+    x = np.sort(random.normal(50, 10, 60))
+    return {"x": x, "y": random.normal(100 + 0.8 * x, 6)}
+
+
+def _unique_groups(random):
+    group = np.sort(np.arange(80) % 6)
+    return {"group": group, "y": random.normal(random.normal(1, 1, 6)[group], 0.7)}
+
+
+def _group_shape(random):
+    group = np.sort(np.arange(24) % 4)
+    return {"group": group, "y": random.normal(random.normal(0, 2, 4)[group], 1)}
+
+
+def _imputed(random):
+    x = random.normal(1, 1, 60)
+    return {"x": np.where(np.arange(60) % 9 == 4, np.nan, x), "y": random.normal(0.8 * x, 1)}
+
+
+def _overdispersed(random):
+    return {"count": random.poisson(np.exp(random.normal(3, 0.6, 16)))}
+
+
+def _annotations(random):
+    truth = random.random((60, 1)) < 0.4
+    label = truth ^ (random.random((60, 4)) < [0.1, 0.1, 0.2, 0.3])
+    return {"label": label.astype(int), "annotator": np.array([0, 0, 1, 2])}
+
+
+def _two_sets(random):
+    dose = random.uniform(0, 2, 60)
+    return {
+        "dose": dose,
+        "response": random.normal(0.5 + 1.2 * dose, 0.6),
+        "blank": random.normal(0.5, 0.6, 22),
+    }

@@ -13,6 +13,8 @@ import time
 import warnings
 
 import datasets
+import habits_in_numpyro
+import habits_in_pyro
 import in_numpyro
 import in_pyro
 import jax
@@ -26,9 +28,16 @@ from bayes_cl.experiments.inputs.specs import parse_scheme
 
 POSTERIORDB = "kidiq earnings kilpisjarvi diamonds ar5 mixture eight_schools radon wells"
 OTHERS = "radon_centred claims survival two_outcomes correlations ratings die"
-MODELS = f"{POSTERIORDB} {OTHERS}".split()
+HABITS = (
+    "gaussian_process adstock random_walk smoothing hidden_rate centred unique_groups group_shape "
+    "imputed overdispersed annotations two_sets"
+)
+MODELS = f"{POSTERIORDB} {OTHERS} {HABITS}".split()
 TOLERANCES = {"auto": 0.1, "smc": 0.15}
-ENGINES = {"numpyro": (bcl.from_numpyro, in_numpyro), "pyro": (bcl.from_pyro, in_pyro)}
+ENGINES = {
+    "numpyro": (bcl.from_numpyro, vars(in_numpyro) | vars(habits_in_numpyro)),
+    "pyro": (bcl.from_pyro, vars(in_pyro) | vars(habits_in_pyro)),
+}
 
 
 def summary(draws):
@@ -46,10 +55,12 @@ def summary(draws):
 
 def nuts(name, data, draws=10_000):
     """NumPyro's own sampler on all the rows."""
-    model = getattr(in_numpyro, name)
+    model = ENGINES["numpyro"][1][name]
     [arguments] = datasets.batches(name, data, 1)
     if name == "mixture":  # NumPyro needs funsor to enumerate
         model = _marginal_mixture
+    if name == "annotations":
+        model = _marginal_annotations
     if name == "two_outcomes":  # and cannot differentiate past a NaN, even a masked one
         arguments["weight"] = np.nan_to_num(arguments["weight"])
         model = numpyro.handlers.substitute(model, {"weight_unobserved": arguments["weight"]})
@@ -75,6 +86,17 @@ def _marginal_mixture(y):
     numpyro.sample("y", numpyro.distributions.MixtureSameFamily(weights, components), obs=y)
 
 
+def _marginal_annotations(annotator, label):
+    given = numpyro.handlers.substitute(
+        habits_in_numpyro.annotations, {"truth": np.zeros((len(label), 1), int)}
+    )
+    hidden = numpyro.handlers.block(given, hide=["truth", "obs"])
+    sites = numpyro.handlers.trace(hidden).get_trace(annotator, label)
+    share, confusion = (jax.numpy.log(sites[name]["value"]) for name in ("share", "confusion"))
+    terms = share + confusion[annotator, :, label].sum(1)
+    numpyro.factor("label", jax.nn.logsumexp(terms, 1).sum())
+
+
 def errors(draws, reference):
     """The worst error of a mean, in sds, and of an sd, as a share."""
     found = summary(draws)
@@ -94,14 +116,14 @@ def main():
     parser.add_argument("--seeds", type=int, default=1)
     options = parser.parse_args()
     warnings.simplefilter("ignore", bcl.InferenceWarning)  # the last column counts them
-    print(f"{'model':14} {'engine':8} {'scheme':20} seed   mean     sd  seconds  warned")
+    print(f"{'model':16} {'engine':8} {'scheme':20} seed   mean     sd  seconds  warned")
     misses = 0
     for name in options.models:
         data, reference = datasets.load(name, options.data_dir)
         reference = nuts(name, data) if reference is None else reference
         for engine in options.engines:
-            make, module = ENGINES[engine]
-            model = make(getattr(module, name))
+            make, programs = ENGINES[engine]
+            model = make(programs[name])
             for spec, seed in (
                 (one, seed) for one in options.schemes for seed in range(options.seeds)
             ):
@@ -113,7 +135,7 @@ def main():
                 seconds = time.process_time() - began
                 warned = sum(bool(info.warnings) for info in learner.history)
                 figures = f"{seed:4} {mean:6.2f} {sd:6.0%} {seconds:8.0f} {warned:7}"
-                print(f"{name:14} {engine:8} {spec:20} {figures}", flush=True)
+                print(f"{name:16} {engine:8} {spec:20} {figures}", flush=True)
                 misses += spec in TOLERANCES and not np.max([mean, sd]) <= TOLERANCES[spec]
     sys.exit(f"{misses} runs missed their tolerance" if misses else 0)
 
