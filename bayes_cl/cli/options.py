@@ -33,7 +33,11 @@ Tasks = Annotated[
 ]
 Target = Annotated[str | None, Option(metavar="COLUMN", help="The table's column to predict.")]
 TaskColumn = Annotated[
-    str | None, Option(metavar="COLUMN", help="The table's column that names each row's task.")
+    str | None,
+    Option(
+        metavar="COLUMN",
+        help="The table's column that names each row's task. For a program, also date:year.",
+    ),
 ]
 Kind = Annotated[
     str | None,

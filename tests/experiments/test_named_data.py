@@ -10,6 +10,7 @@ import torch
 
 import bayes_cl as bcl
 from bayes_cl.cli import main
+from bayes_cl.experiments.inputs.program_tables import table_stream
 
 SOURCE = """
 import pyro, pyro.distributions as dist
@@ -148,6 +149,27 @@ def test_the_command_takes_labels(labels, options, files, capsys):
     )
     assert run("compare", *options)
     assert "row 5, column 'group': '' is a missing label" in capsys.readouterr().err
+
+
+def test_a_table_is_cut_by_the_years_of_its_dates():
+    dates = ["31/12/2021", "1/1/2020", *["1/1/2021"] * 2, *["13/1/2022"] * 3, "31/12/2023"]
+    table = pd.DataFrame({"date": dates, "store": [*"abababcc"], "y": np.arange(8.0)})
+
+    def sales(store, n, y=None):
+        level = pyro.sample("level", dist.Normal(0.0, 1.0).expand([n]).to_event(1))
+        pyro.sample("obs", dist.Normal(level[store], 1.0), obs=y)
+
+    def tasks(**options):
+        stream = table_stream(bcl.from_pyro(sales), table, {}, "date:year", **options)
+        return {task.name: task.batch.y.tolist() for task in stream}
+
+    assert tasks(test_fraction=0) == {
+        "2020": [1],
+        "2021": [0, 2, 3],
+        "2022": [4, 5, 6],
+        "2023": [7],
+    }
+    assert tasks() == {"2020 to 2021": [1, 0, 2, 3], "2022 to 2023": [4, 5, 6, 7]}
 
 
 def test_the_command_names_an_argument_that_it_cannot_find(files, capsys):

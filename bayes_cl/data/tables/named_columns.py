@@ -10,7 +10,7 @@ import pandas as pd
 from bayes_cl.columns import fold_name, match_columns
 from bayes_cl.data.tables.cells import Column, Table, some
 from bayes_cl.data.tables.files import read
-from bayes_cl.data.tables.tasks import cut, usable_rows
+from bayes_cl.data.tables.tasks import PERIODS, cut, cut_by_period, usable_rows
 from bayes_cl.errors import InputError
 
 _TRUTHS = dict.fromkeys(["true", "t", "yes", "y"], 1.0) | dict.fromkeys(
@@ -25,12 +25,14 @@ class NamedColumns:
     Attributes:
         headers: each one's name in the table, by the name under which the program finds it.
         arguments: the argument of each, by that name too. A matrix has several columns.
+        period: the year or the month, if that of the date in the column `task` is a row's task.
     """
 
     table: Table
     headers: dict[str, str]
     arguments: dict[str, str]
     task: str | None
+    period: str | None = None
 
     def __getitem__(self, name: str) -> Column:
         return self.table[self.headers[name]]
@@ -45,6 +47,8 @@ class NamedColumns:
 
     def cut(self, count: int | None) -> dict[str, np.ndarray]:
         """The places of each task's rows, as in `table`, but a task may have a single row."""
+        if self.period and count is None:
+            return cut_by_period(self.table[self.task], self.period)
         return cut(self.table, self.task, count, least=1)
 
 
@@ -59,6 +63,8 @@ def read_columns(
     encoding: str | None = None,
 ) -> NamedColumns:
     """The columns that `match_columns` finds for these arguments. A note names the others."""
+    dated, colon, period = (task or "").rpartition(":")
+    task, period = (dated, period) if colon and period in PERIODS else (task, "")
     required = [] if task is None else [task]
     frame = read(source, [*names, *required], encoding)
     table = Table(frame, [*frame.attrs["notes"]], decimal, categorical)
@@ -81,7 +87,7 @@ def read_columns(
         table.notes.append(f"left out what the program does not take: {some(spare)}")
     table = usable_rows(table, required, used)
     table = table.without(np.all([table[name].missing for name in used], axis=0), "of gaps alone")
-    return NamedColumns(table, headers, arguments, task)
+    return NamedColumns(table, headers, arguments, task, period or None)
 
 
 def with_integers(values: pd.DataFrame) -> pd.DataFrame:

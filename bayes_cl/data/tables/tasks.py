@@ -8,6 +8,7 @@ from bayes_cl.data.tables.cells import Column, Table, count_rows, some
 from bayes_cl.errors import InputError, require_count, warn
 
 MAX_TASKS = 1000
+PERIODS = {"year": "%Y", "month": "%Y-%m"}
 _TOTAL = r"(?i)\s*(grand )?(totals?|sum|mean|average):?\s*"
 
 
@@ -44,6 +45,15 @@ def cut(table: Table, name: str | None, count: int | None, least: int) -> dict[s
     alone = labels.map(labels.value_counts()) < least
     column.refuse(alone, "has only this row; a task needs one to train on and one to test on")
     return {name: rows[label] for label, name in _in_order(column, labels).items()}
+
+
+def cut_by_period(column: Column, period: str) -> dict[str, np.ndarray]:
+    """The places of the rows of each year or month, in the order of time."""
+    times = pd.to_datetime(dates.days(column).iloc[:, 0], unit="D").dt.round("ms")
+    names = times.dt.strftime(PERIODS[period])
+    if len(rows := names.groupby(names).indices) > MAX_TASKS:
+        raise InputError(f"{column.name!r} spans over {MAX_TASKS:,} {period}s")
+    return dict(sorted(rows.items()))
 
 
 def _in_order(column: Column, labels: pd.Series) -> pd.Series:

@@ -16,6 +16,8 @@ from bayes_cl.posteriors import Gaussian
 from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
 
+TEST_FRACTION = 0.25
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class NamedTask(StreamTask):
@@ -39,7 +41,7 @@ def named_stream(
     name: str = "batches",
     notes: Sequence[str] = (),
     target: str | None = None,
-    test_fraction: float = 0.25,
+    test_fraction: float = TEST_FRACTION,
 ) -> Stream:
     """Each batch is a task, of which a random share is held out to score the site `target` on."""
     if not 0 <= test_fraction < 1:

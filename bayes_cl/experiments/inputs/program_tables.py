@@ -18,7 +18,7 @@ from bayes_cl.data.tables.cells import count_rows, some
 from bayes_cl.data.tables.named_columns import NamedColumns, read_columns, with_integers
 from bayes_cl.data.tables.scaling import Scaling
 from bayes_cl.errors import InputError, require_choice, unknown
-from bayes_cl.experiments.inputs.named_data import named_stream
+from bayes_cl.experiments.inputs.named_data import TEST_FRACTION, named_stream
 from bayes_cl.models.programs.program import Program
 from bayes_cl.models.tasks import read_batches
 from bayes_cl.task import Task, groupings_of
@@ -62,6 +62,8 @@ def table_stream(
     columns, imputed = _settle_gaps(columns, binding, sample, missing)
     numbers = columns.values()
     parts = columns.cut(tasks)
+    if task_column is not None and (share := scoring.get("test_fraction", TEST_FRACTION)):
+        parts = _scorable(parts, share, columns.table.notes)
 
     def stream_of(numbers: pd.DataFrame) -> Stream:
         read = binding.tasks(numbers, parts)
@@ -134,6 +136,28 @@ class _Binding:
                     yield f"{name} is the number of labels of {columns} so far."
                 else:
                     yield f"{name} is the largest {columns} so far, plus 1."
+
+
+def _scorable(
+    parts: Mapping[str, np.ndarray], share: float, notes: list[str]
+) -> dict[str, np.ndarray]:
+    """A task with too few rows to hold one out joins the next. The last joins the one before."""
+
+    def suffice(names: list[str]) -> bool:
+        count = sum(len(parts[name]) for name in names)
+        return min(round(share * count), count - 1) > 0
+
+    runs: list[list[str]] = []
+    for name in parts:
+        if not runs or suffice(runs[-1]):
+            runs.append([])
+        runs[-1].append(name)
+    if len(runs) > 1 and not suffice(runs[-1]):
+        runs[-2:] = [runs[-2] + runs[-1]]
+    named = {" to ".join(dict.fromkeys([run[0], run[-1]])): run for run in runs}
+    if joined := [name for name, run in named.items() if len(run) > 1]:
+        notes.append(f"joined tasks that have too few rows to hold one out: {some(joined)}")
+    return {name: np.concatenate([parts[one] for one in run]) for name, run in named.items()}
 
 
 def _sample(values: pd.DataFrame) -> pd.DataFrame:

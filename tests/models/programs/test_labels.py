@@ -203,6 +203,19 @@ def test_columns_share_the_labels_of_the_plate_that_they_index(ppl):
         read(league, ppl, **columns | {"away": [0, 1]}, y=[0.5, 1])
 
 
+def test_labels_are_followed_through_a_matrix_and_a_latent_for_each_row():
+    def doubles(players, n=None, y=None):
+        skill = normals(PYRO, "skill", n)
+        with PYRO.plate("games", len(players)):
+            form = PYRO.sample("form", PYRO.dist.Normal(skill[players].sum(1), 1.0))
+            PYRO.sample("obs", PYRO.dist.Normal(form, 1.0), obs=y)
+
+    players = pl.DataFrame({"left": [*"abab"], "right": [*"cadc"]})
+    task = read(doubles, players=players, y=np.zeros(4))
+    assert task.rows["players"].tolist() == [[0, 1], [2, 0], [0, 3], [2, 1]]
+    assert task.constants == {"n": 4}
+
+
 def test_two_plates_of_one_size_have_labels_of_their_own():
     def square(row, column, n, y=None):
         mean = normals(PYRO, "a", n)[row] + normals(PYRO, "b", n)[column]

@@ -169,17 +169,29 @@ class Batch:
                 trial[name] = np.zeros(np.shape(example), int)
             else:
                 trial[name] = torch.ones_like(as_tensor(example, name))
-        lacking = self._lacking()
-        try:
-            probe = plates.set_up(trial, told, tables, lacking, self.given.head, self.probe)
-        except InputError as error:
-            guess = f" and a guess for {', '.join(lacking)}, which is not given" * bool(lacking)
-            first = next(iter(told.values()))
-            raise InputError(f"{first}. With indices in its place{guess}, {error}") from error
+        probe = self._set_up(trial, told, tables)
         found = plates.of_labels(probe, told, about)
         columns = [name for name in plates.indices(probe) if name not in told]
         sizes = (plates.of_indices(probe, size, columns) for size in self._lacking(found))
         return [*found, *filter(None, sizes)]
+
+    def _set_up(self, trial: dict[str, Any], told: dict[str, str], tables: Tables) -> Probe:
+        """A size may also be an argument whose default is None."""
+        lacking = self._lacking()
+        taken = {*map(_argument, self.values), *self.signature.required, *self.signature.valued}
+        optional = [name for name in self.signature.names if name not in taken]
+        failures = []
+        for extra in dict.fromkeys([(), *((name,) for name in optional), tuple(optional)]):
+            try:
+                sizes = [*lacking, *extra]
+                return plates.set_up(trial, told, tables, sizes, self.given.head, self.probe)
+            except InputError as error:
+                failures.append(error)
+        guess = f" and a guess for {', '.join(lacking)}, which is not given" * bool(lacking)
+        first = next(iter(told.values()))
+        raise InputError(f"{first}. With indices in its place{guess}, {failures[0]}") from failures[
+            0
+        ]
 
     def _find_sizes(self, values: dict[str, Any], known: Sequence[Grouping]) -> list[Grouping]:
         """The groupings of whole numbers whose sizes are left out. Any others are missed later."""

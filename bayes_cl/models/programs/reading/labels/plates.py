@@ -37,7 +37,7 @@ def set_up(
     given = {name: as_constant(value, name) for name, value in values.items()}
     arrays = {name: one for name, one in given.items() if isinstance(one, Tensor) and one.dim()}
     columns = [name for name in labelled if name not in tables]
-    given |= {name: cycling(arrays[name], 2, place) for place, name in enumerate(columns)}
+    given |= {name: _zeros_and_ones(arrays[name], place) for place, name in enumerate(columns)}
     lengths = {name: len(arrays[name]) for name in (*columns, *arrays) if name not in tables}
     if not lengths or len(lacking) > _MOST_UNKNOWN:
         raise InputError("the sizes cannot be found")
@@ -221,6 +221,11 @@ def _longer(probe: Probe, names: Collection[str]) -> dict[str, Any]:
         name: one + 1 if type(one) is int else torch.cat([one, one[:1]])
         for name, one in values.items()
     }
+
+
+def _zeros_and_ones(like: Tensor, start: int) -> Tensor:
+    """Not as many of each in every row of a matrix, whose entries may be summed."""
+    return cycling(like, 2 if like.dim() == 1 else 3, start) % 2
 
 
 def _plain(values: Tensor) -> Tensor:

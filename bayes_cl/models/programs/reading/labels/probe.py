@@ -104,7 +104,7 @@ class Probe:
                 }
                 new = {name: renumbered[one.long()].to(one) for name, one in old.items()}
                 before = self._report(point, {**given, **old})
-                if not _alike(before, self._report(moved, {**given, **new}), summed=True):
+                if not _alike(before, self._report(moved, {**given, **new}), moved=True):
                     return False
             return True
         return False
@@ -154,17 +154,16 @@ def cycling(like: Tensor, size: int, start: int) -> Tensor:
     return ((torch.arange(like.numel()) + start) % size).to(like).view_as(like)
 
 
-def _alike(first: Report, second: Report, summed: bool = False) -> bool:
+def _alike(first: Report, second: Report, moved: bool = False) -> bool:
     """The parameters show what the terms may not: a wild outcome's is too large, or is masked.
 
-    If `summed`, the terms of a site may come in another order, as those of a penalty do.
+    If entries have been `moved`, so have the terms of their priors and penalties.
     """
 
     def parts(report: Report) -> Iterator[Tensor]:
-        yield from (prior.sum() for prior in report.priors.values())
-        for name, terms in report.terms.items():
-            yield terms.flatten().sort().values if summed else terms
-            for values in report.parameters.get(name, {}).values():
-                yield values.flatten().sort().values if summed else values
+        yield from (prior.sum() if moved else prior for prior in report.priors.values())
+        parameters = (one for own in report.parameters.values() for one in own.values())
+        for values in (*report.terms.values(), *parameters):
+            yield values.flatten().sort().values if moved else values
 
     return all(map(agree, parts(first), parts(second)))
