@@ -23,7 +23,7 @@ nav:
   - index.md
   - Tutorials: [tutorial-hierarchy.md, tutorial-network.md, tutorial.md]
   - Schemes: [auto.md, schemes.md, vcl.md, laplace.md, adf.md, smc.md, owm.md, coresets.md, streaming.md]
-  - Your models and data: [models.md, programs.md, latents.md, networks.md, numpyro.md, tables.md, sklearn.md]
+  - Your models and data: [models.md, programs.md, dependent.md, latents.md, networks.md, numpyro.md, tables.md, sklearn.md]
   - Experiments: [compare.md, sweeps.md, reports.md]
   - Diagnostics: [checks.md, audit.md, arviz.md, pruning.md, gotchas.md]
   - Figures: [reproduce.md, calibration.md, benchmarks.md]

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+import torch
+
 from bayes_cl.arguments import Arguments
 from bayes_cl.continual.state import State
 from bayes_cl.continual.step import advance
@@ -13,6 +15,7 @@ from bayes_cl.models import Model
 from bayes_cl.models.prediction import Prediction, predict_sites
 from bayes_cl.models.programs.program import Program
 from bayes_cl.models.programs.reading.failures import SEVERAL_SETS, Unstructured
+from bayes_cl.models.programs.reading.trials import TRIAL, repeated
 from bayes_cl.models.programs.whole.ahead import Ahead
 from bayes_cl.models.programs.whole.data import Data
 from bayes_cl.models.programs.whole.program import Whole
@@ -106,12 +109,27 @@ def _require_settled(
         return
     if empty := [name for name, shape in schema.latent.items() if 0 in shape]:
         raise Unstructured(f"latent site {empty[0]!r} has no entries until some row needs them")
+    if resized := _sized_by_data(model, task):
+        raise Unstructured(f"the size of latent site {resized[0]!r} depends on the data")
     if schema.penalties and any(getattr(one, "ndim", 0) for one in task.constants.values()):
         sets = 0
         with suppress(InputError):  # what was taken for a part of the prior may be rows
             sets = len(Data.of(Whole(model, SEVERAL_SETS).read(first(), None)).sets)
         if sets > 1:
             raise Unstructured(SEVERAL_SETS)
+
+
+def _sized_by_data(model: Program, task: Task) -> list[str]:
+    """The sites that other values would resize, which a first batch of one group does not show."""
+    structure = model.structure(task)
+    rows = repeated(task, TRIAL)
+    for name, values in rows.items():
+        if values.dtype != torch.bool:
+            rows[name] = torch.cat([values[:-1], values.amax(0, keepdim=True) + 1])
+    with suppress(Exception):  # an index may have no room
+        found = structure.runner.sketch(replace(structure.call, row_axes=()), rows).latent
+        return [name for name, shape in found.items() if structure.layout.get(name) != shape]
+    return []
 
 
 def _all_rows(state: State) -> Sequence[Task] | None:

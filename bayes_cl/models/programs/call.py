@@ -100,6 +100,8 @@ class WholeCall(NamedTuple):
         numpy: whether NumPyro's arrays are NumPy's, and not JAX's.
         samples_gaps: whether what an `obs_mask` leaves out is read, and is therefore a latent site.
         items: into how many independent parts the discrete latents fall, or 0 if into none.
+        entries: the shape of those that fall further, into independent entries of an item.
+        inner: how many combinations one such entry has.
         mixed: the continuous latent sites whose priors read a discrete one.
         known: for each site that has outcomes to come, the shape of the terms that count.
         unknown: the sites that have nothing else.
@@ -110,6 +112,8 @@ class WholeCall(NamedTuple):
     numpy: bool = True
     samples_gaps: bool = False
     items: int = 0
+    entries: Shape = ()
+    inner: int = 1
     mixed: tuple[str, ...] = ()
     known: tuple[tuple[str, Shape], ...] = ()
     unknown: tuple[str, ...] = ()

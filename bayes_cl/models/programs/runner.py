@@ -5,11 +5,12 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from bayes_cl.models.programs.call import Call
 from bayes_cl.models.programs.evaluation import Evaluation, Report, Sketch
 from bayes_cl.posteriors import Sites
-from bayes_cl.task import Rows
+from bayes_cl.task import Rows, Task
 
 Read = Callable[[Evaluation], Any]
 
@@ -46,3 +47,11 @@ class Runner(Protocol):
 
     def densities(self, read: Read, call: Call, theta: Sites, rows: Rows) -> Tensor:
         """(S, terms): as `each`, but drawing nothing. Torch's are differentiable in `theta`."""
+
+
+def at_point(runner: Runner, read: Read, call: Call, point: Sites, task: Task) -> Any:
+    """`read` of one run, on the task's first row."""
+    theta = {name: value[None] for name, value in point.items()}
+    with torch.no_grad():
+        found = runner.each(read, call, theta, task[:1].rows, 1)
+    return tree_map(lambda values: values[0], found)

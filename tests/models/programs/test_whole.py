@@ -146,6 +146,48 @@ def test_discrete_latents_are_summed_out_only_where_rows_do_not_share_them():
         unfitted(bcl.from_pyro(program), {"y": Y, "lag": 1})
 
 
+def test_a_class_for_each_row_and_a_choice_for_each_annotation_are_summed_out():
+    def program(label):
+        dist = pyro.distributions
+        care = pyro.sample("care", dist.Beta(2.0, 2.0).expand([label.shape[1]]))
+        with pyro.plate("items", len(label), dim=-2):
+            truth = pyro.sample("truth", dist.Bernoulli(0.3))
+            ease = pyro.sample("ease", dist.Normal(truth, 1.0))
+            with pyro.plate("annotators", label.shape[1]):
+                careful = pyro.sample("careful", dist.Bernoulli(care))
+                pyro.sample("obs", dist.Bernoulli(logits=careful * (truth + ease)), obs=label)
+
+    label = RANDOM.integers(2, size=(6, 10))
+    _, density, point = unfitted(bcl.from_pyro(program), *halves(label=label))
+    care, truth = special.expit(point["care"]), np.arange(2)[:, None, None]
+    careful = stats.bernoulli.pmf(label, special.expit(truth + point["ease"]))
+    items = (care * careful + (1 - care) / 2).prod(2, keepdims=True)
+    items *= stats.bernoulli.pmf(truth, 0.3) * stats.norm.pdf(point["ease"], truth)
+    prior = stats.beta.logpdf(care, 2, 2) + np.log(care * (1 - care))
+    assert density == pytest.approx(np.log(items.sum(0)).sum() + prior.sum())
+
+
+def test_a_plate_that_the_data_size_is_seen_in_a_first_batch_of_one_group():
+    def program(group, y):
+        level = pyro.sample("level", pyro.distributions.Normal(0.0, 1.0).expand([group.max() + 1]))
+        pyro.sample("obs", pyro.distributions.Normal(level[group], 1.0), obs=y)
+
+    learner = unfitted(bcl.from_pyro(program), {"group": GROUP[:6], "y": Y[:6]})[0]
+    assert "size of latent site 'level'" in learner.template().roles.dependence
+
+
+@both_engines
+def test_text_indexes_a_plate_that_the_program_counts(ppl):
+    def program(store, y=None):
+        level = ppl.sample("level", ppl.dist.Normal(0.0, 1.0).expand([len(np.unique(store))]))
+        ppl.sample("obs", ppl.dist.Normal(level[store], 1.0), obs=y)
+
+    batches = halves(store=np.array(["Oslo", "Lima", "Oslo", "Pune"])[GROUP], y=Y)
+    learner, _, point = unfitted(ppl.model(program), *batches)
+    assert learner.labels("store") == ["Oslo", "Lima", "Pune"]
+    assert np.allclose(learner.predict(store=["Pune", "Oslo"]).mean, point["level"][[2, 0]])
+
+
 @pytest.mark.parametrize("scheme", [bcl.Auto(), bcl.SMC()], ids=["auto", "smc"])
 def test_a_prior_and_a_covariate_that_read_the_data_follow_all_of_it(scheme, tmp_path):
     model = trend(PYRO, centre, lambda y: y.mean())

@@ -49,6 +49,10 @@ class Ahead(Whole):
         self._fitted = model.structure(kept)
         self.whole_reader = WholeReader(self.reader, self.device, kept.roles.dependence)
         self._joined = self.whole_reader.structure(joined)
+        if self._joined.call.whole.entries:
+            raise InputError(
+                "rows with a discrete latent for each entry cannot be predicted together"
+            )
         old, new = Data.of(kept), Data.of(joined)
         added = {name: len(new.arrays[name]) - len(old.arrays[name]) for name in old.arrays}
         if len(counts := set(added.values()) - {0}) > 1:

@@ -27,10 +27,10 @@ from bayes_cl.models.programs.reading import dtypes, failures, roles
 from bayes_cl.models.programs.reading.reader import Reader
 from bayes_cl.models.programs.reading.trials import identical
 from bayes_cl.models.programs.run import Arrays
-from bayes_cl.models.programs.runner import Runner
+from bayes_cl.models.programs.runner import Runner, at_point
 from bayes_cl.models.programs.whole import data as whole
 from bayes_cl.models.programs.whole.data import Data
-from bayes_cl.models.programs.whole.survey import WholeStructure, at_point, check, survey
+from bayes_cl.models.programs.whole.survey import WholeStructure, check, survey
 from bayes_cl.task import Roles, Rows, Task
 
 _REMEMBERED = 2  # structures, with their compiled code: the last rows', and the present ones'

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from bayes_cl.arrays import require_finite
 from bayes_cl.errors import InputError
@@ -18,16 +15,13 @@ from bayes_cl.models.programs.call import Call
 from bayes_cl.models.programs.evaluation import Evaluation, Report, Sketch
 from bayes_cl.models.programs.reading.checks import FAR
 from bayes_cl.models.programs.reading.structure import Structure
-from bayes_cl.models.programs.reading.survey import MOST_COMBINATIONS, endless
-from bayes_cl.models.programs.reading.trials import agree, trial_point
-from bayes_cl.models.programs.run import Arrays
-from bayes_cl.models.programs.runner import Read, Runner
+from bayes_cl.models.programs.reading.trials import trial_point
+from bayes_cl.models.programs.runner import Read, Runner, at_point
 from bayes_cl.models.programs.whole.data import Data
+from bayes_cl.models.programs.whole.discrete import with_discrete
 from bayes_cl.models.schema import Schema
 from bayes_cl.posteriors import Layout, Sites
 from bayes_cl.task import Task
-
-_MIXED_RUNS = 2  # in which the items take different values
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +61,7 @@ def survey(runner: Runner, call: Call, sketch: Sketch, task: Task) -> WholeStruc
     point = trial_point(Layout(sketch.latent), like, scale=0.5)
     varying: list[str] = []
     if sketch.discrete:
-        call, varying = _with_discrete(runner, call, sketch, point, template)
+        call, varying = with_discrete(runner, call, sketch, point, template)
     unsampled = sketch.imputed and not call.whole.samples_gaps
     if unsampled and at_point(runner, _reads_a_gap, call, point, template):
         call = replace(call, shapes=(), discrete=(), whole=call.whole._replace(samples_gaps=True))
@@ -110,13 +104,6 @@ def check(structure: WholeStructure, earlier: dict[str, int]) -> None:
         )
 
 
-def at_point(runner: Runner, read: Read, call: Call, point: Sites, task: Task) -> Any:
-    theta = {name: value[None] for name, value in point.items()}
-    with torch.no_grad():
-        found = runner.each(read, call, theta, task[:1].rows, 1)
-    return tree_map(lambda values: values[0], found)
-
-
 def _explained(report: Report) -> dict[str, Tensor]:
     """For each term, whether its value is in the support, and it is a number in some run."""
     priors = {name: ~terms.isnan() for name, terms in report.priors.items()}
@@ -143,67 +130,3 @@ def _require_own_terms(report: Report, schema: Schema, data: Data) -> None:
 
 def _reads_a_gap(evaluation: Evaluation) -> Any:
     return evaluation.kind.xp.isnan(evaluation.log_likelihood()[0] + evaluation.log_priors().sum())
-
-
-def _with_discrete(
-    runner: Runner, call: Call, sketch: Sketch, point: Sites, task: Task
-) -> tuple[Call, list[str]]:
-    """The call that sums them out, by items if it can; and the sites that they move."""
-    sites = sketch.discrete
-    for name in (name for name, (_, values) in sites.items() if not values):
-        raise endless(name)
-    leading = {shape[:1] for shape, _ in sites.values()}
-    for items in (*(leading.pop() if len(leading) == 1 else ()), 0):
-        discrete = tuple(
-            (name, shape[bool(items) :], values) for name, (shape, values) in sites.items()
-        )
-        combinations = math.prod(values ** math.prod(shape) for _, shape, values in discrete)
-        if combinations > MOST_COMBINATIONS:
-            continue
-        summing = replace(call, discrete=discrete, whole=call.whole._replace(items=items))
-        terms, values = at_point(runner, _in_each_run, summing, point, task)
-        moved = [name for name in values if not (values[name] == values[name][0]).all()]
-        mixed = tuple(name for name in sketch.latent if not _stays(terms[name]))
-        separate = not items or all(_follows_its_item(one, items) for one in terms.values())
-        if separate and all(_stays(values[name]) for name in sketch.latent):
-            return replace(summing, whole=summing.whole._replace(mixed=mixed)), moved
-    names = ", ".join(map(repr, [*sites][:3])) + ", …" * (len(sites) > 3)
-    raise InputError(
-        f"the discrete latents {names} cannot be summed out: they have over {MOST_COMBINATIONS} "
-        "combinations for one row, or tie rows together, as a hidden Markov model's do. Sum them "
-        "out in the program, with a factor"
-    )
-
-
-def _picks(runs: int, items: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(runs, size=(_MIXED_RUNS, items))
-
-
-def _in_each_run(evaluation: Evaluation) -> tuple[Arrays, Arrays]:
-    """The sites' terms and values, stacked. In the last runs each item has a value of its own."""
-    call = evaluation.call
-    runs = list(evaluation.runs)
-    choices = [run.choice or {} for run in runs]
-    for picks in _picks(len(runs), call.whole.items) if call.whole.items else ():
-        choice = {name: np.array([choices[pick][name] for pick in picks]) for name in choices[0]}
-        runs.append(evaluation.kind(call, evaluation.point, evaluation.rows, choice=choice))
-    sites = [run.latent | run.discrete | run.observed for run in runs]
-    values = [{name: one.value for name, one in run.latent.items()} | run.derived for run in runs]
-    stack = evaluation.kind.xp.stack
-    return (
-        {name: stack([runs[0].log_prob(own[name]) for own in sites]) for name in sites[0]},
-        {name: stack([own[name] for own in values]) for name in values[0]},
-    )
-
-
-def _stays(stacked: Tensor) -> bool:
-    return agree(stacked[:1].expand_as(stacked), stacked)
-
-
-def _follows_its_item(terms: Tensor, items: int) -> bool:
-    """Whether each item's terms are those of the run in which all took the value that it has."""
-    if items not in terms.shape[1:]:
-        return _stays(terms)
-    terms = terms.movedim(1 + terms.shape[1:].index(items), 1)
-    picks = torch.from_numpy(_picks(len(terms) - _MIXED_RUNS, items))
-    return agree(terms[picks, torch.arange(items)], terms[-_MIXED_RUNS:])

@@ -3,7 +3,8 @@
     log p(rows | θ) = Σᵢ log Σ_z p(zᵢ = z, the terms of item i | θ) + the other terms
 
 There is one run for each value z, which every item takes at once. If the discrete latents do not
-fall into independent items, then all of them together are one item.
+fall into independent items, then all of them together are one item. Those with an entry for each
+of an item's terms, as for each annotator, are summed out entry by entry within that sum.
 """
 
 from __future__ import annotations
@@ -28,26 +29,25 @@ def likelihood_terms(runs: Sequence[Run]) -> Array:
 
 
 def item_terms(runs: Sequence[Run]) -> Array:
-    """(runs, items): the joint density of each item's discrete latents and its other terms."""
+    """(values, items): the density of each item's terms and latents, its entries' summed out."""
     first = runs[0]
-    items = first.call.whole.items
+    whole = first.call.whole
 
-    def of(run: Run) -> Array:
-        for name, site in run.discrete.items():
-            if not (isinstance(site.scale, int | float) and site.scale == 1):
-                raise InputError(
-                    f"latent site {name!r} is discrete and scaled; leave out the scale"
-                )
-        parts = [*map(run.log_prob, run.discrete.values())]
-        parts += [terms for terms in _counted(run).values() if _is_summed(run, terms)]
-        for name in run.call.whole.mixed:  # the prior has counted the first run's
-            parts.append(run.log_prob(run.latent[name]) - first.log_prob(first.latent[name]))
-        if not items:
+    def total(group: list[list[Array]]) -> Array:
+        parts = group[0]
+        if not whole.items:
             return sum(part.sum() for part in parts)[None]
-        by_item = (run.rows_first(part, part.shape.index(items)) for part in parts)
-        return sum(part.reshape(items, -1).sum(1) for part in by_item)
+        if whole.entries:
+            each = [sum(part for part in own if part.shape == whole.entries) for own in group]
+            parts = [part for part in parts if part.shape != whole.entries]
+            parts.append(first.dist.logsumexp(first.xp.stack(each), 0))
+        by_item = (first.rows_first(part, part.shape.index(whole.items)) for part in parts)
+        return sum(part.reshape(whole.items, -1).sum(1) for part in by_item)
 
-    return first.xp.stack([of(run) for run in runs])
+    each = [_summed_terms(run, first) for run in runs]
+    return first.xp.stack(
+        [total(each[at : at + whole.inner]) for at in range(0, len(each), whole.inner)]
+    )
 
 
 def entry_terms(run: Run, site: Site) -> Array:
@@ -91,3 +91,14 @@ def _corner(run: Run, terms: Array, shape: Shape) -> Array:
 def _is_summed(run: Run, terms: Array) -> bool:
     items = run.call.whole.items
     return bool(run.discrete) and (not items or items in terms.shape)
+
+
+def _summed_terms(run: Run, first: Run) -> list[Array]:
+    for name, site in run.discrete.items():
+        if not (isinstance(site.scale, int | float) and site.scale == 1):
+            raise InputError(f"latent site {name!r} is discrete and scaled; leave out the scale")
+    parts = [*map(run.log_prob, run.discrete.values())]
+    parts += [terms for terms in _counted(run).values() if _is_summed(run, terms)]
+    for name in run.call.whole.mixed:  # the prior has counted the first run's
+        parts.append(run.log_prob(run.latent[name]) - first.log_prob(first.latent[name]))
+    return parts
