@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a full disk leaves the earlier version whole."""
+"""Where files go, and writing them so that a crash or a full disk leaves the old ones whole."""
 
 import glob
 import os
@@ -8,6 +8,11 @@ from functools import partial
 from pathlib import Path
 
 import psutil
+
+
+def cache_folder() -> Path:
+    """For what can be downloaded or compiled again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "bayes_cl"
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes | str) -> None:

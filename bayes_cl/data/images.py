@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from bayes_cl.errors import InputError
+from bayes_cl.files import cache_folder
 
 Pair = tuple[Tensor, Tensor]
 Folder = str | os.PathLike[str] | None
@@ -59,9 +60,7 @@ def notmnist(data_dir: Folder = None) -> tuple[Pair, Pair]:
 
 
 def _load(name: str, data_dir: Folder) -> tuple[Pair, Pair]:
-    root = Path(
-        data_dir or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "bayes_cl"
-    ).expanduser()
+    root = Path(data_dir or cache_folder()).expanduser()
     paths = _find(root, name)
     if paths is None and data_dir is None:
         _download(root, name)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor
 
 from bayes_cl.models.density.engine import Engine
+from bayes_cl.models.programs.call import Call
+from bayes_cl.models.programs.numpyro.code_cache import compiled
 from bayes_cl.task import Rows, Task, count_rows
 
 JAX = Engine(
@@ -26,17 +29,31 @@ JAX = Engine(
     solve_upper=partial(jax.lax.linalg.triangular_solve, left_side=True),
     logsumexp=jax.nn.logsumexp,
 )
+_SIZES_KEPT = 3  # the present one, the one before it, and that of a prediction for new groups
 _UNOPTIMISED: dict[str, Any] = {
     "xla_backend_optimization_level": 0,
     "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",
 }
 
 
+class Inner(NamedTuple):
+    """A jitted function of a call, whose trace the compiled functions share."""
+
+    jitted: Callable[..., Any]
+    call: Call
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.jitted(*arguments)
+
+
 class Compiler:
-    """One model's jitted functions. They go when it goes, and a copy of it starts without any."""
+    """One model's compiled functions. They go when it goes, and a copy of it starts without any.
+
+    Those for sizes of its sites that it has outgrown go sooner, since each size takes megabytes.
+    """
 
     def __init__(self) -> None:
-        self._jitted: dict[tuple, Callable[..., Any]] = {}
+        self._code: dict[tuple, OrderedDict[tuple, dict[tuple, Any]]] = {}  # by sites, by shapes
 
     def __reduce__(self) -> tuple[type, tuple]:
         return Compiler, ()
@@ -54,19 +71,30 @@ class Compiler:
         Code that is `brief` is not optimised. It runs half as fast, and compiles in a third of
         the time.
         """
-        key = (function, brief, *static)
-        if key not in self._jitted:
-            options = _options(brief)
-            self._jitted[key] = jax.jit(partial(function, *static), compiler_options=options)
+        code = self._code_for([one for one in jax.tree.leaves(static) if isinstance(one, Call)][-1])
+        leaves, tree = jax.tree.flatten(arguments)
+        leaves = [_to_array(dtype, leaf) for leaf in leaves]
+        key = (function, static, brief, dtype, tree, *map(_kind, leaves))
         with jax.enable_x64(dtype == torch.float64):
-            result = self._jitted[key](*jax.tree.map(partial(_to_array, dtype), arguments))
-            return jax.tree.map(lambda array: torch.from_numpy(np.array(array)), result)
+            if (ready := code.get(key)) is None:
+                jitted = jax.jit(partial(function, *static), compiler_options=_options(brief))
+                ready = code[key] = compiled(jitted.lower(*tree.unflatten(leaves)))
+            result = ready(*tree.unflatten(leaves))
+        return jax.tree.map(lambda array: torch.from_numpy(np.array(array)), result)
 
-    def inner(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
-        """For use within compiled functions, which then share its trace."""
-        return self._jitted.setdefault(
-            (function, None, *static), jax.jit(partial(function, *static))
-        )
+    def inner(self, function: Callable[..., Any], call: Call) -> Inner:
+        code = self._code_for(call)
+        if (function, call) not in code:
+            code[function, call] = Inner(jax.jit(partial(function, call)), call)
+        return code[function, call]
+
+    def _code_for(self, call: Call) -> dict[tuple, Any]:
+        sizes = self._code.setdefault(tuple(name for name, _ in call.shapes), OrderedDict())
+        code = sizes.setdefault(call.shapes, {})
+        sizes.move_to_end(call.shapes)
+        if len(sizes) > _SIZES_KEPT:
+            sizes.popitem(last=False)
+        return code
 
 
 @cache
@@ -80,6 +108,11 @@ def _options(brief: bool = False) -> dict[str, Any]:
     except jax.errors.JaxRuntimeError:  # this release of XLA lacks one of the options
         return {"xla_backend_optimization_level": 0} if brief else {}
     return wanted
+
+
+def _kind(leaf: Any) -> Any:
+    """All that compiled code depends on."""
+    return (leaf.shape, leaf.dtype) if hasattr(leaf, "shape") else type(leaf)
 
 
 def _to_array(dtype: torch.dtype, value: Any) -> Any:
