@@ -81,7 +81,9 @@ def test_a_steady_numpyro_update_is_checked_by_one_compiled_call(monkeypatch):
     learner = fitted(radon(NUMPYRO, runs), homes(40), scheme=Idle())
     compiler = learner.model.compiler
     own = compiler.call
-    monkeypatch.setattr(compiler, "call", lambda *given: calls.append(given) or own(*given))
+    monkeypatch.setattr(
+        compiler, "call", lambda *given, **how: calls.append(1) or own(*given, **how)
+    )
     assert [runs_of_update(learner, runs, homes(count)) for count in (1, 7, 20)] == [0, 0, 0]
     assert len(calls) == 3
 
