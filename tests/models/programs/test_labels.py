@@ -11,6 +11,9 @@ import torch
 from engines_alike import NUMPYRO, PYRO, both_engines, fitted
 
 import bayes_cl as bcl
+from bayes_cl.arguments import Arguments
+from bayes_cl.models.programs.whole.data import Data
+from bayes_cl.models.programs.whole.program import Whole
 
 LEVELS = {"Oslo": 1.0, "Lima": 5.0, "Pune": -3.0, "Graz": 2.0}
 
@@ -304,7 +307,25 @@ def test_a_program_in_which_the_order_of_arrival_would_matter_is_refused(mean, m
         PYRO.sample("obs", PYRO.dist.Normal(mean(g, n), 1.0), obs=y)
 
     with pytest.raises(bcl.InputError, match=f"g has text in row 0, 'a', but .*{message}"):
-        read(program, g=np.array([*"abca"]), n=3, y=np.zeros(4))
+        bcl.Learner(bcl.from_pyro(program)).update(g=np.array([*"abca"]), n=3, y=np.zeros(4))
+
+
+def test_a_program_that_needs_all_its_rows_takes_labels():
+    def sales(store, day, n_days, y=None):
+        level = normals(NUMPYRO, "level", len(np.unique(store)))
+        mean = level[store] + normals(NUMPYRO, "daily", n_days)[day]
+        NUMPYRO.sample("obs", NUMPYRO.dist.Normal(mean, y.std()), obs=y)
+
+    model = bcl.from_numpyro(sales)
+    whole = Whole(model, "it counts the stores")
+    first = pd.DataFrame({"store": [*"ba"], "day": ["Mon", "Mon"], "y": [4, 9]})
+    later = pd.DataFrame({"store": [*"cdb"], "day": ["Tue", "Mon", "Tue"], "y": [1, 2, 3]})
+    task = None
+    for batch in first, later:
+        task = whole.read(Arguments.of(batch, None, None, {}), task)
+    assert [one.labels for one in task.roles.groupings] == [(*"bacd",), ("Mon", "Tue")]
+    assert Data.of(task).arrays["store"].tolist() == [0, 1, 2, 3, 0]
+    assert whole.layout([task]) == {"level": (4,), "daily": (2,)}
 
 
 def test_an_outcome_may_hold_labels():

@@ -78,22 +78,25 @@ class Reader:
                 return self.signature.named(pair)
             return self._infer_roles(values, given, groupings, device)
 
-        return self.labelled(given, like, device, read)
+        def probe(task: Task) -> Probe:
+            task = self._cast(task, device)
+            with self.explaining(task):
+                return Probe(
+                    self._runner_for(task),
+                    task,
+                    lambda one: (Call.of(self.signature, one), one.rows),
+                )
+
+        return self.labelled(given, like, probe, read)
 
     def labelled(
         self,
         given: Arguments,
         like: Task | None,
-        device: torch.device,
+        probe: Callable[[Task], Probe],
         read: Callable[[dict, tuple[Grouping, ...]], Task],
     ) -> Task:
         """What `read` makes of the arguments by name, once they hold no labels and lack no size."""
-
-        def probe(task: Task) -> Probe:
-            task = self._cast(task, device)
-            with self.explaining(task):
-                return Probe(self._runner_for(task), self.signature, task)
-
         values = roles.by_argument(self.signature, given, like)
         batch = Batch(self.signature, values, given, like, self.labels, probe)
         failures = {}

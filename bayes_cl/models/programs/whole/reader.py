@@ -20,10 +20,11 @@ from bayes_cl.arguments import Arguments
 from bayes_cl.arrays import as_tensor
 from bayes_cl.errors import InputError
 from bayes_cl.frames import aligned, column_names
-from bayes_cl.labels import Grouping, as_entries, as_labels, extended, has_text
+from bayes_cl.labels import Grouping
 from bayes_cl.models.programs.call import Call, WholeCall
 from bayes_cl.models.programs.evaluation import Evaluation, Sketch
 from bayes_cl.models.programs.reading import dtypes, failures, roles
+from bayes_cl.models.programs.reading.labels.probe import Probe
 from bayes_cl.models.programs.reading.reader import Reader
 from bayes_cl.models.programs.reading.trials import identical
 from bayes_cl.models.programs.run import Arrays
@@ -65,24 +66,21 @@ class WholeReader:
                 return self.first(values, Roles(aliases=aliases, groupings=groupings))
             return self._next(Data.of(like), values, complete).task()
 
-        try:
-            return self.by_rows.labelled(given, like, self.device, read)
-        except InputError:
-            values = roles.by_argument(self.signature, given, like)
-            texts = [
-                name for name in values if name in self.by_rows.labels or has_text(values[name])
-            ]
-            if like is not None or len(texts) != 1:
-                raise
-        # What a column indexes is found row by row. A lone one shares its labels with no other.
-        [name] = texts
-        cells = as_labels(values[name], name)
-        labels = extended((), cells.flat, name)
-        entries = {name: as_entries(cells, labels, name)}
-        task = read(values | entries, (Grouping((name,), labels=labels),))
-        if name not in task.rows or not self._is_index(Data.of(task), name):
-            raise InputError(f"{name} holds labels, but the program does not use it as an index")
-        return task
+        return self.by_rows.labelled(given, like, self._probe, read)
+
+    def _probe(self, task: Task) -> Probe:
+        data = (
+            Data.of(task) if task.roles.dependence else Data(task.rows, task.constants, task.roles)
+        )
+        data = self._cast(data)
+
+        def bind(changed: Task) -> tuple[Call, Rows]:
+            own = Data(changed.rows, changed.constants, data.roles).task()
+            return replace(call, constants=own.constants, constants_key=own.constants.key), own.rows
+
+        with self.explaining(data.task()):
+            runner, call, _ = self._sketched(data.task())
+            return Probe(runner, Task(rows=data.arrays, constants=data.constants), bind)
 
     def first(self, values: dict[str, Any], known: Roles) -> Task:
         """The task of these rows alone."""

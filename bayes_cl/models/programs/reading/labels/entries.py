@@ -189,9 +189,8 @@ class Batch:
                 failures.append(error)
         guess = f" and a guess for {', '.join(lacking)}, which is not given" * bool(lacking)
         first = next(iter(told.values()))
-        raise InputError(f"{first}. With indices in its place{guess}, {failures[0]}") from failures[
-            0
-        ]
+        cause = failures[0]
+        raise InputError(f"{first}. With indices in its place{guess}, {cause}") from cause
 
     def _find_sizes(self, values: dict[str, Any], known: Sequence[Grouping]) -> list[Grouping]:
         """The groupings of whole numbers whose sizes are left out. Any others are missed later."""

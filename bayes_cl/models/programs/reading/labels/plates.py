@@ -46,9 +46,13 @@ def set_up(
     for name, value in given.items():
         if type(value) is int and (tables or value == 1):
             options[name] = [SIZE, value]
-    plain = {name: _plain(arrays[name]) for name in arrays if name not in (*labelled, *tables)}
+    others = {name: one for name, one in arrays.items() if name not in (*labelled, *tables)}
+    # A column of zeros would hide its slope, and an index may not fit a plate on trial.
+    given |= {name: torch.ones_like(one) for name, one in others.items() if not one.any()}
+    small = {name: one.clamp(0, 1) for name, one in others.items() if _holds_numerals(one)}
+    ways = [given, given | small, given | others]
     failures = []
-    for data, sizes in product((given | plain, given), product(*options.values())):
+    for sizes, data in product(product(*options.values()), ways):
         rows = {name: _wide(data[name]) for name in lengths if lengths[name] == count}
         constants = {name: data[name] for name in data if name not in rows}
         constants |= dict(zip(options, sizes, strict=True))
@@ -56,7 +60,7 @@ def set_up(
             return probe(Task(rows=rows, head=head, constants=constants))
         except InputError as error:
             failures.append(error)
-    raise failures[len(failures) // 2]
+    raise failures[len(ways) - 1]
 
 
 def of_indices(probe: Probe, size: str, columns: Sequence[str]) -> Grouping | None:
@@ -142,13 +146,15 @@ def _sized(probe: Probe, grouping: Grouping) -> Grouping:
     """With the arguments that lengthen its axes. Its tables may do so, or its own columns."""
     axes = set(grouping.axes)
     numbers = [name for name, value in probe.values.items() if type(value) is int]
-    grown = probe.grown(_longer(probe, grouping.tables)) if grouping.tables else set()
+    grown = probe.resized(_longer(probe, grouping.tables)) if grouping.tables else set()
     sizes = {}
     for name in numbers:
-        sizes[name] = probe.grown(_longer(probe, [name, *grouping.tables])) & axes - grown
+        sizes[name] = probe.resized(_longer(probe, [name, *grouping.tables])) & axes - grown
     grown = grown.union(*sizes.values())
     if not axes <= grown:
-        grown |= probe.grown({name: cycling(probe.values[name], 3, 0) for name in grouping.columns})
+        grown |= probe.resized(
+            {name: torch.zeros_like(probe.values[name]) for name in grouping.columns}
+        )
     room = min((probe.shapes[site][axis] for site, axis in axes - grown), default=None)
     return replace(grouping, sizes=tuple(name for name in sizes if sizes[name]), room=room)
 
@@ -163,7 +169,7 @@ def _with_other_axes(probe: Probe, grouping: Grouping, everyone: Sequence[Groupi
     ]
     shared = {size for other in everyone if other is not grouping for size in other.sizes}
     if (own := [*grouping.sizes, *grouping.tables]) and shared.isdisjoint(own):
-        grown = probe.grown(_longer(probe, own))
+        grown = probe.resized(_longer(probe, own))
         axes += sorted(axis for axis in grown if axis[0] in probe.sketch.derived)
     return replace(grouping, axes=tuple(dict.fromkeys([*grouping.axes, *axes])))
 
@@ -228,11 +234,10 @@ def _zeros_and_ones(like: Tensor, start: int) -> Tensor:
     return cycling(like, 2 if like.dim() == 1 else 3, start) % 2
 
 
-def _plain(values: Tensor) -> Tensor:
-    """Whole numbers that any plate has room for, and no column of zeros to hide a slope."""
-    if values.dtype != torch.bool and not values.double().frac().nan_to_num().any():
-        values = values.clamp(max=1)
-    return values if values.any() else torch.ones_like(values)
+def _holds_numerals(values: Tensor) -> bool:
+    """Whether they are whole numbers, and not just zeros and ones."""
+    values = values.double().nan_to_num()
+    return not values.frac().any() and not values.equal(values.clamp(0, 1))
 
 
 def _wide(values: Tensor) -> Tensor:

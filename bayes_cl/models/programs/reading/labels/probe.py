@@ -5,7 +5,7 @@ They read only the program's densities, so it does not matter how it indexes, or
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from bayes_cl.labels import Axis
-from bayes_cl.models.programs.call import Call, Signature
+from bayes_cl.models.programs.call import Call
 from bayes_cl.models.programs.evaluation import Evaluation, Report, Sketch
 from bayes_cl.models.programs.reading.trials import agree, trial_point
 from bayes_cl.models.programs.runner import Runner
@@ -31,19 +31,22 @@ class Probe:
     """A program on one batch, whose columns of labels hold zeros and ones.
 
     Attributes:
+        bind: the call and the rows that run a task like this one.
         shapes: of the latent sites, in the model's own space.
         level: a point at which all the entries of a site are equal.
         rough: one at which they all differ.
     """
 
-    def __init__(self, runner: Runner, signature: Signature, task: Task) -> None:
+    def __init__(
+        self, runner: Runner, task: Task, bind: Callable[[Task], tuple[Call, Rows]]
+    ) -> None:
         self.runner = runner
-        self.signature = signature
+        self.bind = bind
         self.task = task
         self.values: dict[str, Any] = task.rows | task.constants
         self.sketch = self.sketched({})
         self.rough = self._rough(self.sketch)
-        latents = self._report(self.rough, {}).latents
+        latents = self._report(self.rough, {}, strict=True).latents
         self.shapes = {name: tuple(value.shape) for name, value in latents.items()}
         # Zero is the centre of a simplex, but elsewhere it would hide whatever it multiplies.
         self.level = {
@@ -54,8 +57,8 @@ class Probe:
     def sketched(self, changes: Changes) -> Sketch:
         return self.runner.sketch(*self._call(changes))
 
-    def grown(self, changes: Changes) -> set[Axis]:
-        """The axes that these changes lengthen; none if the program fails under them."""
+    def resized(self, changes: Changes) -> set[Axis]:
+        """The axes whose lengths change; none if the program fails under them."""
         try:
             after = self.sketched(changes)
         except Exception:
@@ -65,7 +68,7 @@ class Probe:
             (name, axis)
             for name, shape in (self.sketch.latent | self.sketch.derived).items()
             for axis, (old, new) in enumerate(zip(shape, shapes.get(name, ()), strict=False))
-            if new > old
+            if new != old
         }
 
     def in_range(self, changes: Changes) -> bool:
@@ -79,7 +82,7 @@ class Probe:
 
     def tells_apart(self, column: str, point: Sites) -> bool:
         """Whether anything changes when the column's zeros and ones change places."""
-        swapped = {column: 1 - self.values[column]}
+        swapped = {column: (self.values[column] == 0).to(self.values[column])}
         return not _alike(self._report(point, {}), self._report(point, swapped))
 
     def axes(self, column: str) -> Iterator[Axis]:
@@ -145,8 +148,9 @@ class Probe:
 
     def _call(self, changes: Changes) -> tuple[Call, Rows]:
         values = {**self.values, **changes}
-        task = self.task.replace(constants={name: values[name] for name in self.task.constants})
-        return Call.of(self.signature, task), {name: values[name] for name in task.rows}
+        rows = {name: values[name] for name in self.task.rows}
+        constants = {name: values[name] for name in self.task.constants}
+        return self.bind(self.task.replace(rows=rows, constants=constants))
 
 
 def cycling(like: Tensor, size: int, start: int) -> Tensor:
