@@ -48,9 +48,9 @@ def set_up(
             options[name] = [SIZE, value]
     others = {name: one for name, one in arrays.items() if name not in (*labelled, *tables)}
     # A column of zeros would hide its slope, and an index may not fit a plate on trial.
-    given |= {name: torch.ones_like(one) for name, one in others.items() if not one.any()}
+    ones = {name: torch.ones_like(one) for name, one in others.items() if not one.any()}
     small = {name: one.clamp(0, 1) for name, one in others.items() if _holds_numerals(one)}
-    ways = [given, given | small, given | others]
+    ways = [given | ones, *[given | ones | small] * bool(small), *[given] * bool(ones)]
     failures = []
     for sizes, data in product(product(*options.values()), ways):
         rows = {name: _wide(data[name]) for name in lengths if lengths[name] == count}
@@ -60,7 +60,7 @@ def set_up(
             return probe(Task(rows=rows, head=head, constants=constants))
         except InputError as error:
             failures.append(error)
-    raise failures[len(ways) - 1]
+    raise failures[0]
 
 
 def of_indices(probe: Probe, size: str, columns: Sequence[str]) -> Grouping | None:
