@@ -94,6 +94,8 @@ def test_an_ode_has_the_derivatives_of_its_solution():
     solved, exact = decay(numerically), decay(lambda rate, times: NUMPYRO.xp.exp(-rate * times))
     at = torch.tensor([-0.4]).double()
     assert_close(solved.expand(at), exact.expand(at), rtol=1e-5, atol=0)
+    slopes = (one.curvature_slope(at, torch.full((1, 1), 0.1)) for one in (solved, exact))
+    assert_close(*slopes, rtol=1e-4, atol=0)
 
 
 def radon(county, floor, n_counties, log_radon=None):

@@ -1,6 +1,7 @@
-"""Higher derivatives from differences of gradients, for rows whose own latents are integrated out.
+"""Higher derivatives from differences of gradients, where automatic ones do not exist.
 
-A quadrature holds its nodes still as θ varies. That gives the right gradient, but no more.
+The quadrature over a row's own latents holds its nodes still as θ varies, which gives the right
+gradient but no more. And JAX cannot differentiate `odeint` a third time.
 """
 
 import math
@@ -9,7 +10,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-Gradient = Callable[[Tensor], Tensor]  # (S, size) → (S, size)
+from bayes_cl.models.density.engine import Array, Engine
+
+Gradient = Callable[[Array], Array]  # (S, size) → (S, size)
 
 
 def minus_hessian(gradient: Gradient, at: Tensor, rows: int) -> Tensor:
@@ -29,9 +32,9 @@ def minus_hessian(gradient: Gradient, at: Tensor, rows: int) -> Tensor:
     return (matrix + matrix.T) / 2
 
 
-def curvature_slope(gradient: Gradient, at: Tensor, directions: Tensor) -> Tensor:
+def curvature_slope(engine: Engine, gradient: Gradient, at: Array, directions: Array) -> Array:
     """Σₖ ∂²/∂vₖ² of the gradient, for directions (K, size) that are about one sd long."""
-    width = torch.finfo(at.dtype).eps ** (1 / 12)  # 0.26 in float32, 0.05 in float64
-    moves = width * directions.to(at)
-    gradients = gradient(torch.cat([at[None], at + moves, at - moves])).double()
+    width = float(engine.xp.finfo(at.dtype).eps) ** (1 / 12)  # 0.26 in float32, 0.05 in float64
+    moves = width * engine.cast(directions, at)
+    gradients = gradient(engine.xp.concatenate([at[None], at + moves, at - moves]))
     return (gradients[1:] - gradients[0]).sum(0) / width**2

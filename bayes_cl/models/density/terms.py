@@ -13,7 +13,7 @@ from torch import Tensor
 from bayes_cl.errors import InputError
 from bayes_cl.models.base import Model, one_draw, require_dense
 from bayes_cl.models.density import differences
-from bayes_cl.models.density.engine import Expansion
+from bayes_cl.models.density.engine import TORCH, Expansion
 from bayes_cl.models.density.quadratic import Quadratic
 from bayes_cl.models.programs.call import PLACES
 from bayes_cl.posteriors import Block, Diagonal, Full, Layout, Sites
@@ -147,7 +147,7 @@ class Terms:
     def curvature_slope(self, at: Tensor, directions: Tensor) -> Tensor:
         """As in `LogDensity`. Each direction has a copy of the point, so three passes serve all."""
         if self.integrates:
-            return differences.curvature_slope(self._gradient, at, directions)
+            return differences.curvature_slope(TORCH, self._gradient, at, directions).double()
         directions = directions.to(at)
         points = at.detach().expand_as(directions).clone().requires_grad_()
         slope = torch.zeros_like(at, dtype=torch.float64)

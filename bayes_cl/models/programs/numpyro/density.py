@@ -17,6 +17,7 @@ import torch
 from jax import Array
 from torch import Tensor
 
+from bayes_cl.models.density import differences
 from bayes_cl.models.density.engine import Expansion
 from bayes_cl.models.density.quadratic import Quadratic
 from bayes_cl.models.density.terms import SAMPLED, Terms
@@ -35,6 +36,7 @@ _CHUNK_WITH_LATENTS = 64  # each row has the nodes of a quadrature
 _MOST_NUMBERS = 2**23  # in the rows that enter JAX together
 _BRIEF = 2**20  # rows × draws or directions, below which compiling takes longer than running
 _FEW_DRAWS = 64  # for these a gradient that is not wanted costs less than another compilation
+_NO_FORWARD_MODE = (TypeError, NotImplementedError)  # from a `custom_vjp`, as in `odeint`
 
 Function = Callable[..., Array]
 
@@ -126,7 +128,11 @@ class Traced:
 
     def curvature_slope(self, at: Array, directions: Array) -> Array:
         def third_order(f: Function, whole: Function, at: Array, directions: Array) -> Array:
-            return whole(jax.grad(lambda at: _bend(f, at, directions))(at))
+            try:
+                return whole(jax.grad(lambda at: _bend(f, at, directions))(at))
+            except _NO_FORWARD_MODE:
+                gradient = jax.vmap(jax.grad(f))
+                return whole(differences.curvature_slope(JAX, gradient, at, directions))
 
         return self._summed(third_order, at, at, directions)
 
@@ -159,7 +165,7 @@ def _hessian_products(f: Function, at: Array, vectors: Array) -> tuple[Array, ..
     try:
         along = jax.vmap(lambda v: jax.jvp(jax.value_and_grad(f), (at,), (v,)), 0, (None, 0))
         (value, gradient), (_, products) = along(vectors)
-    except TypeError:  # a `custom_vjp`, as in `odeint`, has no forward mode
+    except _NO_FORWARD_MODE:
         gradient, pull, value = jax.vjp(
             lambda at: jax.value_and_grad(f)(at)[::-1], at, has_aux=True
         )
@@ -173,10 +179,7 @@ def _bend(f: Function, at: Array, directions: Array) -> Array:
     def twice(v: Array) -> Array:
         return jax.jvp(lambda at: jax.jvp(f, (at,), (v,))[1], (at,), (v,))[1]
 
-    try:
-        return jax.vmap(twice)(directions).sum()
-    except TypeError:
-        return (_hessian_products(f, at, directions)[2] * directions).sum()
+    return jax.vmap(twice)(directions).sum()
 
 
 def _added(one: Any, other: Any) -> Any:

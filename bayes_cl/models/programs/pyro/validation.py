@@ -140,5 +140,5 @@ def _needs_guard(kind: type) -> bool:
 
 def _own(kind: type) -> LogProb:
     """A wrapper that an interrupt has left in place is not wrapped again."""
-    method = vars(kind)["log_prob"]
+    method: Any = vars(kind)["log_prob"]
     return method.__wrapped__ if getattr(method, "guards", None) is method else method
