@@ -447,6 +447,8 @@ class Learner:
             return replace(past, held=lesson.held), info
         posterior, info, anchors = advance(model, scheme, lesson, seed, self.check)
         absorbed, account = past.absorb(model, lesson._replace(anchors=anchors), posterior, coreset)
+        if account.again:
+            return self._learn(model, choice, absorbed, task, seed)
         return absorbed, _with_account(info, account)
 
     def _conclude(

@@ -57,11 +57,17 @@ class Lesson(NamedTuple):
 
 
 class Account(NamedTuple):
-    """What a past adds to an update's `Info`, if it approximates anything itself."""
+    """What a past adds to an update's `Info`, if it approximates anything itself.
+
+    Attributes:
+        again: whether the fit landed where its lesson is wrong. Nothing has been absorbed then, and
+            the past that comes with this account must set the task's lesson anew.
+    """
 
     form: str = ""
     details: Mapping[str, Any] = {}
     doubts: tuple[Doubt, ...] = ()
+    again: bool = False
 
 
 @dataclass(frozen=True, eq=False)

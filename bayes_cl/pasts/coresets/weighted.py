@@ -1,8 +1,11 @@
-"""A Bayesian coreset (Campbell and Broderick, 2018), kept by merging and reducing.
+"""A Bayesian coreset (Campbell and Broderick, 2018), in two tiers.
 
     Σᵢ wᵢ log p(rowᵢ | θ) ≈ the log-likelihood of all the rows seen + a constant,    wᵢ ≥ 0
 
-Its error is the sd, over the posterior, of the difference between the two sides, in nats. To first
+That must hold for the reserve wherever the posterior may go. The working rows are the few of it
+that an update fits. For them it need hold only nearby, since they can be chosen again.
+
+An error is the sd, over the posterior, of the difference between the two sides, in nats. To first
 order no mean moves by more sds than that.
 """
 
@@ -11,90 +14,56 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from bayes_cl.errors import Doubt, InputError, require_count
+from bayes_cl.errors import InputError, require_count
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL
-from bayes_cl.pasts.coresets.probes import Probes, draw_probes, log_likelihoods
-from bayes_cl.pasts.coresets.reduction import STAND_INS, reduce_rows
+from bayes_cl.pasts.coresets.probes import Region, log_likelihoods
+from bayes_cl.pasts.coresets.reduction import Limits, Readings, reduce_rows
+from bayes_cl.pasts.coresets.reserve import ERRORS, WEIGHT, WORKING, Reserve
 from bayes_cl.pasts.coresets.selection import Coreset
-from bayes_cl.posteriors import Posterior, Sites
-from bayes_cl.task import Task, count_rows, merge_by_head
+from bayes_cl.posteriors import Posterior
+from bayes_cl.task import Task
 
-TOLERANCE = 0.1  # nats
 MOST_ROWS = 4000  # a reduction takes time as the cube of the budget
-_AUTOMATIC = (300, 1500)  # the least and the most rows of a budget that is chosen for the user
-_PIECE = 2048  # the most new rows in one reduction
-_FRESH_PROBES = 256
-_SURGE = 3.0  # an error that grows by this factor in one update has done so because θ moved
+DENSE = 50  # the most values whose quadratics fit in a block. Beyond it, only like rows can merge.
+_ROOM = 18  # the reserve of N rows is at least this times √N
+_WORKING_ROWS = 200  # the fewest, unless fewer are exact
+_ALLOWED = 0.04  # nats, for all the reductions of the reserve together
+_CHECKS = 128  # probes that measure a reduction
 
 
-class Summary(NamedTuple):
-    """Weighted rows, and for each task the stand-ins (N, ·) for the errors of their reductions."""
+class Plan(NamedTuple):
+    """One reduction.
 
-    tasks: tuple[Task, ...] = ()
-    errors: tuple[Tensor, ...] = ()
+    Attributes:
+        least: the rows that it leaves, unless fewer are exact.
+        block: the most rows that are compared with each other.
+        reach: how far its probes go, in sds.
+        checked_reach: likewise for those that measure its error.
+        fall: the power by which a probe's importance falls with its distance.
+        allowed: the error that it may add, in nats.
+        is_forced: whether it leaves no more than `least`, whatever the error.
+    """
 
-    def joined(self, task: Task) -> Summary:
-        """With the task's rows too, in one task for each head and set of constants."""
-        task = task[:]  # a streamed task is read once
-        weights = torch.ones(len(task)) if task.weights is None else task.weights
-        tasks = (*self.tasks, task.replace(weights=weights.double().cpu()))
-        errors = (*self.errors, torch.zeros(len(task), STAND_INS, dtype=torch.float64))
-        signed = [one.replace(weights=own.cpu()) for one, own in zip(tasks, errors, strict=True)]
-        merged = merge_by_head([one.replace(weights=_weights([one])) for one in tasks])
-        return Summary(tuple(merged), tuple(_weights([one]) for one in merge_by_head(signed)))
-
-
-class Accuracy(NamedTuple):
-    """Errors at the present posterior: measured for this update, and estimated for earlier ones."""
-
-    budget: int
-    own: float
-    inherited: float
-
-    @property
-    def error(self) -> float:
-        return math.hypot(self.own, self.inherited)
-
-    def details(self) -> dict[str, Any]:
-        return {
-            "coreset_budget": self.budget,
-            "coreset_error": self.own,
-            "coreset_inherited_error": self.inherited,
-        }
-
-    def doubts(self, before: float) -> tuple[Doubt, ...]:
-        """`before` is the last update's `error`."""
-        if self.inherited > max(TOLERANCE, _SURGE * before):
-            text = (
-                "the posterior has left the region that earlier probes covered, and the weighted "
-                f"rows may be off there by over {TOLERANCE} nats; learn the stream again in a "
-                f"mixed order, or with more rows, as in Weighted(budget={self._more()})"
-            )
-            return (Doubt(text, "left the probes", size=self.inherited / TOLERANCE),)
-        if self.error > TOLERANCE:
-            text = (
-                f"a budget of {self.budget} rows is too small: the weighted rows are off by over "
-                f"{TOLERANCE} nats; learn the stream again with Weighted(budget={self._more()})"
-            )
-            return (Doubt(text, "small budget", size=self.error / TOLERANCE),)
-        return ()
-
-    def _more(self) -> int:
-        return min(3 * self.budget, MOST_ROWS)
+    least: int
+    block: int
+    reach: float
+    checked_reach: float
+    fall: float
+    allowed: float
+    is_forced: bool = False
 
 
 @dataclass(frozen=True)
 class Weighted(Coreset):
-    """At most `budget` real rows, weighted so that they stand for all the rows seen.
+    """Real rows, weighted so that they stand for all the rows seen.
 
-    Each update fits the declared prior to these rows and the new ones, and then reduces them to as
-    few as the model allows. By default the budget is 6d² for d values, from 300 to 1,500.
+    By default a row goes only if the others are measured to stand for it. That leaves about 18√N
+    of N rows, or a handful if the model has sufficient statistics. `budget` is a hard limit.
     """
 
     def __post_init__(self) -> None:
@@ -108,21 +77,49 @@ class Weighted(Coreset):
         """Every row is fitted before any is chosen."""
         return (), [*memory, task]
 
-    def reduce(
-        self, model: Model, posterior: Posterior, summary: Summary, task: Task
-    ) -> tuple[Summary, Accuracy]:
-        """Rows that stand for the summary and the task, around a posterior that has seen both."""
-        tasks = [*summary.tasks, task]
-        least, most = _AUTOMATIC
-        budget = self.budget or min(max(6 * model.layout(tasks).size ** 2, least), most)
-        probes = draw_probes(model, posterior, tasks, 3 * min(budget, count_rows(tasks)) + 128)
-        fresh = posterior.sample(_FRESH_PROBES)
-        inherited = _inherited_error(model, fresh, summary)
-        gaps = torch.zeros(_FRESH_PROBES, dtype=torch.float64)
-        for piece in task.batches(_PIECE):
-            summary, gap = _reduced(model, summary.joined(piece), probes, fresh, budget)
-            gaps += gap
-        return summary, Accuracy(budget, _spread(gaps), inherited)
+    def room(self, reserve: Reserve) -> int:
+        """The rows that a reserve may have for the asking."""
+        seen = float(reserve.ledger[:, WEIGHT].sum())
+        return self.budget or round(_ROOM * math.sqrt(max(seen, 2500)))
+
+    def thin(self, model: Model, posterior: Posterior, reserve: Reserve, last: int) -> Tensor:
+        """A ledger in which fewer rows have weight, and all those work. The `last` left so many.
+
+        Errors add in squares. So each thinning may spend the share that its new rows have brought.
+        """
+        ledger = reserve.ledger.clone()
+        size, seen = posterior.layout.size, float(ledger[:, WEIGHT].sum())
+        region = Region.around(model, posterior, reserve.tasks)
+        if size <= DENSE:
+            region = region.without_outliers(model, reserve.tasks, ledger[:, WEIGHT])
+        plan = Plan(
+            least=self.room(reserve),
+            # A model that was exact in a few rows needs no large blocks.
+            block=min(_block(size, 1024), max(4 * last, 256) if last else len(reserve)),
+            reach=max(64, math.sqrt(seen / size)),  # there, a row's term has changed by about a nat
+            checked_reach=16,
+            fall=0.2,
+            allowed=_ALLOWED * math.sqrt(min(max(len(reserve) - last, 0) / seen, 1)),
+        )
+        if self.budget and len(reserve) > self.budget:  # scarce rows serve the present first
+            plan = plan._replace(is_forced=True, block=max(2 * self.budget, 512), fall=1.0)
+        ledger[:, WEIGHT], ledger[:, ERRORS] = _reduced(
+            model, region, reserve, ledger[:, WEIGHT], ledger[:, ERRORS], plan
+        )
+        ledger[:, WORKING] = ledger[:, WEIGHT]
+        return ledger
+
+
+def with_fewer_working(model: Model, posterior: Posterior, reserve: Reserve) -> Reserve:
+    """The reserve, with working rows that stand for the present ones around the posterior."""
+    ledger = reserve.ledger.clone()
+    region = Region.around(model, posterior, reserve.tasks)
+    block = _block(posterior.layout.size, 512)
+    plan = Plan(_WORKING_ROWS, block, reach=16, checked_reach=3, fall=0.4, allowed=_ALLOWED / 3)
+    ledger[:, WORKING], _ = _reduced(
+        model, region, reserve, ledger[:, WORKING], ledger[:, :0], plan
+    )
+    return reserve.with_ledger(ledger)
 
 
 def require_reducible(model: Model, tasks: Sequence[Task]) -> None:
@@ -139,36 +136,37 @@ def require_reducible(model: Model, tasks: Sequence[Task]) -> None:
         )
 
 
+def _block(size: int, least: int) -> int:
+    """Rows of a dense model stand for each other only if they are well over size²/2."""
+    return 256 if size > DENSE else min(max(3 * size**2, least), 2048)
+
+
 def _reduced(
-    model: Model, summary: Summary, probes: Probes, fresh: Sites, budget: int
-) -> tuple[Summary, Tensor]:
-    """One reduction, and what it adds to the log-likelihood at each fresh probe."""
-    before = _weights(summary.tasks)
-    terms = log_likelihoods(model, probes.theta, summary.tasks)
-    weights, errors = reduce_rows(terms, probes, before, torch.cat(summary.errors), budget)
-    changed = weights != before
-    gaps = log_likelihoods(model, fresh, summary.tasks)[:, changed].double()
-    sizes = [len(task) for task in summary.tasks]
-    parts = zip(summary.tasks, weights.split(sizes), errors.split(sizes), strict=True)
-    kept = [
-        (task.replace(weights=own)[own.nonzero()[:, 0]], signed[own > 0])
-        for task, own, signed in parts
-        if own.any()
-    ]
-    return Summary(*zip(*kept, strict=True)), gaps @ (weights - before)[changed]
-
-
-def _inherited_error(model: Model, fresh: Sites, summary: Summary) -> float:
-    if not summary.tasks:
-        return 0.0
-    terms = log_likelihoods(model, fresh, summary.tasks).double()
-    return _spread(terms[terms.isfinite().all(1)] @ torch.cat(summary.errors).cpu())
-
-
-def _spread(gaps: Tensor) -> float:
-    """The sd over the probes, or its root mean square over several columns."""
-    return float(gaps.var(0).mean().sqrt().nan_to_num(math.inf, math.inf))
-
-
-def _weights(tasks: Sequence[Task]) -> Tensor:
-    return torch.cat([task.weights.cpu() for task in tasks if task.weights is not None])
+    model: Model, region: Region, reserve: Reserve, weights: Tensor, errors: Tensor, plan: Plan
+) -> tuple[Tensor, Tensor]:
+    """New weights and stand-ins. Each round halves every block, if it can, and then regroups."""
+    weights, errors = weights.clone(), errors.clone()
+    tolerance = plan.allowed / math.sqrt(region.posterior.layout.size)
+    while True:
+        places = weights.nonzero()[:, 0]
+        blocks = [places[own] for own in reserve.take(places).blocks(plan.block)]
+        count = round((2.5 if plan.is_forced else 1.25) * len(blocks[0])) + 96
+        fitting = region.probes(count, plan.reach, plan.fall, roaming=True)
+        checking = region.probes(_CHECKS, plan.checked_reach, plan.fall)
+        for own in blocks:
+            tasks = reserve.take(own).tasks
+            readings = [
+                Readings(probes, log_likelihoods(model, probes.theta, tasks))
+                for probes in (fitting, checking)
+            ]
+            least = plan.least
+            if len(blocks) > 1:
+                least = max(least * len(own) // len(places), len(own) // 2)
+            most = least if plan.is_forced else len(own)
+            limits = Limits(least, most, tolerance, float(weights[own].sum() / weights.sum()))
+            weights[own], errors[own] = reduce_rows(*readings, weights[own], errors[own], limits)
+        left = int(weights.count_nonzero())
+        has_arrived = 0 <= plan.least - left <= len(blocks)
+        is_stuck = left > 0.7 * len(places) and not (plan.is_forced and left > plan.least)
+        if len(blocks) == 1 or has_arrived or is_stuck:
+            return weights, errors
