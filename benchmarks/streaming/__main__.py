@@ -1,6 +1,6 @@
 """Streaming against a full refit: accuracy, speed and calibration.
 
-    python benchmarks/streaming DATA_DIR [--parts accuracy speed calibration report] [--out FOLDER]
+    python benchmarks/streaming DATA_DIR [--parts PART ...] [--out FOLDER]
 
 DATA_DIR holds posteriordb/, tables/electricity.csv and uci/concrete.csv. Each result is a file in
 the output folder and is not computed again, so a run that is stopped goes on where it was.
@@ -22,7 +22,7 @@ import streams
 import bayes_cl as bcl
 from bayes_cl.files import write_atomically
 
-PARTS = ("accuracy", "speed", "calibration", "report")
+PARTS = ("accuracy", "refits", "speed", "calibration", "report")
 
 
 def main():
@@ -46,13 +46,13 @@ def main():
             print(name, flush=True)
         return json.loads(path.read_text())
 
-    for name in options.models if "accuracy" in options.parts else ():
+    runs = itertools.product(options.seeds, options.models, options.arms, report.ORDERS)
+    for seed, name, arm, order in runs if "accuracy" in options.parts else ():
         truth = kept(f"references/{name}", accuracy.reference, name, folder)
-        if name in accuracy.MARKS:
-            kept(f"refits/{name}", accuracy.refits, name, folder)
-        for seed, arm, order in itertools.product(options.seeds, options.arms, report.ORDERS):
-            cell = (name, order, arm, seed)
-            kept("streams/{},{},{},{}".format(*cell), accuracy.stream, *cell, folder, truth)
+        cell = (name, order, arm, seed)
+        kept("streams/{},{},{},{}".format(*cell), accuracy.stream, *cell, folder, truth)
+    for name in accuracy.MARKS if "refits" in options.parts else ():
+        kept(f"refits/{name}", accuracy.refits, name, folder)
     if "speed" in options.parts:
         jax.config.update("jax_enable_compilation_cache", False)  # a user would wait for it
         for seed in options.seeds:

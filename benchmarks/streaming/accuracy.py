@@ -11,7 +11,7 @@ from streams import errors, summary
 import bayes_cl as bcl
 
 ARMS = {
-    "weighted rows": (bcl.NUTS(), bcl.coresets.Weighted()),
+    "auto": (bcl.Auto(), None),
     "Gaussian recipe": (bcl.NUTS(keep_data=False), None),
     "VCL": (bcl.VCL(covariance="full"), None),
     "Laplace": (bcl.Laplace(), None),
@@ -66,7 +66,7 @@ def stream(name, order, arm, seed, folder, truth):
         "sd": sd,
         "stored": max(info.stored for info in learner.history),
         "warnings": [info.warnings for info in learner.history],
-        "details": [info.details for info in learner.history] if coreset else [],
+        "details": [info.details for info in learner.history] if arm == "auto" else [],
         "along": along,
         "seconds": time.process_time() - began,
     }

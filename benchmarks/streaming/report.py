@@ -17,7 +17,7 @@ LINES = {
     "Laplace": ("Laplace", colour("laplace")),
     "VCL": ("VCL, full covariance", colour("vcl")),
     "Gaussian recipe": ("NUTS, carrying a Gaussian", colour("finetune")),
-    "weighted rows": ("NUTS, weighted rows", colour("nuts")),
+    "auto": ("Learner(model), on weighted rows", colour("nuts")),
 }
 
 
@@ -52,7 +52,7 @@ def warning_counts(cells):
     """For the weighted rows: did a stream fail, and did any of its updates warn?"""
     groups = {}
     for (name, order, arm, seed), result in cells.items():
-        if arm == "weighted rows" and result["mean"] is not None:
+        if arm == "auto" and result["mean"] is not None:
             messages = [message for update in result["warnings"] for message in update]
             kind = "warned of the sampler" if messages else "silent"
             if any("weighted rows" in message for message in messages):

@@ -18,7 +18,7 @@ def timed(work, *arguments, **named):
 def updates(folder, seed):
     data, _ = streams.load("electricity", folder, 45)
     model = streams.model("electricity")
-    learner = bcl.Learner(model, bcl.NUTS(), bcl.coresets.Weighted(), seed)
+    learner = bcl.Learner(model, seed=seed)
     seconds = [timed(learner.update, batch) for batch in streams.batches("electricity", data)]
     return {
         "seconds": seconds,
