@@ -134,8 +134,8 @@ def _survey(
         changes = xp.abs(slope) * _steps(xp, seen.kept.expansion.precision)
         left = survey.changes * (1 - entry * (survey.visits % 2 == 0))
         rows = survey.rows - (move / (2 * steps**2))[:, None] * slope
-        found = engine.choose(first, (slope, changes), (survey.slope, left))
-        return _Survey(survey.visits + 1, centre, *found, rows)
+        slope, changes = engine.choose(first, (slope, changes), (survey.slope, left))
+        return _Survey(survey.visits + 1, centre, slope, changes, rows)
 
     def goes_on(survey: _Survey) -> Array:
         more = (survey.changes.max() > noticed) & (survey.visits <= 2 * _MOST_DIFFERENCED)

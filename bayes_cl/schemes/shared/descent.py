@@ -104,7 +104,7 @@ class Descent:
             more = max(steps, 400)
             end = loss.minimise(end.point, more, self.lr or (0.01 if regression else 0.02))
             taken += more
-            if path_integral is not None:
+            if path_integral is not None and end.path_integral is not None:
                 path_integral += end.path_integral
         point = target.layout.unflatten(end.point)
         if not end.stopped_short(rows):

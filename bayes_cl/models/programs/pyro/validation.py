@@ -141,4 +141,5 @@ def _needs_guard(kind: type) -> bool:
 def _own(kind: type) -> LogProb:
     """A wrapper that an interrupt has left in place is not wrapped again."""
     method: Any = vars(kind)["log_prob"]
-    return method.__wrapped__ if getattr(method, "guards", None) is method else method
+    own = getattr(method, "__wrapped__", method)
+    return own if getattr(method, "guards", None) is method else method
