@@ -71,14 +71,17 @@ class Compiler:
         Code that is `brief` is not optimised. It runs half as fast, and compiles in a third of
         the time.
         """
-        code = self._code_for([one for one in jax.tree.leaves(static) if isinstance(one, Call)][-1])
+        last = [one for one in jax.tree.leaves(static) if isinstance(one, Call)][-1]
+        code = self._code_for(last)
         leaves, tree = jax.tree.flatten(arguments)
         leaves = [_to_array(dtype, leaf) for leaf in leaves]
         key = (function, static, brief, dtype, tree, *map(_kind, leaves))
         with jax.enable_x64(dtype == torch.float64):
             if (ready := code.get(key)) is None:
                 jitted = jax.jit(partial(function, *static), compiler_options=_options(brief))
-                ready = code[key] = compiled(jitted.lower(*tree.unflatten(leaves)))
+                lowered = jitted.lower(*tree.unflatten(leaves))
+                # Code for all the rows at once holds them, and serves no other length: no cache.
+                ready = code[key] = lowered.compile() if last.whole.rows else compiled(lowered)
             result = ready(*tree.unflatten(leaves))
         return jax.tree.map(lambda array: torch.from_numpy(np.array(array)), result)
 
