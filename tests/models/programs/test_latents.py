@@ -256,7 +256,7 @@ def test_a_latent_with_two_modes_is_warned_of():
 @pytest.mark.parametrize(
     "scheme, coreset, message",
     [
-        (bcl.SMC(), None, "'effect'.* SMC"),
+        (bcl.SMC(keep_data=False), None, "'effect'.* SMC"),
         (bcl.ADF(), None, "'effect'.* ADF"),
         (bcl.OWM(), None, "'effect'.* OWM"),
         (bcl.NUTS(), bcl.coresets.Weighted(), "'effect'.*Weighted"),
