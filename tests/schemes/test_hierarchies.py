@@ -101,8 +101,9 @@ def test_a_trial_step_whose_curvature_no_jitter_can_mend_is_shortened(monkeypatc
         return found._replace(precision=torch.full_like(found.precision, 1e20).fill_diagonal_(1))
 
     def first_step_far_out(*arguments):
-        trials.append(None)
-        if len(trials) == 2:
+        if arguments[-1] > 1:  # a search, and not one look beside its mode
+            trials.append(None)
+        if len(trials) == 2 and not spoilt:
             monkeypatch.setattr(bcl.Target, "expand", far_out)
         return conditional_mode(*arguments)
 
