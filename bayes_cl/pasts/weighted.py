@@ -78,7 +78,7 @@ class WeightedRows(Kept):
         if working_error > _WORKING_TOLERANCE:
             return replace(self, working=()), Account(again=True)
 
-        reserve = old + Reserve.of([task[:].copy() for task in lesson.new])
+        reserve = old + Reserve.of(lesson.new)
         past, own = self, 0.0
         due = max(self.thin_at, 4 * posterior.layout.size)
         if len(reserve) >= min(due, (coreset.budget or due) + 1):

@@ -47,7 +47,7 @@ class Region(NamedTuple):
 
     @classmethod
     def around(cls, model: Model, posterior: Posterior, tasks: Sequence[Task]) -> Region:
-        start = posterior.mean | model.initial(Gaussian(), tasks)
+        start = posterior.mean | model.initial(Gaussian(), tasks) | model.gaussian_prior(tasks).loc
         return cls(posterior, posterior.layout.flatten(start))
 
     def probes(self, count: int, reach: float, fall: float, roaming: bool = False) -> Probes:
@@ -87,7 +87,7 @@ class Region(NamedTuple):
         axes = torch.linalg.qr(deviations, mode="r").R / math.sqrt(len(deviations))
         theta = layout.unflatten(mean + torch.cat([axes, -axes]).to(mean) / 4)
         scores = torch.sub(*log_likelihoods(model, theta, tasks).double().chunk(2))
-        scores = scores.nan_to_num(0, 0, 0)
+        scores = scores.nan_to_num(0, 0, 0).clamp(-1e100, 1e100)
         identity = torch.eye(len(mean), dtype=torch.float64)
         plain = (scores * weights) @ scores.T
         root = torch.linalg.cholesky(plain + (1e-9 * plain.trace() + 1e-9) * identity)
@@ -110,13 +110,14 @@ class Region(NamedTuple):
 def log_likelihoods(model: Model, theta: Sites, tasks: Sequence[Task]) -> Tensor:
     """(S, N) on the CPU: each row's own, unweighted term at each θ, task after task."""
     count = count_draws(theta)
-    groups = [{name: theta[name][own] for name in theta} for own in _filled(count)]
+    groups = [({name: theta[name][own] for name in theta}, real) for own, real in _filled(count)]
     columns = []
     for task in tasks:
-        parts = (task.replace(weights=None)[own] for own in _filled(len(task)))
-        blocks = [torch.cat([model.log_likelihood(one, part) for one in groups]) for part in parts]
-        columns.append(torch.cat(blocks, 1)[:count, : len(task)])
-    return torch.cat(columns, 1).cpu()
+        for own, rows in _filled(len(task)):
+            part = task.replace(weights=None)[own]
+            terms = [model.log_likelihood(group, part)[:real, :rows] for group, real in groups]
+            columns.append(torch.cat(terms).cpu())
+    return torch.cat(columns, 1)
 
 
 def _deviations(posterior: Posterior, count: int) -> Tensor:
@@ -130,6 +131,9 @@ def _deviations(posterior: Posterior, count: int) -> Tensor:
     return deviations + _BLUR * (layout.flatten(posterior.fixed | smooth.sample(count)) - mean)
 
 
-def _filled(count: int) -> tuple[Tensor, ...]:
-    """The indices below `count` in equal groups. The last is filled up with repeats."""
-    return (torch.arange(math.ceil(count / _AT_ONCE) * _AT_ONCE) % count).split(_AT_ONCE)
+def _filled(count: int) -> list[tuple[Tensor, int]]:
+    """The indices below `count` in equal groups, and how many of each are real and not filling."""
+    return [
+        (torch.arange(start, start + _AT_ONCE) % count, min(count - start, _AT_ONCE))
+        for start in range(0, count, _AT_ONCE)
+    ]

@@ -45,7 +45,9 @@ class Reserve:
         return count_rows(self.tasks)
 
     def __add__(self, other: Reserve) -> Reserve:
-        return Reserve(tuple(merge_by_head([*self.tasks, *other.tasks])))
+        """In memory of its own, and without rows that have no weight."""
+        both = Reserve(tuple(merge_by_head([*self.tasks, *other.tasks])))
+        return both.with_ledger(both.ledger)
 
     def faded(self, factor: float) -> Reserve:
         return Reserve(tuple(task.weighted(factor) for task in self.tasks))
