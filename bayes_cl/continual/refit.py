@@ -58,7 +58,8 @@ def read_either_way(
             f"{lack}. Only this batch has shown it, and the earlier rows are no longer all kept in "
             "order; learn the stream again with NUTS() or SMC()"
         )
-    if kept is None or (lack and not refits):
+    wraps = isinstance(root.__cause__, IndexError) and "index -" in str(root.__cause__)
+    if kept is None or wraps or (lack and not refits):
         raise refusal
     fails = "the program does not run on a part of its rows"
     whole = Whole(model, lack or (fails if root.__cause__ else f"row by row, {root}"))

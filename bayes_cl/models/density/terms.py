@@ -228,5 +228,13 @@ def expansion(log_density: Term, point: Sites) -> Expansion:
         return gradient, (value, gradient)
 
     second_order = torch.func.jacrev(first_order, has_aux=True, chunk_size=64)
-    hessian, (value, gradient) = second_order(layout.flatten(point))
+    try:
+        hessian, (value, gradient) = second_order(layout.flatten(point))
+    except RuntimeError:  # under torch.func, a program cannot give its data to NumPy
+        with torch.enable_grad():
+            flat = layout.flatten(point).detach().requires_grad_()
+            value = log_density(layout.unflatten(flat[None])).sum() + 0 * flat.square().sum()
+            [gradient] = torch.autograd.grad(value, flat, create_graph=True)
+            rows = [torch.autograd.grad(one, flat, retain_graph=True)[0] for one in gradient]
+        hessian, value, gradient = torch.stack(rows), value.detach(), gradient.detach()
     return Expansion(value.double(), gradient.double(), -hessian.double())

@@ -97,7 +97,7 @@ class WholeCall(NamedTuple):
 
     Attributes:
         rows: the length of the longest array, or 0 if the program is not run in this way.
-        numpy: whether NumPyro's arrays are NumPy's, and not JAX's.
+        numpy: whether NumPyro gets NumPy's arrays, as it must for `int(np.max(x))`, and not JAX's.
         samples_gaps: whether what an `obs_mask` leaves out is read, and is therefore a latent site.
         items: into how many independent parts the discrete latents fall, or 0 if into none.
         entries: the shape of those that fall further, into independent entries of an item.
@@ -109,7 +109,7 @@ class WholeCall(NamedTuple):
     """
 
     rows: int = 0
-    numpy: bool = True
+    numpy: bool = False
     samples_gaps: bool = False
     items: int = 0
     entries: Shape = ()

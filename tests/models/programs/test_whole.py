@@ -185,6 +185,8 @@ def test_text_indexes_a_plate_that_the_program_counts(ppl):
     batches = halves(store=np.array(["Oslo", "Lima", "Oslo", "Pune"])[GROUP], y=Y)
     learner, _, point = unfitted(ppl.model(program), *batches)
     assert learner.labels("store") == ["Oslo", "Lima", "Pune"]
+    target = bcl.Target(learner.model, bcl.posteriors.Gaussian(), [learner.template()[:1]])
+    assert np.allclose(target.precision(target.initial()), np.diag([13, 7, 7]))
     assert np.allclose(learner.predict(store=["Pune", "Oslo"]).mean, point["level"][[2, 0]])
 
 

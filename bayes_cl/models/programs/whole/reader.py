@@ -309,7 +309,7 @@ class WholeReader:
         except InputError:
             raise
         except Exception as error:
-            call = replace(call, whole=call.whole._replace(numpy=False))
+            call = replace(call, whole=call.whole._replace(numpy=True))
             try:
                 sketch = runner.sketch(call, task.rows)
             except Exception as other:
