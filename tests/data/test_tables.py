@@ -472,6 +472,21 @@ def test_named_columns_under_a_header_in_words_and_a_row_of_dashes(tmp_path):
     assert any("dropped 1 row of gaps" in note for note in columns.table.notes)
 
 
+def test_named_columns_hold_labels_and_their_gaps():
+    table = {
+        "code": ["007", "n/a", "2A", "\uff17", "7", "7", "8"],
+        "land": ["NA", "FR", "#REF!", *"DE", " D", "D"],
+    }
+    columns = read_columns(table, list(table), categorical=list(table))
+    assert columns.values().fillna("gap").to_dict("list") == {
+        "code": ["007", "gap", "2A", "\uff17", "7", "7", "8"],
+        "land": ["NA", "FR", "gap", *"DEDD"],
+    }
+    assert any("took the spaces off" in note for note in columns.table.notes)
+    with pytest.raises(bcl.InputError, match="row 1, column 'code': '7\\.0' is also written"):
+        read_columns({"code": ["7", "7.0"]}, ["code"], categorical=["code"]).values()
+
+
 def test_named_columns_allow_single_rows_and_tell_names_apart_by_case():
     columns = read_columns({"n": [3, 4]}, ["N", "n"])
     parts = [columns.values().iloc[rows] for rows in columns.cut(2).values()]

@@ -153,7 +153,7 @@ def _parse(text: pd.Series, decimal: str, thousands: str) -> np.ndarray:
     groups = thousands + " \u00a0\u202f'’"  # these group digits in any locale
     whole = rf"([1-9]\d{{0,2}}([{groups}]\d{{3}})+|\d+)"
     number = rf"[-+]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][-+]?\d+)?%?"
-    text = text.where(text.str.fullmatch(number, na=False))
+    text = text.where(text.str.fullmatch(number.replace(r"\d", "[0-9]"), na=False))
     digits = text.str.replace(f"[{groups}%+]", "", regex=True).str.replace(",", ".")
     values = digits.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
     return np.where(text.str.endswith("%", na=False), values / 100, values)

@@ -13,6 +13,7 @@ from bayes_cl.data.tables.files import read
 from bayes_cl.data.tables.tasks import PERIODS, cut, cut_by_period, usable_rows
 from bayes_cl.errors import InputError
 
+_ERROR = r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)"
 _TRUTHS = dict.fromkeys(["true", "t", "yes", "y"], 1.0) | dict.fromkeys(
     ["false", "f", "no", "n"], 0.0
 )
@@ -85,9 +86,22 @@ def read_columns(
         )
     if spare := [repr(column) for column in offered if column not in used]:
         table.notes.append(f"left out what the program does not take: {some(spare)}")
+    table = _with_gaps_emptied(table, used)
     table = usable_rows(table, required, used)
     table = table.without(np.all([table[name].missing for name in used], axis=0), "of gaps alone")
     return NamedColumns(table, headers, arguments, task, period or None)
+
+
+def _with_gaps_emptied(table: Table, names: Sequence[str]) -> Table:
+    """A spreadsheet's error is no label. Nor is "NA" among codes, though it is one among words."""
+    emptied = {}
+    for column in (table[name] for name in names if not table[name].holds_numbers):
+        gaps = column.text.str.fullmatch(_ERROR, na=False).to_numpy(bool)
+        if column.exact and (plain := Column(table, column.name, exact=False)).holds_numbers:
+            gaps = gaps | plain.missing
+        if (gaps & ~column.blank).any():
+            emptied[column.name] = column.cells.mask(gaps, "")
+    return replace(table, frame=table.frame.assign(**emptied)) if emptied else table
 
 
 def with_integers(values: pd.DataFrame) -> pd.DataFrame:
@@ -103,6 +117,8 @@ def _values(column: Column) -> pd.Series:
     values = column.text.str.lower().map(_TRUTHS).astype(float)
     if not (column.exact or (~column.blank & values.isna()).any()):
         return values
+    twice = column.text.str.fullmatch(r"\d+\.0", na=False) & column.text.str[:-2].isin(column.text)
+    column.refuse(twice.to_numpy(bool), "is also written with no decimal point; spell them alike")
     written = column.cells[~column.blank].astype(str)
     if written.nunique() > column.text.nunique():
         column.table.notes.append(f"took the spaces off the ends of labels in {column.name!r}")
