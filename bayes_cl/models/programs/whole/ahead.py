@@ -210,8 +210,8 @@ class Ahead(Whole):
                     "from the earlier ones"
                 )
             elif found and found[-1].isnan().any():
-                for name, values in new.arrays.items():
-                    require_finite(values[-self._count :], name)
+                for name, array in new.arrays.items():
+                    require_finite(array[-self._count :], name)
         self._joined = replace(self._joined, schema=replace(self._joined.schema, row_sites=sites))
 
     def _needs(self, what: str) -> str:

@@ -106,11 +106,14 @@ def require_unambiguous(
 ) -> None:
     """Refuse a batch that might as well hold constants where rows were taken, or the reverse."""
     for size, names in earlier.sets.items():
-        same = size and not changed(earlier.arrays, {name: batch[name] for name in names})
-        if same and len(earlier.sets) > 1 and not set(names) & set(declared):
+        fresh = changed(earlier.arrays, {name: batch[name] for name in names})
+        same = [name for name in names if size and name not in (*fresh, *declared)]
+        # A design may come again with new outcomes, but then those are as many as before.
+        alone = any(len(batch[name]) != size for name in fresh) if fresh else len(earlier.sets) > 1
+        if same and alone:
             raise InputError(
-                f"cannot tell whether {', '.join(names)} are new rows or constants, since they are "
-                f"the same as before; give the model constants={names}, or rows={[*batch]}"
+                f"cannot tell whether {', '.join(same)} are new rows or constants, since they are "
+                f"the same as before; give the model constants={same}, or rows={[*batch]}"
             )
         for name, value in constants.items():
             as_long = type(value) is int and value in [len(batch[one]) for one in names]

@@ -96,9 +96,9 @@ class WholeReader:
         }
         if not any(map(len, arrays.values())):
             raise InputError("there are no rows: give an array with one entry for each example")
-        own = replace(known, outcomes=(), counts=(), columns=known.columns | columns)
+        known = replace(known, outcomes=(), counts=(), columns=known.columns | columns)
         others = {name: value for name, value in converted.items() if name not in arrays}
-        data = self._cast(Data(arrays, others, replace(own, dependence=self.reason)))
+        data = self._cast(Data(arrays, others, replace(known, dependence=self.reason)))
         data = data.with_roles(outcomes=self._outcomes(data))
         if len(data.sets) > 1 and not named:
             data = _with_observed_sets(data)
@@ -275,7 +275,7 @@ class WholeReader:
 
     def _cast(self, data: Data) -> Data:
         """In the first dtypes that the program takes. Those in which the rows came are first."""
-        errors = []
+        errors: list[Exception] = []
         given = Task(rows=data.arrays, roles=data.roles, constants=data.constants)
         roles.require_finite_constants(given)
         for kept in _ways_to_keep(given):

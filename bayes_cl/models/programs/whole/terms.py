@@ -36,7 +36,7 @@ def item_terms(runs: Sequence[Run]) -> Array:
     def total(group: list[list[Array]]) -> Array:
         parts = group[0]
         if not whole.items:
-            return sum(part.sum() for part in parts)[None]
+            return sum((part.sum() for part in parts), first.zeros((1,)))
         if whole.entries:
             each = [sum(part for part in own if part.shape == whole.entries) for own in group]
             parts = [part for part in parts if part.shape != whole.entries]
