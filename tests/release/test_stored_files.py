@@ -78,6 +78,10 @@ def test_format_2_opens_whole_and_goes_on_as_a_new_run_would(name, tmp_path):
     info = case.learn(learner, case.updates)
     if name in ("default-prior", "points"):  # short descents, which end where their noise says
         return
+    if name == "scaled-mixture":
+        with pytest.warns(bcl.InferenceWarning, match="learn the stream again"):
+            bcl.Learner.load(LATER / f"{name}.safetensors", case.model())
+        return
     afresh = case.learner()
     for index in range(case.updates + 1):
         usual = case.learn(afresh, index)

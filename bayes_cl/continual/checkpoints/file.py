@@ -45,7 +45,8 @@ def save(
 ) -> None:
     tensors: dict[str, Tensor] = {}
     fields = vars(state) | {"history": state.history.to_tensors()}
-    marks = fingerprint.take(model, state.templates, fields.pop("spans"), state.past.posterior.mean)
+    del fields["spans"]  # they are exact, and could give a row away
+    marks = fingerprint.take(model, state.templates, state.spans, state.past.posterior.mean)
     content = {
         "seed": seed,
         "check": check,

@@ -6,6 +6,7 @@ and y if they had been given by position.
 """
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,11 @@ from torch import Tensor
 from bayes_cl.continual.encoding import decode
 from bayes_cl.continual.history import History
 from bayes_cl.continual.state import State
+from bayes_cl.errors import InputError, warn
 from bayes_cl.models import Model
+from bayes_cl.models.base import one_draw
+from bayes_cl.models.programs.evaluation import Evaluation
+from bayes_cl.models.programs.program import Program
 from bayes_cl.models.schema import Schema
 from bayes_cl.models.tasks import with_own_names
 from bayes_cl.pasts import Carried, Drawn, Kept, Past, WeightedRows
@@ -50,7 +55,33 @@ def migrated(header: Node, tensors: dict[str, Tensor], model: Model) -> tuple[No
         old.get("prior_scale"),
         old.get("points", {}),
     )
+    if any(_scales_discrete_latents(model, template) for template in old["templates"]):
+        header = header | {"model": _with_priors_alone(header["model"])}
+        warn(
+            "an earlier release learnt this checkpoint, and summed out a discrete latent under a "
+            "scale wrongly; its posterior has that error, so learn the stream again"
+        )
     return {"check": True} | header, state
+
+
+def _scales_discrete_latents(model: Model, template: Task) -> bool:
+    with suppress(InputError):  # the fingerprint will say that it is another model
+        if isinstance(model, Program) and model.schema([template]).discrete:
+            own = model.structure(template)
+            point = one_draw(own.trial_point())
+            return bool((own.runner.each(_power, own.call, point, template.rows, 1) != 1).any())
+    return False
+
+
+def _power(evaluation: Evaluation) -> Any:
+    return evaluation.first.zeros(()) + evaluation.power()
+
+
+def _with_priors_alone(fingerprint: Node) -> Node:
+    """Its rows' log densities, which come after the prior's, are then not compared."""
+    fields = fingerprint["dict"]
+    densities = [[prior, *[math.nan] * len(rows)] for prior, *rows in fields["log_densities"]]
+    return {"dict": fields | {"log_densities": densities}}
 
 
 def _schema(template: Task) -> Schema:

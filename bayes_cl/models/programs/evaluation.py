@@ -109,7 +109,7 @@ class Evaluation:
             return likelihood_terms(self.runs).sum() + self.runs[0].zeros((made_up,))
         if self.call.local:
             assert all(name in self.point for name, _ in self.call.local), "integrate them out"
-            return self._summed_out(self._log_joints(), self._power())
+            return self._summed_out(self._log_joints(), self.power())
         if self.call.pooled and self.call.focus is None:
             alone = replace(self.call, pooled=False)
             return self.kind.each_row(
@@ -121,7 +121,7 @@ class Evaluation:
         terms = self.kind.xp.stack([self._by_row(run, self._explained(run)) for run in self.runs])
         if self.call.focus is None:
             priors = self.kind.xp.stack([self._log_choice(run) for run in self.runs])
-            return self._summed_out(terms + priors, self._power())
+            return self._summed_out(terms + priors, self.power())
         power = self._row_scale(self.runs[0], self.runs[0].observed[self.call.focus])
         return self._summed_out(terms + power * self._log_weights(), power)
 
@@ -294,7 +294,7 @@ class Evaluation:
 
     def _log_weights(self) -> Array:
         """(runs, N): the probability of each run's discrete latents, given the `given` sites."""
-        terms = self._untempered(self._log_joints(), self._power())
+        terms = self._untempered(self._log_joints(), self.power())
         return terms - self._log_sum(terms)
 
     def _log_joints(self) -> Array:
@@ -316,7 +316,7 @@ class Evaluation:
             total = total - math.log(_count_values(site)) * masked.reshape(run.count, -1).sum(1)
         return total
 
-    def _power(self) -> Array:
+    def power(self) -> Array:
         """The scale that a row's discrete latents share: a number, or (N,)."""
         run = self.runs[0]
         scales = [self._row_scale(run, site) for site in run.discrete.values()] or [1]

@@ -61,6 +61,13 @@ def offsets(x, y=None):
     pyro.sample("y", dist.Normal(x @ slopes + pyro.param("offset", x.new_zeros(())), 0.5), obs=y)
 
 
+def scaled_mixture(x, y=None):
+    dist = pyro.distributions
+    level = pyro.sample("level", dist.Normal(x.new_zeros(()), 1.0))
+    with pyro.plate("rows", len(x)), pyro.poutine.scale(scale=2.0):
+        pyro.sample("y", dist.Normal(level + pyro.sample("z", dist.Bernoulli(0.3)), 1.0), obs=y)
+
+
 def draws():
     values = inputs(50, 30).numpy()
     return {"weight": values[:, None] / 4, "bias": inputs(51, 30).numpy()[:, :1] / 4}
@@ -104,6 +111,7 @@ CHECKPOINTS = {
     "classes-smc": Case(growing, more_classes, SMC),
     "default-prior": Case(default_prior, pairs, bcl.Laplace(epochs=20)),
     "chosen-prior": Case(chosen_prior, pairs, bcl.Laplace()),
+    "scaled-mixture": Case(lambda: bcl.from_pyro(scaled_mixture), pairs, bcl.Laplace()),
     "joint": Case(lambda: bcl.from_pyro(pyro_program), pairs, bcl.Joint()),
     "points": Case(
         lambda: bcl.from_pyro(offsets, points="offset"), pairs, bcl.Laplace(epochs=20, lr=0.05)
