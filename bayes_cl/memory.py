@@ -7,12 +7,15 @@ import psutil
 
 from bayes_cl.errors import InputError
 
+_ALWAYS_FITS = 2**20  # bytes. Reading the limits takes longer than working on these.
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def require_memory(what: str, size: int, alternative: str, copies: int = 6) -> None:
     """Refuse `what`, of `size` bytes, unless the `copies` that its algorithm holds at once fit."""
+    if size * copies < _ALWAYS_FITS:
+        return
     ceilings = {"this machine has": psutil.virtual_memory().total}
     if limits := list(container_limits()):
         ceilings["this container allows"] = min(limits)

@@ -48,7 +48,14 @@ def provenance(evaluate: Evaluate, call: Call, point: Sites, rows: Rows) -> Any:
 
 
 def without_wrapping(evaluate: Evaluate, call: Call, point: Sites, rows: Rows) -> Any:
-    """The result. Raises `IndexError` if an index that is made from the data is negative."""
+    """The result. Raises `IndexError` if an index that is made from the data is negative.
+
+    Following the data is slow, so it waits until some index has been seen to be negative.
+    """
+    with suppress(IndexError), _Negatives() as negatives:  # the slow way names the data
+        result = evaluate(call, point, rows)
+        if not negatives.seen:
+            return result
     call = replace(call, constants=_tracked(call.constants))
     with _NoWrapping(rows):
         return tree_map(_plain, evaluate(call, point, _tracked(rows)))
@@ -128,6 +135,21 @@ class _Tracking(TorchFunctionMode):
         return track_provenance(result, frozenset().union(*sources))
 
 
+class _Negatives(TorchFunctionMode):
+    """Notes whether any array that `_NoWrapping` would look at has a negative entry."""
+
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _WRAPPING or name in _TO_PYTHON:
+            leaves = tree_flatten((args, kwargs or {}), _is_shape)[0]
+            indices = (leaves[place] for place in _index_places(name, leaves))
+            arrays = (one for one in indices if isinstance(one, Tensor | np.ndarray))
+            self.seen = self.seen or any((one < 0).any() for one in arrays)
+        return func(*args, **kwargs or {})
+
+
 class _NoWrapping(_Tracking):
     """Torch counts a negative index from the end, and −1 is pandas' code for a missing category."""
 
@@ -139,12 +161,10 @@ class _NoWrapping(_Tracking):
         return self.in_python if isinstance(leaf, np.ndarray) else super().sources(leaf)
 
     def run(self, name: str, apply: Any, leaves: list[Any], sources: list[Sources]) -> Any:
-        places = range(0)
-        if name in _WRAPPING:
-            places = range(1, len(leaves) - (name in _WRITING))
-        elif name in _TO_PYTHON and sources[0] & self.rows.keys():  # it cannot be followed further
-            places = range(name == "__int__" or not leaves[0].is_floating_point())
-        for place in places:
+        leaves_torch = name in _TO_PYTHON  # and cannot be followed further
+        if leaves_torch and not sources[0] & self.rows.keys():
+            return apply(leaves)
+        for place in _index_places(name, leaves):
             if sources[place] and (leaves[place] < 0).any():
                 names = ", ".join(sorted(sources[place]))
                 least = int(leaves[place].min())
@@ -188,6 +208,13 @@ class _WholeUses(_Tracking):
             if own and leaf.dtype == getattr(result, "dtype", None)
         ]
         return super()._track(result, leaves, alike)
+
+
+def _index_places(name: str, leaves: list[Any]) -> range:
+    """Which of an operation's arguments are indices, or may become so in Python."""
+    if name in _WRAPPING:
+        return range(1, len(leaves) - (name in _WRITING))
+    return range(name in _TO_PYTHON and (name == "__int__" or not leaves[0].is_floating_point()))
 
 
 def _read(name: str, leaves: list[Any], sources: list[Sources]) -> list[Sources]:
