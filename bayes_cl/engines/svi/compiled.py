@@ -26,7 +26,7 @@ from bayes_cl.engines.svi.loop import diverged
 from bayes_cl.engines.svi.plan import Fit, Plan
 from bayes_cl.models.programs.call import Call
 from bayes_cl.models.programs.numpyro.bridge import padded, padded_rows, room_for
-from bayes_cl.models.programs.numpyro.density import JaxTerms, Part, log_density
+from bayes_cl.models.programs.numpyro.density import JaxTerms, Part, log_density, parted
 from bayes_cl.models.programs.numpyro.run import validating
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.task import Task, count_rows, minibatches
@@ -40,7 +40,7 @@ def fit(model: Any, prior: Gaussian, tasks: Sequence[Task], start: Gaussian, pla
     size = layout.size
     dtype = layout.flatten(start.loc).dtype
     structures = [model.structure(task) for task in tasks]
-    calls = tuple(structure.call for structure in structures)
+    calls = tuple(parted(structure)[0] for structure in structures)
     shares = {name: plan.kl_weight for name in layout if name not in prior.loc}
     parts = JaxTerms(model, layout, tasks, shares).unfilled(structures)
     units, constant = geometry(prior, start, plan.metric, dense=size <= _ALWAYS_DENSE)

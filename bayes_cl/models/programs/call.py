@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -156,6 +156,20 @@ class Call:
     drawn: frozenset[str] = frozenset()
     given: tuple[str, ...] = ()
     whole: WholeCall = WholeCall()  # noqa: RUF009
+
+    @property
+    def floats(self) -> dict[str, float]:
+        """The constants that are plain floats."""
+        return {name: value for name, value in self.constants.items() if type(value) is float}
+
+    def outline(self) -> Call:
+        """This call, made equal to those that differ from it only in their `floats`."""
+        floats = self.floats
+        key = tuple((name, float if name in floats else own) for name, own in self.constants_key)
+        return replace(self, constants_key=key)
+
+    def with_floats(self, floats: Mapping[str, Any]) -> Call:
+        return replace(self, constants={**self.constants, **floats})
 
     def count(self, rows: Mapping[str, Any]) -> int:
         """How many rows the function gets."""

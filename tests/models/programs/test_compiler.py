@@ -1,4 +1,4 @@
-"""Compiled code: kept between processes, and dropped once its sizes are outgrown."""
+"""Compiled code: kept between processes, dropped once outgrown, and free of changing floats."""
 
 import gc
 import os
@@ -6,13 +6,21 @@ import weakref
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 import torch
 from jax.experimental.compilation_cache import compilation_cache
+from scipy import stats
 
+import bayes_cl as bcl
 from bayes_cl.models.programs.call import Call, Signature
 from bayes_cl.models.programs.numpyro import bridge, code_cache
 from bayes_cl.models.programs.numpyro.bridge import Compiler
+from bayes_cl.models.programs.numpyro.drawing import draw
+from bayes_cl.models.tasks import read_batches
+from bayes_cl.posteriors import Gaussian
 
 X = torch.arange(3.0)
 SIGNATURE = Signature(lambda y: None)
@@ -134,3 +142,75 @@ def test_code_for_outgrown_sizes_is_freed(monkeypatch):
         compiler.call(double, (call_of(size),), X.dtype, torch.ones(size))
     gc.collect()
     assert [code() is not None for code in made] == [False, False, True, True, True]
+
+
+def noisy_mean(y, noise):
+    mu = numpyro.sample("mu", dist.Normal(0, 2))
+    numpyro.sample("obs", dist.Normal(mu, noise), obs=y)
+
+
+def branching(y, noise):
+    noisy_mean(y, noise if noise > 0 else 1.0)
+
+
+def asking(y, noise):
+    noisy_mean(y, noise if isinstance(noise, float) else 7.0)
+
+
+BATCHES = [
+    {"y": np.random.default_rng(size).normal(1, 1, size), "noise": noise}
+    for size, noise in [(5, 0.5), (3, 2.0), (14, 1.25), (4, 0.5)]
+]
+
+
+@pytest.mark.parametrize("program", [noisy_mean, branching, asking])
+def test_each_row_meets_its_own_float_constant(program):
+    model = bcl.from_numpyro(program)
+    tasks = read_batches(model, [*BATCHES[:3], BATCHES[3] | {"y": np.linspace(0, 1, 70)}])
+    mu = torch.tensor([[0.3]], dtype=torch.float64)
+    expected = stats.norm.logpdf(0.3, 0, 2)
+    expected += sum(
+        stats.norm.logpdf(one.rows["y"], 0.3, one.constants["noise"]).sum() for one in tasks
+    )
+    assert float(bcl.Target(model, Gaussian(), tasks).log_prob(mu)) == pytest.approx(
+        expected, 1e-12
+    )
+    terms = model.log_likelihood({"mu": mu[0]}, tasks[1])[0]
+    assert np.allclose(terms, stats.norm.logpdf(BATCHES[1]["y"], 0.3, 2.0), rtol=1e-12)
+
+
+@pytest.mark.parametrize("scheme", [bcl.Laplace(), bcl.VCL()], ids=["Laplace", "VCL"])
+def test_a_float_that_changes_compiles_nothing(scheme, monkeypatch):
+    learner = bcl.Learner(bcl.from_numpyro(noisy_mean), scheme)
+    for place, batch in enumerate(BATCHES):
+        learner.update(batch)
+        noise = learner.predict(noise=3.0 + place).noise_variance
+        assert noise.tolist() == pytest.approx([(3.0 + place) ** 2])
+        if place == 1:
+            monkeypatch.setattr(bridge, "compiled", None)
+    precision = 1 / 4 + sum(len(one["y"]) / one["noise"] ** 2 for one in BATCHES)
+    mean = sum(one["y"].sum() / one["noise"] ** 2 for one in BATCHES) / precision
+    assert float(learner.posterior.mean["mu"]) == pytest.approx(mean, abs=0.1 / precision**0.5)
+    with pytest.raises(bcl.InputError, match="scale"):
+        learner.update(BATCHES[0] | {"noise": -1.0})
+
+
+@pytest.mark.parametrize(
+    ("fn", "cdf"),
+    [
+        (lambda: dist.Gamma(0.05, 2.0), stats.gamma(0.05, scale=0.5).cdf),
+        (lambda: dist.Gamma(1.0, 1.0), stats.expon.cdf),
+        (lambda: dist.Chi2(4e6), stats.chi2(4e6).cdf),
+        (lambda: dist.Beta(0.5, 3.0), stats.beta(0.5, 3).cdf),
+        (lambda: dist.StudentT(2.5, 1.0, 3.0), stats.t(2.5, 1, 3).cdf),
+        (lambda: dist.NegativeBinomial2(12.0, 0.7), stats.nbinom(0.7, 0.7 / 12.7).cdf),
+    ],
+)
+def test_draws_that_are_made_from_gammas_have_their_distribution(fn, cdf):
+    def sampled(call):
+        return draw(fn(), jax.random.key(0), (40_000,))
+
+    draws = np.sort(Compiler().call(sampled, (call_of(1),), X.dtype, brief=True).double())
+    levels = draws[400::400]
+    below = np.searchsorted(draws, levels, side="right") / len(draws)
+    assert abs(below - cdf(levels))[levels > 1e-30].max() < 0.01  # Kolmogorov's bound at 0.1%

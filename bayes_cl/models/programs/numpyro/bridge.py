@@ -50,10 +50,14 @@ class Compiler:
     """One model's compiled functions. They go when it goes, and a copy of it starts without any.
 
     Those for sizes of its sites that it has outgrown go sooner, since each size takes megabytes.
+
+    Attributes:
+        takes_floats: by head and constants, whether the program's floats can be arguments.
     """
 
     def __init__(self) -> None:
         self._code: dict[tuple, OrderedDict[tuple, dict[tuple, Any]]] = {}  # by sites, by shapes
+        self.takes_floats: dict[tuple, bool] = {}
 
     def __reduce__(self) -> tuple[type, tuple]:
         return Compiler, ()

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ from bayes_cl.models.programs.latents.integration import by_quadrature
 from bayes_cl.models.programs.numpyro.bridge import JAX, padded, padded_rows, room_for
 from bayes_cl.models.programs.numpyro.latents import TracedJoint
 from bayes_cl.models.programs.numpyro.run import evaluate, unflatten
+from bayes_cl.models.programs.numpyro.runner import NumPyroRunner
 from bayes_cl.models.programs.priors import share_out
 from bayes_cl.models.programs.reading.structure import Structure
 from bayes_cl.task import Step, Task, count_rows
@@ -49,6 +50,7 @@ class Part(NamedTuple):
         inverse: where the whole one lies in its own; beyond the end, for entries that it lacks.
         shares: the power of each of those entries' declared prior.
         rows: {name: (N, …)}; or (chunks, N, …), of which `chunks` are in use.
+        floats: {name: ()}; or (chunks,). The constants that are not compiled in.
         weights: of the rows, and zero for padding. None if only the priors count.
     """
 
@@ -56,6 +58,7 @@ class Part(NamedTuple):
     inverse: Any
     shares: Any
     rows: Any
+    floats: Any
     weights: Any = None
     chunks: Any = 1
 
@@ -69,6 +72,7 @@ class Part(NamedTuple):
 
 def log_density(call: Call, flat: Array, part: Part) -> Array:
     """The part's priors and rows, at its own flat vector."""
+    call = call.with_floats(part.floats)
     point = unflatten(call.shapes, flat)
     terms = None
     if call.local and PLACES in part.rows:  # a sampler holds them in the flat vector too
@@ -143,8 +147,9 @@ class Traced:
             own = [part.own(array) for array in arrays]
 
             def of_chunk(index: Any) -> Any:
-                rows, weights = jax.tree.map(lambda each: each[index], (part.rows, part.weights))
-                chunk = part._replace(shares=part.shares * (index == 0), rows=rows, weights=weights)
+                by_chunk = {"rows": part.rows, "floats": part.floats, "weights": part.weights}
+                taken = jax.tree.map(lambda each: each[index], by_chunk)
+                chunk = part._replace(shares=part.shares * (index == 0), **taken)
                 return read(lambda flat: function(flat, chunk), part.whole, *own)
 
             if part.weights is None or len(part.weights) == 1:
@@ -266,7 +271,8 @@ class JaxTerms(Terms):
             inverse = torch.full((self.layout.size,), len(own)).index_put(
                 (own,), torch.arange(len(own))
             )
-            parts.append(Part(own, inverse, own_shares, structure.template.rows))
+            floats = _floats(structure, ())
+            parts.append(Part(own, inverse, own_shares, structure.template.rows, floats))
         return parts
 
     @cached_property
@@ -276,30 +282,45 @@ class JaxTerms(Terms):
 
     @cached_property
     def _packed(self) -> tuple[tuple[Call, ...], list[Part]]:
-        """Tasks of one structure are one part, so their number does not change what is compiled."""
+        """Tasks of one kind are one part, so their number does not change what is compiled."""
         if not self.with_rows and (whole := replace(self, with_rows=True)).compiles:
             calls, parts = whole._packed  # a chunk of no weight is cheaper than a compilation
             return calls, [*map(_weightless, parts)]
-        groups: dict[Structure, list[Task]] = {one: [] for one in self.model.structures(self.tasks)}
+        firsts: dict[Any, Structure] = {}
+        for structure in self.model.structures(self.tasks):
+            firsts.setdefault(_kind(structure), structure)
+        groups: dict[Any, dict[Structure, list[Task]]] = {kind: {} for kind in firsts}
         for task in self.counted:
-            groups[self.model.structure(task)].append(task)
+            structure = self.model.structure(task)
+            groups[_kind(structure)].setdefault(structure, []).append(task)
         used = {}
-        for (structure, tasks), part in zip(groups.items(), self.unfilled([*groups]), strict=True):
-            if tasks or part.shares.any():
-                used[structure] = self._filled(part, tasks) if tasks else _as_one_chunk(part)
-        return tuple(structure.call for structure in used), list(used.values())
+        for (kind, first), part in zip(
+            firsts.items(), self.unfilled([*firsts.values()]), strict=True
+        ):
+            if groups[kind] or part.shares.any():
+                used[first] = (
+                    self._filled(part, groups[kind]) if groups[kind] else _as_one_chunk(part)
+                )
+        return tuple(parted(structure)[0] for structure in used), list(used.values())
 
-    def _filled(self, part: Part, tasks: Sequence[Task]) -> Part:
-        count = max(count_rows(tasks), self.least_rows)
+    def _filled(self, part: Part, groups: dict[Structure, list[Task]]) -> Part:
+        """Each structure has chunks of its own, for its floats."""
+        counts = [count_rows(tasks) for tasks in groups.values()]
         # Each chunk goes through all the sites, so it should have at least as many rows.
         most = _CHUNK_WITH_LATENTS if self.integrates else max(_CHUNK, self.layout.size)
-        size = room_for(min(count, most))
-        chunks = math.ceil(count / size)
+        size = room_for(min(max(sum(counts), self.least_rows) // len(counts) or 1, most))
+        each = [math.ceil(count / size) for count in counts]
+        chunks = sum(each)
         room = 1 if chunks == 1 else 2 * 4 ** math.ceil(math.log2(max(chunks, 8) / 2) / 2)
-        rows, weights = jax.tree.map(
-            lambda values: values.unflatten(0, (room, size)), padded_rows(tasks, room * size)
-        )
-        return part._replace(rows=rows, weights=weights, chunks=torch.tensor(chunks))
+        each[-1] += room - chunks
+
+        def chunked(structure: Structure, own: int) -> Any:
+            flat = padded_rows(groups[structure], own * size)
+            floats = _floats(structure, (own,))
+            return *jax.tree.map(lambda values: values.unflatten(0, (own, size)), flat), floats
+
+        rows, weights, floats = jax.tree.map(_joined, *map(chunked, groups, each))
+        return part._replace(rows=rows, floats=floats, weights=weights, chunks=torch.tensor(chunks))
 
     def _expanded(self, at: Tensor) -> Expansion:
         return self._total(Traced.expand, at)
@@ -322,14 +343,35 @@ class JaxTerms(Terms):
                 yield replace(self, tasks=[batch], shares={})
 
 
+def parted(structure: Structure) -> tuple[Call, dict[str, float]]:
+    """The call to compile, and the floats that its part holds."""
+    return cast(NumPyroRunner, structure.runner).parted(structure.call)
+
+
+def _floats(structure: Structure, shape: tuple[int, ...]) -> dict[str, Tensor]:
+    floats = parted(structure)[1]
+    return {name: torch.full(shape, one, dtype=torch.float64) for name, one in floats.items()}
+
+
+def _kind(structure: Structure) -> Any:
+    """Equal for structures that differ only in floats that are not compiled in."""
+    call, floats = parted(structure)
+    rows = ((name, one.shape, one.dtype) for name, one in structure.template.rows.items())
+    return (call, *rows) if floats else structure
+
+
+def _joined(*pieces: Tensor) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
 def _weightless(part: Part) -> Part:
     weights = None if part.weights is None else 0 * part.weights
     return part._replace(weights=weights, chunks=torch.tensor(1))
 
 
 def _as_one_chunk(part: Part) -> Part:
-    rows = {name: values[None] for name, values in part.rows.items()}
-    return part._replace(rows=rows, chunks=torch.tensor(1))
+    rows, floats = jax.tree.map(lambda values: values[None], (part.rows, part.floats))
+    return part._replace(rows=rows, floats=floats, chunks=torch.tensor(1))
 
 
 def _count_numbers(task: Task) -> int:

@@ -60,7 +60,7 @@ class CompiledJoint(RowJoint):
 
     def factors(self) -> Factors:
         arguments = jax.tree.map(padded, (self.theta, self.task.rows))
-        found = self.runner.compiler.call(_factors, (self.call,), self.runner.dtype, *arguments)
+        found = self.runner.run(_factors, self.call, *arguments)
         draws, rows, _ = self.zeros().shape
         return Factors(*(part[:draws, :rows] for part in found))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from bayes_cl.models.programs.evaluation import Evaluation, Report, Sketch
 from bayes_cl.models.programs.numpyro import tracing
 from bayes_cl.models.programs.numpyro.bridge import Compiler, padded, random_seeds, room_for
 from bayes_cl.models.programs.numpyro.run import evaluate, unflatten
+from bayes_cl.models.programs.reading.trials import agree
 from bayes_cl.models.programs.run import Arrays
 from bayes_cl.models.programs.runner import Read
 from bayes_cl.posteriors import Layout, Sites
@@ -42,7 +44,9 @@ class NumPyroRunner:
         return found[0]._replace(wide=wanted or found[0].wide)
 
     def report(self, call: Call, point: Sites, rows: Rows, strict: bool = False) -> Report:
-        error, report = self.compiler.call(_report, (call,), self.dtype, point, rows, brief=True)
+        if self._may_pass_floats(call) and _kind(call) not in self.compiler.takes_floats:
+            self.compiler.takes_floats[_kind(call)] = self._takes_floats(call, point, rows)
+        error, report = self.run(_report, call, point, rows, brief=True)
         if strict and (message := jax.tree.map(Tensor.numpy, error).get()):
             raise IndexError(message)  # JAX would clamp it in silence
         return report
@@ -65,16 +69,60 @@ class NumPyroRunner:
     def each(self, read: Read, call: Call, theta: Sites, rows: Rows, count: int) -> Any:
         arguments = jax.tree.map(padded, (theta, random_seeds(count), rows))
         brief = _is_brief(arguments[1], arguments[2])
-        stacked = self.compiler.call(_each, (read, call), self.dtype, *arguments, brief=brief)
+        stacked = self.run(_each, call, *arguments, read=read, brief=brief)
         return jax.tree.map(lambda part: part[:count], stacked)
 
     def densities(self, read: Read, call: Call, theta: Sites, rows: Rows) -> Tensor:
         flat = Layout(dict(call.shapes)).flatten(theta)
         arguments = jax.tree.map(padded, (flat, rows))
-        return self.compiler.call(_terms, (read, call), self.dtype, *arguments)[: len(flat)]
+        return self.run(_terms, call, *arguments, read=read)[: len(flat)]
 
     def squared_scores(self, call: Call, flat: Tensor, rows: Rows, weights: Tensor) -> Tensor:
-        return self.compiler.call(_squared_scores, (call,), self.dtype, flat, rows, weights)
+        return self.run(_squared_scores, call, flat, rows, weights)
+
+    def parted(self, call: Call) -> tuple[Call, dict[str, float]]:
+        """What to compile, and the constants that it takes as arguments, which may change."""
+        if self._may_pass_floats(call) and self.compiler.takes_floats.get(_kind(call)):
+            return call.outline(), call.floats
+        return call, {}
+
+    def run(
+        self, function: Any, call: Call, *given: Any, read: Read | None = None, brief: bool = False
+    ) -> Any:
+        """`function(call, *given)`, compiled; with `read` before them, if there is one."""
+
+        def attempt(call: Call, floats: dict[str, float]) -> Any:
+            static = (function, read, call)
+            return self.compiler.call(_given, static, self.dtype, floats, *given, brief=brief)
+
+        outline, floats = self.parted(call)
+        if floats:
+            with suppress(jax.errors.JAXTypeError):  # a sampler may need what a density does not
+                return attempt(outline, floats)
+        return attempt(call, {})
+
+    def _may_pass_floats(self, call: Call) -> bool:
+        """Float32 would round them, and the scales of discrete latents are compared in Python."""
+        narrow = self.dtype != torch.float64
+        return not (narrow or call.discrete or call.whole.rows) and bool(call.floats)
+
+    def _takes_floats(self, call: Call, point: Sites, rows: Rows) -> bool:
+        """Whether the program gives the same with arrays for them. It may branch on one."""
+        fixed, tree = jax.tree.flatten(self.run(_report, call, point, rows, brief=True)[1])
+        static, arguments = (_report, None, call.outline()), (call.floats, point, rows)
+        with suppress(Exception):
+            report = self.compiler.call(_given, static, self.dtype, *arguments, brief=True)[1]
+            return all(map(agree, fixed, tree.flatten_up_to(report)))
+        return False
+
+
+def _kind(call: Call) -> tuple:
+    return call.head, call.counts, call.outline().constants_key
+
+
+def _given(function: Any, read: Read | None, call: Call, floats: Arrays, *arguments: Any) -> Any:
+    function = function if read is None else partial(function, read)
+    return function(call.with_floats(floats), *arguments)
 
 
 def _is_brief(seeds: Tensor, rows: Rows) -> bool:
