@@ -5,7 +5,7 @@ import hashlib
 import random
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import ParamSpec, TypeVar
 
 import numpy as np
@@ -13,16 +13,26 @@ import torch
 
 # The generators, Pyro's handlers and a module's swapped-in weights belong to the whole process.
 _TURN = threading.RLock()
+_ENDINGS: list[ExitStack] = []  # that of the outermost turn, while there is one
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
 @contextmanager
-def _own_turn() -> Iterator[None]:
-    """Alone, and outside any `torch.inference_mode`, under which gradients are silently zero."""
+def own_turn() -> Iterator[ExitStack]:
+    """Alone, and outside any `torch.inference_mode`, under which gradients are silently zero.
+
+    Turns nest. The stack is closed as the outermost one ends, such as a whole update's.
+    """
     with _TURN, torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
-        yield
+        if _ENDINGS:
+            yield _ENDINGS[0]
+            return
+        with ExitStack() as ending:
+            ending.callback(_ENDINGS.clear)
+            _ENDINGS.append(ending)
+            yield ending
 
 
 def exclusive(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -30,7 +40,7 @@ def exclusive(function: Callable[Parameters, Result]) -> Callable[Parameters, Re
 
     @functools.wraps(function)
     def in_turn(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        with _own_turn():
+        with own_turn():
             return function(*args, **kwargs)
 
     return in_turn
@@ -44,7 +54,7 @@ def derive_seed(*keys: object) -> int:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators, which Pyro and users' code draw from, and then restore them."""
-    with _own_turn():
+    with own_turn():
         python_state = random.getstate()
         numpy_state = np.random.get_state()
         devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []

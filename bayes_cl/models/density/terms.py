@@ -217,24 +217,26 @@ class Terms:
         return blocks and [growth.split_block(block, self.layout) for block in blocks]
 
 
+@torch.enable_grad()
 def expansion(log_density: Term, point: Sites) -> Expansion:
-    """From one run of the function."""
+    """From one run of the function. `torch.func` would be slower, and take seconds to load."""
     layout = Layout({name: value.shape for name, value in point.items()})
     require_dense(layout.size)
+    flat = layout.flatten(point).detach().requires_grad_()
 
-    def first_order(flat: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        both = torch.func.grad_and_value(lambda at: log_density(layout.unflatten(at[None])).sum())
-        gradient, value = both(flat)
-        return gradient, (value, gradient)
+    def slope(of: Tensor, along: Tensor | None = None) -> Tensor:
+        """Only the first derivative has a graph, through which each row of the second goes."""
+        if not of.requires_grad:
+            return torch.zeros_like(flat)
+        graph = {"retain_graph": True, "create_graph": along is None}
+        [found] = torch.autograd.grad(of, flat, along, allow_unused=True, **graph)
+        return torch.zeros_like(flat) if found is None else found
 
-    second_order = torch.func.jacrev(first_order, has_aux=True, chunk_size=64)
+    value = log_density(layout.unflatten(flat[None])).sum()
+    gradient = slope(value)
+    row, identity = partial(slope, gradient), TORCH.identity(flat)
     try:
-        hessian, (value, gradient) = second_order(layout.flatten(point))
-    except RuntimeError:  # under torch.func, a program cannot give its data to NumPy
-        with torch.enable_grad():
-            flat = layout.flatten(point).detach().requires_grad_()
-            value = log_density(layout.unflatten(flat[None])).sum() + 0 * flat.square().sum()
-            [gradient] = torch.autograd.grad(value, flat, create_graph=True)
-            rows = [torch.autograd.grad(one, flat, retain_graph=True)[0] for one in gradient]
-        hessian, value, gradient = torch.stack(rows), value.detach(), gradient.detach()
-    return Expansion(value.double(), gradient.double(), -hessian.double())
+        hessian = torch.vmap(row, chunk_size=64)(identity)
+    except RuntimeError:  # some operation's derivative cannot be batched
+        hessian = torch.stack([row(one) for one in identity])
+    return Expansion(value.detach().double(), gradient.detach().double(), -hessian.double())

@@ -121,3 +121,23 @@ def test_the_users_validation_setting_neither_changes_nor_matters(ppl, scheme, m
         fitted(ppl.model(program), {"y": -Y}, scheme=scheme)
     assert base._validate_args is False
     assert torch.distributions.Exponential.log_prob is own
+
+
+def test_a_distribution_that_is_defined_during_an_update_is_guarded_and_then_restored():
+    kinds = []
+
+    def program(y):
+        class Waiting(pyro.distributions.TorchDistribution):
+            arg_constraints = {}  # noqa: RUF012
+            support = torch.distributions.constraints.positive
+
+            def log_prob(self, value):
+                return -value
+
+        kinds.append(Waiting)
+        pyro.factor("obs", Waiting(y.shape).log_prob(y - theta_of(PYRO)))
+
+    found = terms(bcl.from_pyro(program), 1.5, y=Y + 1)
+    assert found.tolist() == [-np.inf, -0.5, -1.5, -3.5]
+    assert not any(hasattr(kind.log_prob, "__wrapped__") for kind in kinds)
+    assert "__init_subclass__" not in vars(torch.distributions.Distribution)

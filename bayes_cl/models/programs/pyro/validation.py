@@ -3,7 +3,7 @@
 Validation cannot stay on: it branches on values, which `vmap` forbids, and one impossible draw
 would end the run. With it off, a density such as the Exponential's is finite outside its support.
 A program may call `log_prob` by hand, and a mixture calls its components'. No handler sees those
-calls, so each distribution's `log_prob` is wrapped while a program runs.
+calls, so each distribution's `log_prob` is wrapped. The wrappers act only while a program runs.
 """
 
 from __future__ import annotations
@@ -22,12 +22,14 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, Normal, constraints
 
 from bayes_cl.models.programs.pyro.distributions import feasible, support
+from bayes_cl.randomness import own_turn
 
 LogProb = Callable[..., Tensor]
 
 _OURS: Any = 0  # as the default of `validate_args` it is off, yet is not a user's own False
 # These hand the value to another distribution, which is guarded in its turn.
 _VIEWS = (Independent, MaskedDistribution, ExpandedDistribution)
+_WRAPPED: dict[Any, LogProb] = {}  # by class, its own method
 
 
 @contextmanager
@@ -37,15 +39,40 @@ def impossible_for_invalid() -> Iterator[None]:
     if default is _OURS:
         yield
         return
-    methods = {kind: _own(kind) for kind in _kinds() if _needs_guard(kind)}
+    with own_turn() as ending:
+        if not _WRAPPED:  # once for a whole update, since it takes longer than a run
+            ending.enter_context(_wrapping())
+        try:
+            with pyro.validation_enabled(False):
+                Distribution.set_default_validate_args(_OURS)
+                yield
+        finally:
+            Distribution.set_default_validate_args(default)
+
+
+@contextmanager
+def _wrapping() -> Iterator[None]:
+    """Each distribution's `log_prob` is guarded, also if its class is defined meanwhile."""
+    base: Any = Distribution
+
+    def wrap(kind: Any) -> None:
+        if _needs_guard(kind):
+            _WRAPPED[kind] = _own(kind)
+            kind.log_prob = _guarded(_WRAPPED[kind])
+
+    def on_definition(kind: Any, **options: Any) -> None:
+        super(Distribution, kind).__init_subclass__(**options)
+        wrap(kind)
+
     try:
-        with pyro.validation_enabled(False):
-            Distribution.set_default_validate_args(_OURS)
-            for kind, method in methods.items():
-                kind.log_prob = _guarded(method)
-            yield
+        base.__init_subclass__ = classmethod(on_definition)
+        for kind in _kinds():
+            wrap(kind)
+        yield
     finally:
-        Distribution.set_default_validate_args(default)
+        methods = _WRAPPED.copy()
+        _WRAPPED.clear()
+        del base.__init_subclass__
         for kind, method in methods.items():
             kind.log_prob = method
 
@@ -124,7 +151,7 @@ def _with_validation(fn: Any, setting: Any) -> Any:
 
 
 def _kinds() -> set[Any]:
-    """Found anew for each run, since a user may define more."""
+    """Found anew each time, since a user may define more."""
     found: set[Any] = set()
     latest: set[Any] = {Distribution}
     while latest:
