@@ -68,11 +68,13 @@ def warning_counts(cells):
 
 def speed_lines(updates, refits, engines):
     for seed, run in updates.items():
-        fifth, last = run["seconds"][4], run["seconds"][-1]
+        early, last = np.mean(run["seconds"][5:15]), np.mean(run["seconds"][-10:])
+        stored = ", ".join(str(max(run["stored"][:end])) for end in (5, 15, 45))
         ratios = ", ".join(f"{mass} mass {seconds / last:.0f}×" for mass, seconds in refits.items())
         yield (
-            f"electricity, seed {seed}: at most {run['stored']} rows; fifth update {fifth:.2f} s, "
-            f"last {last:.2f} s ({last / fifth:.2f}×); NumPyro's refit over the last: {ratios}"
+            f"electricity, seed {seed}: at most {stored} rows by batches 5, 15 and 45; "
+            f"updates 6 to 15 take {early:.2f} s each, and the last ten {last:.2f} s "
+            f"({last / early:.2f}×); NumPyro's refit over one of those: {ratios}"
         )
     for name, seconds in engines.items():
         first, again = np.divide(seconds["pyro"], seconds["numpyro"])

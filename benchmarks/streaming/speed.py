@@ -22,7 +22,7 @@ def updates(folder, seed):
     seconds = [timed(learner.update, batch) for batch in streams.batches("electricity", data)]
     return {
         "seconds": seconds,
-        "stored": max(info.stored for info in learner.history),
+        "stored": [info.stored for info in learner.history],
         "warnings": [info.warnings for info in learner.history],
     }
 
