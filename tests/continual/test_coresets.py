@@ -6,6 +6,7 @@ from known import learn
 from torch import nn
 
 import bayes_cl as bcl
+from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
 
 
@@ -20,6 +21,18 @@ def test_each_row_is_kept_or_released_exactly_once(sizes, limit, total):
     assert sorted(torch.cat([rows.y for rows in (*memory, *released)]).tolist()) == list(
         range(sum(sizes))
     )
+
+
+def test_every_task_has_the_same_chance_once_they_outnumber_the_budget():
+    coreset, kept = bcl.coresets.Random(budget=3), []
+    with seeded(0):
+        for _ in range(150):
+            memory = ()
+            for index in range(9):
+                memory = coreset.withhold(memory, Task(torch.zeros(2), torch.full((2,), index)))[0]
+            kept += [rows.y for rows in memory]
+    counts = torch.cat(kept).bincount(minlength=9)
+    assert counts.sum() == 450 and (counts - 50).abs().max() < 4 * (150 * 2 / 9) ** 0.5
 
 
 def test_k_center_takes_one_row_from_each_cluster():

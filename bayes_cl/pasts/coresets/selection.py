@@ -24,6 +24,7 @@ class Coreset:
     Attributes:
         size: rows kept from each task.
         budget: instead, rows kept in all. Tasks share it equally; older ones drop their last picks.
+            Once they outnumber it, a uniform sample of them keeps one row each.
         refine: "all" refines on the whole memory; "head" on the rows of the head that predicts.
         scheme: other settings of the learner's scheme, to refine with.
     """
@@ -51,19 +52,26 @@ class Coreset:
 
     def withhold(self, memory: Sequence[Task], task: Task) -> tuple[tuple[Task, ...], list[Task]]:
         """The new memory, with an entry for each task so far, and the rows that it lets go."""
-        tasks = len(memory) + 1
-        if self.budget is None:
-            shares = [self.size or 0] * tasks
-        else:  # the remainder goes to the oldest, so that no share ever has to grow
-            shares = [
-                self.budget // tasks + (index < self.budget % tasks) for index in range(tasks)
-            ]
+        shares = self._shares(memory)
         task = task[:]  # a streamed task is read once
         chosen = self._checked_selection(task, min(shares[-1], len(task)))
         passed = torch.ones(len(task), dtype=torch.bool).index_fill_(0, chosen, False)
         old = list(zip(memory, shares, strict=False))
         kept = (*(rows[torch.arange(min(share, len(rows)))] for rows, share in old), task[chosen])
         return kept, [task[passed.nonzero()[:, 0]], *(rows[share:] for rows, share in old)]
+
+    def _shares(self, memory: Sequence[Task]) -> list[int]:
+        """How many rows each task may keep, the new one last. No share ever has to grow."""
+        tasks, budget = len(memory) + 1, self.budget
+        if budget is None:
+            return [self.size or 0] * tasks
+        if tasks <= budget:  # the remainder goes to the oldest
+            return [budget // tasks + (index < budget % tasks) for index in range(tasks)]
+        # Reservoir sampling (Vitter, 1985): each task has a place with the chance budget / tasks.
+        holders = [index for index, rows in enumerate(memory) if len(rows)][:budget]
+        if (place := int(torch.randint(tasks, ()))) < budget:
+            holders[place : place + 1] = [tasks - 1]
+        return torch.tensor(holders, dtype=torch.long).bincount(minlength=tasks).tolist()
 
     def _checked_selection(self, task: Task, count: int) -> Tensor:
         if count == 0:
