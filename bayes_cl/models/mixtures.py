@@ -129,11 +129,13 @@ class Linearised:
 
 
 class PlugIn:
-    """A classifier's probabilities at the mode, with the model variance of its linearisation.
+    """A classifier's probabilities p at the mode, with the concentration of its linearisation.
 
     Where classes are nearly separable the likelihood is one-sided, and a Gaussian at the mode puts
     mass on the side that the data rule out. Averaging over it is then underconfident. Under a
     Dirichlet over the probabilities, those at the logits' mode are exactly the mean (MacKay, 1998).
+
+    An outcome's variance is p(1 − p), and the model's share of it is the one in the linearisation.
     """
 
     def __init__(
@@ -147,8 +149,10 @@ class PlugIn:
         self.rows = self.density_rows = self.linearised.rows
 
     def moments(self, batch: Task) -> Moments:
-        spread = self.linearised.moments(batch).mean.var(0, correction=0)
-        return self.mode.moments(batch)._replace(spread=spread)
+        drawn, mode = self.linearised.moments(batch), self.mode.moments(batch)
+        spread = drawn.mean.var(0, correction=0)
+        share = (spread / (spread + drawn.noise.mean(0))).nan_to_num(0)
+        return mode._replace(noise=(1 - share) * mode.noise, spread=share * mode.noise[0])
 
     def log_likelihood(self, batch: Task) -> Tensor:
         return self.mode.log_likelihood(batch)
@@ -163,6 +167,20 @@ MIXTURES: dict[str, type[Sampled | Linearised | PlugIn]] = {
     "plug-in": PlugIn,
     "mean": Sampled,
 }
+
+
+def information_share(mixture: Sampled | Linearised | PlugIn, batch: Task) -> Tensor:
+    """(N, …): the share of a label's entropy that knowing the sites would remove.
+
+    1 − E[H(p_θ)] / H(E[p_θ])
+    """
+    mixture = mixture.linearised if isinstance(mixture, PlugIn) else mixture
+    probs = mixture.moments(batch).probs
+    assert probs is not None
+    weights = mixture.log_weights.exp().to(probs)
+    total = torch.special.entr(torch.tensordot(weights, probs, 1)).sum(-1)
+    noise = torch.tensordot(weights, torch.special.entr(probs).sum(-1), 1)
+    return (1 - noise / total).nan_to_num(0).clamp(0, 1)
 
 
 def _rows_for(model: Model, task: Task, draws: int) -> int:

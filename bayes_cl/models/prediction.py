@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
@@ -14,7 +15,7 @@ from torch import Tensor
 from bayes_cl.errors import InputError, require_count, unknown
 from bayes_cl.memory import require_memory
 from bayes_cl.models.base import Model, Moments
-from bayes_cl.models.mixtures import MIXTURES
+from bayes_cl.models.mixtures import MIXTURES, information_share
 from bayes_cl.posteriors import Posterior
 from bayes_cl.posteriors.particles import systematic_resample
 from bayes_cl.randomness import derive_seed, seeded
@@ -61,6 +62,7 @@ class Prediction:
     _sites: Mapping[str, Callable[[], Prediction]] = field(default_factory=dict, repr=False)
     classes: list[Label] | None = field(default=None, repr=False)
     _importance: Callable[[Any], Importance] | None = field(default=None, repr=False, kw_only=True)
+    _share: Callable[[], Tensor] | None = field(default=None, repr=False, kw_only=True)
 
     def __getitem__(self, site: str) -> Prediction:
         if site not in self._sites:
@@ -76,6 +78,25 @@ class Prediction:
     def std(self) -> Tensor:
         """The sd of a new observation: model and noise together."""
         return (self.model_variance + self.noise_variance).sqrt()
+
+    @property
+    def entropy(self) -> Tensor:
+        """(N, …), in nats: that of each label, or else of a Gaussian with each outcome's `std`."""
+        if self.probs is None:
+            return (self.std * math.sqrt(2 * math.pi * math.e)).log()
+        return torch.special.entr(self.probs).sum(-1)
+
+    @cached_property
+    def mutual_information(self) -> Tensor:
+        """(N, …), in nats: what each outcome would tell about the sites (Houlsby et al., 2011).
+
+        It is `entropy` less the entropy that would remain if they were known. Except for labels
+        that is ½ log(1 + model_variance / noise_variance), as for Gaussians.
+        """
+        if self.probs is None or self._share is None:
+            return (self.model_variance / self.noise_variance).log1p() / 2
+        with seeded(0), torch.no_grad():
+            return self._share() * self.entropy
 
     def log_prob(self, y: Any) -> Tensor:
         """(N,): the log predictive density of these values, with a row's latents integrated out."""
@@ -220,7 +241,11 @@ def predict(
         rows = min(mixture.rows, model.chunk_size(count))
         return (mixture.simulate(batch, indices) for batch in task.batches(rows))
 
+    def share() -> Tensor:
+        return torch.cat([information_share(mixture, rows) for rows in task.batches(mixture.rows)])
+
     shared: dict[str, Any] = {"method": method, "_draws": simulate, "_importance": importance}
+    shared["_share"] = share
     if model.schema([task]).local:
         later = seeded(int(torch.randint(2**31, ())))(moments)
         return _Deferred(later, _log_prob=lambda y: importance(y).log_prob, **shared)

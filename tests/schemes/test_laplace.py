@@ -56,7 +56,9 @@ def test_the_plug_in_probability_is_the_exact_one_where_the_linearised_is_underc
     assert float(plug_in.mean) == pytest.approx(19 / 20, abs=1e-4)
     assert float(plug_in.log_prob(y[:1]).exp()) == pytest.approx(1 / 20, abs=1e-4)
     assert float(linearised.mean) < 0.94
-    assert float(plug_in.model_variance) == pytest.approx(float(linearised.model_variance), 1e-4)
+    assert float(plug_in.std**2) == pytest.approx(19 / 400, abs=1e-4)
+    shares = [float(one.model_variance / one.std**2) for one in (plug_in, linearised)]
+    assert shares[0] == pytest.approx(shares[1], 1e-4)
 
 
 def test_a_classifier_with_hidden_layers_predicts_by_plug_in_and_a_regression_cannot():

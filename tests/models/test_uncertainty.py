@@ -1,0 +1,57 @@
+"""A prediction's entropy and mutual information, and the independence of successive draws."""
+
+import numpy as np
+import pytest
+import torch
+from known import NOISE, learn, linear_module, linear_tasks, mlp
+from scipy import integrate, special, stats
+from torch import nn
+
+import bayes_cl as bcl
+from bayes_cl.randomness import seeded
+
+pytestmark = pytest.mark.filterwarnings("ignore::bayes_cl.InferenceWarning")
+
+
+@pytest.mark.parametrize("method", ["sampled", "linearised"])
+def test_a_labels_entropy_and_information_are_those_of_quadrature(method):
+    model = bcl.from_module(nn.Linear(1, 1, bias=False), bcl.likelihoods.Bernoulli(), 2.0)
+    learner = learn(model, bcl.Laplace(), [(torch.ones(3, 1), torch.tensor([1.0, 1.0, 0.0]))])
+    belief = learner.posterior
+    logit = stats.norm(
+        3 * float(belief.mean["weight"]), 3 * float(belief.variance["weight"]) ** 0.5
+    )
+
+    def mean_of(function):
+        return integrate.quad(lambda z: logit.pdf(z) * function(special.expit(z)), -30, 30)[0]
+
+    entropy = stats.bernoulli(mean_of(float)).entropy()
+    information = entropy - mean_of(lambda p: special.entr([p, 1 - p]).sum())
+    prediction = learner.predict(torch.tensor([[3.0]]), method=method, draws=20_000)
+    error = 4 * 0.35 / 10_000**0.5  # an entropy lies between 0 and log 2
+    assert float(prediction.entropy) == pytest.approx(entropy, abs=error)
+    assert float(prediction.mutual_information) == pytest.approx(information, abs=error)
+
+
+def test_a_rows_information_is_the_entropy_that_learning_it_takes_from_the_posterior():
+    learner = learn(linear_module(), bcl.Laplace(), linear_tasks(1, rows=4))
+    x = torch.tensor([[2.0, -3.0, 1.0]], dtype=torch.float64)
+    prediction, before = learner.predict(x), learner.posterior.covariance().logdet()
+    learner.update(x, x[:, 0])
+    gain = float(before - learner.posterior.covariance().logdet()) / 2
+    assert float(prediction.mutual_information) == pytest.approx(gain)
+    assert float(prediction.entropy) == pytest.approx(gain + stats.norm(0, NOISE).entropy())
+
+
+def test_a_classifiers_variances_add_up_and_its_information_is_part_of_its_entropy():
+    with seeded(0):
+        x = torch.randn(40, 2)
+        model = bcl.from_module(mlp(2, 8, 3), bcl.likelihoods.Categorical(), 1.0)
+    learner = learn(model, bcl.Laplace(epochs=60, lr=0.05), [(x, (x > 0).sum(1))])
+    prediction = learner.predict(torch.cat([x, 100 * x]))
+    assert prediction.method == "plug-in"
+    torch.testing.assert_close(prediction.std**2, prediction.probs * (1 - prediction.probs))
+    share = (prediction.mutual_information / prediction.entropy).numpy()
+    assert np.nanmin(share) > 0 and np.nanmax(share) <= 1
+    assert np.nanmin(share[40:]) > share[:40].max()  # far from the data it is all the model's
+    assert not learner.predict(x, method="mean").mutual_information.any()
