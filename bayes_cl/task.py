@@ -38,6 +38,7 @@ class Roles:
         seen: how many rows of this head have been read, this task's among them.
         checked: how many had been when they were last shown to be independent.
         dependence: why they cannot be taken apart, if so. The task is then all of them as one row.
+        filler: what made-up rows hold for whole inputs. A module may not take a row of padding.
     """
 
     outcomes: tuple[str, ...] = ("y",)
@@ -52,6 +53,7 @@ class Roles:
     seen: int = 0
     checked: int = 0
     dependence: str = ""
+    filler: int = 0
 
 
 class Constants(dict[str, Any]):
@@ -209,6 +211,8 @@ class Task:
             zeros = values.new_zeros(2, *values.shape[1:])
             if zeros.is_floating_point() and name not in first.roles.outcomes:
                 rows[name] = torch.linspace(0.1, 0.9, zeros.numel()).to(zeros).view_as(zeros)
+            elif first.roles.filler and name not in first.roles.outcomes:
+                rows[name] = torch.full_like(zeros, first.roles.filler)
             else:  # 0 is always an index, and 1 is in most supports
                 rows[name] = zeros if zeros.dtype == torch.long else torch.ones_like(zeros)
         return first.replace(rows=rows, weights=None)

@@ -193,6 +193,7 @@ class ModuleModel(NetworkModel):
         )
         given = task
         task = task.replace(rows=inputs | {"y": task.y.to(like.device)})
+        task = task.replace(roles=replace(task.roles, filler=view.filler_for(task)))
         if view.growing:
             task = with_classes(task, ())
         survey = self._look_at(task)

@@ -309,3 +309,24 @@ def test_prediction_takes_few_rows_at_once_when_there_are_many_classes(method):
     model.module.register_forward_hook(lambda module, inputs, outputs: sizes.append(len(outputs)))
     learner.predict(x, method=method, draws=1000)
     assert max(sizes) * 400 * (400 if method == "linearised" else 1000) <= 2**23
+
+
+def test_a_module_that_packs_its_sequences_never_meets_an_empty_one(tmp_path):
+    class Packed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = nn.Embedding(9, 3, padding_idx=0)
+            self.read = nn.GRU(3, 3, batch_first=True)
+            self.out = nn.Linear(3, 2)
+
+        def forward(self, x):
+            packed = nn.utils.rnn.pack_padded_sequence(self.embed(x), (x > 0).sum(1), True, False)
+            return self.out(self.read(packed)[1][-1])
+
+    net = Packed()
+    x, y = torch.tensor([[3, 1, 0], [2, 0, 0], [8, 5, 4], [7, 7, 0]]), torch.tensor([0, 1, 0, 1])
+    learner = learn(bcl.from_module(net, Categorical()), bcl.VCL(epochs=2), [(x, y)])
+    learner.save(tmp_path / "file")
+    loaded = bcl.Learner.load(tmp_path / "file", bcl.from_module(net, Categorical()))
+    assert_close(loaded.predict(x, draws=4).probs, learner.predict(x, draws=4).probs)
+    loaded.update(x[:, :2], y)

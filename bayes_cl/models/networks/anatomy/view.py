@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from bayes_cl.errors import InputError
 from bayes_cl.models.base import Selector
 from bayes_cl.models.networks.anatomy.selection import layer_of, selected
-from bayes_cl.models.networks.anatomy.survey import Survey, find_last, survey
+from bayes_cl.models.networks.anatomy.survey import MISFITS, Survey, find_last, survey
 from bayes_cl.models.networks.calling import Caller
 from bayes_cl.models.networks.heads import GrowingLinear
 from bayes_cl.models.networks.likelihoods import Likelihood
@@ -52,6 +55,7 @@ class View:
         ]
         self.classes = _PROBED_CLASSES
         self.survey: Survey | None = None
+        self._filler: int | None = None
         self._choose(next(reversed(self.parameters), ""))
 
     def weights(self, classes: int | None = None) -> Sites:
@@ -87,6 +91,21 @@ class View:
                 weights = self.weights(_PROBED_CLASSES)
                 self.survey = survey(self.run, weights, task, likelihood, self._pad_id())
         return self.survey
+
+    def filler_for(self, task: Task) -> int:
+        """A whole number for made-up rows. Zeros may be a sequence of no length, and be refused."""
+
+        def takes(filler: int) -> bool:
+            made_up = task.replace(roles=replace(task.roles, filler=filler)).template()
+            with suppress(*MISFITS), seeded(0):
+                self.run(self.weights(), made_up.inputs)
+                return True
+            return False
+
+        if self._filler is None:
+            has_ids = any(values.dtype == torch.long for values in task.inputs.values())
+            self._filler = int(has_ids and not takes(0) and takes(1))
+        return self._filler
 
     def _choose(self, last: str) -> None:
         names = list(self.parameters)
