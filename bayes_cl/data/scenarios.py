@@ -4,23 +4,28 @@ The scenarios are those of van de Ven and Tolias (2019).
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from bayes_cl.data.stream import Stream, StreamTask, View
-from bayes_cl.errors import InputError, require_choice, require_count
+from bayes_cl.errors import InputError, require_choice, require_count, warn
 from bayes_cl.memory import require_memory
-from bayes_cl.randomness import derive_seed
+from bayes_cl.randomness import derive_seed, seeded
 from bayes_cl.task import as_task
 
 SCENARIOS = ("task", "domain", "class")
 
+Labelled = tuple[Any, Any] | Dataset
+
 
 def split(
-    train: tuple[Any, Any],
-    test: tuple[Any, Any],
+    train: Labelled,
+    test: Labelled,
     classes: int | Sequence[Sequence[int]] = 2,
     scenario: str = "task",
     name: str = "split",
@@ -28,7 +33,8 @@ def split(
     """Each task holds some of the classes.
 
     Args:
-        train: (x, y), with whole-number labels from 0.
+        train: (x, y), with whole-number labels from 0; or a torch Dataset of such pairs, which is
+            read once, through its transforms.
         test: the same.
         classes: how many classes a task has, taken in order; or the classes of each task.
         scenario: "task", "domain" or "class". In the first two, each task's labels are renumbered
@@ -66,8 +72,8 @@ def split(
 
 
 def permuted(
-    train: tuple[Any, Any],
-    test: tuple[Any, Any],
+    train: Labelled,
+    test: Labelled,
     tasks: int = 10,
     scenario: str = "domain",
     seed: int = 0,
@@ -102,7 +108,35 @@ def permuted(
     return Stream(name, tuple(result), scenario)
 
 
-def _labelled(*pairs: tuple[Any, Any]) -> tuple[list[tuple[Tensor, Tensor]], int]:
+def _in_memory(data: Any) -> tuple[Tensor, Tensor]:
+    """A data set's (x, y). An item's third part, such as Avalanche's task, is not used."""
+    items = (
+        iter(data) if isinstance(data, IterableDataset) else map(data.__getitem__, range(len(data)))
+    )
+    if (first := next(items, None)) is None:
+        raise InputError("the data set is empty")
+    if not isinstance(first, tuple | list) or [*map(np.ndim, first[1:])] not in ([0], [0, 0]):
+        raise InputError("each item of a Dataset must be (x, y) or (x, y, task), with one label y")
+    try:
+        x = default_collate([first[0]])
+        if not isinstance(data, IterableDataset):
+            require_memory("this data set", len(data) * x.nbytes, "take a Subset", copies=2)
+            if not x.equal(default_collate([data[0][0]])):
+                warn(
+                    "the data set's transforms are random, but a stream reads each item once; for "
+                    "fresh augmentations, give each task's DataLoader to Learner.update"
+                )
+        x, y = default_collate([item[:2] for item in chain([first], items)])
+    except (TypeError, RuntimeError, AttributeError) as error:
+        raise InputError(
+            f"each x of a Dataset must be an array of one shape, as ToTensor() gives: {error}"
+        ) from error
+    return x, y
+
+
+def _labelled(*sources: Labelled) -> tuple[list[tuple[Tensor, Tensor]], int]:
+    with seeded(0):
+        pairs = [_in_memory(one) if isinstance(one, Dataset) else one for one in sources]
     tasks = [as_task(x, y) for x, y in pairs]
     if any(
         task.y.dim() != 1 or (task.y != task.y.long()).any() or (task.y < 0).any() for task in tasks

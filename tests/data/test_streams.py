@@ -27,6 +27,29 @@ def test_a_scenario_decides_heads_and_labels(scenario, heads, labels, outputs):
     )
 
 
+class Items(torch.utils.data.Dataset):
+    def __init__(self, item):
+        self.item = item
+
+    def __len__(self):
+        return len(Y)
+
+    def __getitem__(self, row):
+        return self.item(row)
+
+
+def test_a_dataset_is_read_through_its_transforms():
+    doubled = Items(lambda row: (2 * X[row].numpy(), int(Y[row]), 0))
+    task = bcl.data.split(doubled, torch.utils.data.TensorDataset(X, Y), scenario="class")[2]
+    assert task.x.equal(2 * X[Y >= 4]) and task.test_x.equal(X[Y >= 4]) and task.y.equal(Y[Y >= 4])
+    with pytest.warns(bcl.InferenceWarning, match="transforms are random"):
+        bcl.data.permuted(Items(lambda row: (X[row] + torch.rand(()), Y[row])), (X, Y))
+    with pytest.raises(bcl.InputError, match="ToTensor"):
+        bcl.data.split(Items(lambda row: (object(), 0)), (X, Y))
+    with pytest.raises(bcl.InputError, match="with one label"):
+        bcl.data.split(Items(lambda row: (X[row], X[row], Y[row])), (X, Y))
+
+
 def test_permuted_tasks_share_one_copy_and_permute_test_rows_alike():
     stream = bcl.data.permuted((X, Y), (X, Y), tasks=4, scenario="class")
     assert {task.train.inputs.data_ptr() for task in stream} == {X.data_ptr()}
