@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from itertools import chain, repeat
+from itertools import chain, count, repeat
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from torch.utils.data import (
 )
 
 from bayes_cl.errors import InputError
+from bayes_cl.randomness import derive_seed
 from bayes_cl.task import Head, Rows, Task, count_rows, even_sizes, merge_by_head
 
 _LOADER_OPTIONS = (
@@ -49,6 +50,7 @@ class StreamedTask(Task):
         self.head = head
         self.read = read
         self.weights = None
+        self._passes = count()  # which its copies share
         self._survey()
 
     @property
@@ -127,8 +129,9 @@ class StreamedTask(Task):
         order = None
         if shuffle and not isinstance(source, IterableDataset) and size < len(self):
             order = torch.randperm(len(self)).tolist()
-        # A loader draws a seed for its workers on every pass, so it gets a copy of the generator.
-        generator = torch.Generator().set_state(torch.get_rng_state())
+        # A loader draws its workers' seeds, which must be new on every pass, from this generator.
+        seed = derive_seed(torch.initial_seed(), next(self._passes))
+        generator = torch.Generator().manual_seed(seed)
         return DataLoader(source, size, sampler=order, generator=generator, **options)
 
     def _whole(self) -> Task:

@@ -15,6 +15,7 @@ from torch.utils.data import (
 )
 
 import bayes_cl as bcl
+from bayes_cl.continual.streamed import StreamedTask
 from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
 
@@ -192,3 +193,21 @@ def test_the_users_generator_is_left_alone():
     model, data, state = network(), TensorDataset(*rows()), torch.get_rng_state()
     fitted(model, bcl.VCL(epochs=1, batch_size=16), DataLoader(data, 7, shuffle=True))
     assert torch.get_rng_state().equal(state)
+
+
+class Augmented(TensorDataset):
+    def __getitem__(self, row):
+        x, y = super().__getitem__(row)
+        return x + torch.randn_like(x), y
+
+
+def test_workers_augment_afresh_on_each_pass_and_alike_under_one_seed():
+    def passes():
+        with seeded(0):
+            loader = DataLoader(Augmented(*rows(4)), 4, num_workers=1)
+            task = StreamedTask(loader, None, Task)
+            return [task.x, task.weighted(2).x]
+
+    first, again = passes(), passes()
+    assert not first[0].equal(first[1])
+    torch.testing.assert_close(first, again)
