@@ -106,7 +106,7 @@ def read_rows(values: Mapping[str, Any], head: Head, like: Task | None, count: i
         for name, example in earlier.items()
         if name not in rows
     }
-    roles = replace(roles, columns=columns, blank=tuple(blank))
+    roles = replace(roles, columns=columns, blank=tuple(blank), batch_size=None)
     return Task(rows=earlier | blank | rows, head=head, roles=roles)
 
 
@@ -121,7 +121,8 @@ def conform(task: Task, like: Task) -> Task:
         for name, example in like.rows.items()
     }
     columns = like.roles.columns | task.roles.columns
-    roles = replace(like.roles, blank=task.roles.blank, columns=columns, classes=task.roles.classes)
+    own = {name: getattr(task.roles, name) for name in ("blank", "classes", "batch_size")}
+    roles = replace(like.roles, columns=columns, **own)
     return task.replace(rows=rows, roles=roles).with_groupings(task.roles.groupings)
 
 

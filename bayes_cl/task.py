@@ -39,6 +39,7 @@ class Roles:
         checked: how many had been when they were last shown to be independent.
         dependence: why they cannot be taken apart, if so. The task is then all of them as one row.
         filler: what made-up rows hold for whole inputs. A module may not take a row of padding.
+        batch_size: that of the DataLoader which these rows came from.
     """
 
     outcomes: tuple[str, ...] = ("y",)
@@ -54,6 +55,7 @@ class Roles:
     checked: int = 0
     dependence: str = ""
     filler: int = 0
+    batch_size: int | None = None
 
 
 class Constants(dict[str, Any]):

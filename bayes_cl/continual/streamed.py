@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from itertools import chain, count, repeat
 from typing import Any
 
@@ -101,6 +102,7 @@ class StreamedTask(Task):
 
     def _read_batches(self, size: int, shuffle: bool) -> Iterator[Task]:
         seen = 0
+        own_size = getattr(getattr(self.source, "batch_sampler", None), "batch_size", None)
         for item in self._loader(size, shuffle):
             if isinstance(item, Mapping):
                 item = (item, None)
@@ -114,7 +116,7 @@ class StreamedTask(Task):
                 place = f"in the batch that starts at row {seen}: " if seen else ""
                 raise InputError(f"{place}{error}") from None
             seen += len(batch)
-            yield batch
+            yield batch.replace(roles=replace(batch.roles, batch_size=own_size))
 
     def _loader(self, size: int, shuffle: bool) -> DataLoader:
         """Draws from the global generator as `Task.batches` does, so that both give one fit."""

@@ -211,3 +211,15 @@ def test_workers_augment_afresh_on_each_pass_and_alike_under_one_seed():
     first, again = passes(), passes()
     assert not first[0].equal(first[1])
     torch.testing.assert_close(first, again)
+
+
+@pytest.mark.parametrize("coreset", [None, bcl.coresets.Random(5)])
+@pytest.mark.parametrize("scheme", [bcl.FineTune, bcl.VCL, bcl.OWM])
+def test_a_loaders_batch_size_sets_the_steps_of_its_own_update(scheme, coreset):
+    x, y = rows(20)
+    streamed = fitted(
+        network(), scheme(epochs=1), DataLoader(TensorDataset(x, y), 7), coreset=coreset
+    )
+    plain = fitted(network(), scheme(epochs=1, batch_size=7), x, y, coreset=coreset)
+    assert_same(streamed, plain, 1e-10)
+    assert streamed.read(x, y, None, {}).roles.batch_size is None

@@ -17,7 +17,7 @@ from bayes_cl.schemes.owm.projection import Projector
 from bayes_cl.schemes.owm.readout import known_variance
 from bayes_cl.schemes.owm.settings import Settings, by_layer
 from bayes_cl.schemes.owm.state import LayerState, estimate_noise
-from bayes_cl.schemes.shared.descent import count_steps, more_epochs
+from bayes_cl.schemes.shared.descent import count_steps, more_epochs, rows_a_step
 from bayes_cl.schemes.shared.loss import Loss, Trail
 from bayes_cl.task import Step, Task, count_rows, minibatches
 
@@ -33,7 +33,7 @@ class Training:
         self.tasks = tasks
         self.target = Target(model, prior, tasks)
         self.rows = count_rows(tasks)
-        self.batch_size = settings.batch_size or 128
+        self.batch_size = rows_a_step(settings.batch_size, tasks, 128)
         self.point = model.initial(prior, tasks)
         self.projectors: dict[Layer, Projector] = {}
         self.alpha_decay: dict[Layer, float | None] = {}

@@ -22,6 +22,11 @@ _MORE_ROUNDS = 3
 _ADVISED_STEPS = 1000
 
 
+def rows_a_step(given: int | None, tasks: Sequence[Task], usual: int = BATCH_SIZE) -> int:
+    """The rows in a step: the scheme's own setting, or else a DataLoader's, or else the usual."""
+    return given or tasks[-1].roles.batch_size or usual
+
+
 def count_steps(
     tasks: Sequence[Task], batch_size: int, epochs: int | None, default_epochs: int, least: int
 ) -> int:
@@ -87,7 +92,7 @@ class Descent:
 
         Unless `epochs` is given, a small network gets more rounds until its loss is level.
         """
-        batch_size = self.batch_size or BATCH_SIZE
+        batch_size = rows_a_step(self.batch_size, target.tasks)
         regression = is_regression(target)
         steps = count_steps(target.tasks, batch_size, self.epochs, 8, 1500 if regression else 200)
         lr = self.lr or (0.01 if regression else 0.003)

@@ -29,7 +29,7 @@ from bayes_cl.models.base import SMALL, require_dense
 from bayes_cl.pasts.carried import discounted
 from bayes_cl.posteriors import Gaussian, Posterior
 from bayes_cl.schemes.base import Info, Traits, reproducible, require_forgetting, require_unweighted
-from bayes_cl.schemes.shared.descent import count_steps, is_regression, more_epochs
+from bayes_cl.schemes.shared.descent import count_steps, is_regression, more_epochs, rows_a_step
 from bayes_cl.schemes.shared.gaussians import COVARIANCES, hierarchy_warnings, sharpened
 from bayes_cl.schemes.vcl.convergence import (
     estimate_elbo,
@@ -255,7 +255,7 @@ class VCL:
 
     def _plan(self, target: Target, schedule: Schedule, metric: Gaussian) -> Plan:
         """The settings that were given, and the schedule's for the others."""
-        batch_size = self.batch_size or schedule.batch_size
+        batch_size = rows_a_step(self.batch_size, target.tasks, schedule.batch_size)
         steps = count_steps(
             target.tasks, batch_size, self.epochs, schedule.epochs, schedule.least_steps
         )

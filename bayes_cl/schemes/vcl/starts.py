@@ -6,7 +6,7 @@ import torch
 
 from bayes_cl.engines.target import Target
 from bayes_cl.posteriors import Full, Gaussian, Sites
-from bayes_cl.schemes.shared.descent import BATCH_SIZE, Descent
+from bayes_cl.schemes.shared.descent import Descent, rows_a_step
 from bayes_cl.schemes.shared.gaussians import sharpened
 from bayes_cl.task import count_rows
 
@@ -20,7 +20,7 @@ def starting_guide(
     """The prior, moved to a starting point and narrowed to `initial_variance` where it restarts."""
     layout = target.layout
     if kind == "mode":
-        batch_size = batch_size or BATCH_SIZE
+        batch_size = rows_a_step(batch_size, target.tasks)
         epochs = math.ceil(_ROUGH_MODE_STEPS / math.ceil(count_rows(target.tasks) / batch_size))
         mode, _ = Descent(batch_size=batch_size, epochs=epochs).find_mode(target)
         return sharpened(target, mode, covariance)[0]
