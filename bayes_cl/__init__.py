@@ -3,6 +3,7 @@
 Names load on first use, so that `bayes-cl --help` does not wait for torch.
 """
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -106,10 +107,21 @@ def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("bayes-cl")
     if name in _MODULES:
-        return import_module(f"bayes_cl.{_MODULES[name]}")
+        return _load(_MODULES[name])
     if name in _NAMES:
-        return getattr(import_module(f"bayes_cl.{_NAMES[name]}"), name)
+        return getattr(_load(_NAMES[name]), name)
     raise AttributeError(f"module 'bayes_cl' has no attribute {name!r}")
+
+
+def _load(module: str) -> Any:
+    """Importing torch makes no garbage, yet a fifth of its time would go on looking for some."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(f"bayes_cl.{module}")
+    finally:
+        if collects:
+            gc.enable()
 
 
 def __dir__() -> list[str]:

@@ -10,10 +10,9 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
-import pandas as pd
 import scipy.sparse
 import torch
-from narwhals.dependencies import is_polars_series
+from narwhals.dependencies import get_pandas, is_polars_series
 from torch import Tensor
 
 from bayes_cl.errors import InputError
@@ -21,7 +20,7 @@ from bayes_cl.frames import as_frame
 from bayes_cl.memory import require_memory
 
 _NUMBERS = (Real, Decimal, np.bool_)
-_DATES = (datetime.date, np.datetime64, pd.Period)
+_DATES = (datetime.date, np.datetime64)
 _DURATIONS = (datetime.timedelta, np.timedelta64)
 _TO_DAYS = {  # by whether they are durations, and whether they are polars'
     (False, False): (
@@ -67,10 +66,14 @@ def as_cells(values: Any, name: str) -> np.ndarray:
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be a rectangular array of numbers: {error}") from None
     kinds = set(map(type, cells.flat)) if cells.dtype == object else {cells.dtype.type}
+    periods = False
+    if pd := get_pandas():  # it is slow to import, and its values exist only once it has been
+        periods = pd.Period in kinds
+        kinds -= {type(pd.NaT)}
     for durations, times in ((False, _DATES), (True, _DURATIONS)):
-        if any(issubclass(kind, times) for kind in kinds - {type(pd.NaT)}):
+        if periods or any(issubclass(kind, times) for kind in kinds):
             line = _TO_DAYS[durations, polars]
-            line = line.replace("values", "values.astype(str)") if pd.Period in kinds else line
+            line = line.replace("values", "values.astype(str)") if periods else line
             raise InputError(
                 f"{name} holds {'durations' if durations else 'dates'}, which have no unit as "
                 f"numbers; turn these values into days: {line}"
@@ -182,6 +185,8 @@ def _numbers(cells: np.ndarray, name: str) -> Tensor:
 
 def _unboxed(cells: np.ndarray, name: str) -> np.ndarray:
     """Python's own objects as numbers, whole ones if they all are."""
+    import pandas as pd
+
     gaps = np.asarray(pd.isna(cells))
     others = {kind for kind in set(map(type, cells[~gaps])) if not issubclass(kind, _NUMBERS)}
     for place, cell in np.ndenumerate(cells) if others else ():

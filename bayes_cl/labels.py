@@ -9,7 +9,7 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
-import pandas as pd
+from narwhals.dependencies import get_pandas
 from torch import Tensor
 
 from bayes_cl.arrays import as_cells
@@ -144,11 +144,13 @@ def is_categorical(values: Any) -> bool:
     column = nw.from_native(values, allow_series=True, pass_through=True)
     if isinstance(column, nw.Series):
         return column.dtype in (nw.Categorical, nw.Enum)
-    return isinstance(values, pd.Categorical | pd.CategoricalIndex)
+    return bool(pd := get_pandas()) and isinstance(values, pd.Categorical | pd.CategoricalIndex)
 
 
 def as_labels(values: Any, name: str) -> np.ndarray:
     """An array of Python's own strings, or else of its whole numbers."""
+    import pandas as pd  # a job without labels need not wait for it
+
     cells = _cells(values, name).astype(object)
     if not cells.ndim or not cells.size:
         raise InputError(f"{name} must have a label for each row, and there must be a row")
@@ -191,6 +193,8 @@ def extended(known: Sequence[Label], arrived: Iterable[Label], name: str) -> tup
 
 def as_entries(cells: np.ndarray, labels: Sequence[Label], name: str) -> np.ndarray:
     """The place of each cell among the labels."""
+    import pandas as pd
+
     entries = pd.Index(labels, dtype=object).get_indexer(pd.Index(cells.ravel(), dtype=object))
     if (entries < 0).any():
         raise unknown(f"label of {name}", cells.flat[entries.argmin()], map(repr, labels))
@@ -219,6 +223,8 @@ def _cells(values: Any, name: str) -> np.ndarray:
 
 
 def _label(cell: Any, name: str, row: int) -> Label:
+    import pandas as pd
+
     label = cell.item() if isinstance(cell, np.generic | Tensor) else cell
     label = label.decode(errors="backslashreplace") if isinstance(label, bytes) else label
     if label.strip() in _GAPS if isinstance(label, str) else pd.isna(label) is True:
