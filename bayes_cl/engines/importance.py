@@ -1,7 +1,9 @@
-"""Adaptive importance sampling from a Student-t, for a posterior that is near one Gaussian.
+"""Adaptive importance sampling from Student-ts, for a posterior that is near one Gaussian.
 
-The proposal starts as the Laplace approximation, and moves towards the weighted draws' moments.
-Its result stands only if Pareto k̂ and the effective sample size both say so.
+The proposal starts at a fitted Gaussian, and moves towards the weighted draws' moments.
+Every draw is weighed against the mixture of all the proposals (Cornuet et al., 2012), so none is
+wasted, and a tail that one batch has found is not lost. The result stands only if the Gaussian's
+misfit, Pareto k̂ and the effective sample sizes all say so.
 """
 
 from __future__ import annotations
@@ -15,13 +17,18 @@ from numpy.typing import ArrayLike
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
+from bayes_cl.engines.cubature import fit_gaussian, misfit
+from bayes_cl.engines.nuts.launch import NEGLIGIBLE
 from bayes_cl.models import Density
 
-_FREEDOM = 6  # tails this heavy cover a skewed scale, and cost a Gaussian under two thirds
+_LEAST_FREEDOM = 6  # tails this heavy cover a skewed scale
 _BATCH = 1024  # draws. With one shape, a JAX model compiles once.
-_MOST_ADAPTATIONS = 4
-_GOOD_SHARE = 0.5  # of effective draws, at which the proposal is left as it is
-_LEAST_SHARE = 0.08  # below this, chains are the cheaper way
+_NARROW = 0.25  # a climb that began wide would pass over the modes near its start
+_APART = 2.0  # sds, beyond which two climbs have found different modes
+_ADAPTATIONS = 5  # batches, after which the rate of effective draws must be enough
+_MOST_MISFIT = 0.5  # beyond it, a funnel or a bend has mass where no draw goes
+_FOLLOWED = 20  # misfit × values, up to which adapting still finds that mass
+_MOST_BATCHES = 16  # beyond them chains are cheaper, and a pass may be luck
 _MOST_K = 0.5  # below this the weights have a variance
 
 
@@ -34,56 +41,89 @@ class Weighed(NamedTuple):
         return float((1 / self.log_weights.softmax(0).square().sum()).nan_to_num())
 
     @property
-    def share(self) -> float:
-        return self.ess / len(self.draws)
+    def least_ess(self) -> float:
+        """Also for each entry's mean, and twice that for its sd: tails may hold heavy weights."""
+        weights = self.log_weights.softmax(0)
+        squares = (self.draws - weights @ self.draws).square()
+        squares = squares / (weights @ squares)
+        errors = weights.square() @ torch.cat([squares, (squares - 1).square() / 4], 1)
+        return min(self.ess, float((1 / errors.max()).nan_to_num()))
 
 
 class _StudentT(NamedTuple):
     loc: Tensor  # (size,)
     root: Tensor  # (size, size), of the scale matrix
 
-    def weigh(self, density: Density, like: Tensor) -> Weighed:
-        """One batch, in mirrored pairs. The weights lack a constant that batches share."""
+    @property
+    def freedom(self) -> int:
+        """With fewer, most draws would miss the thin shell in which a Gaussian's mass lies."""
+        return max(_LEAST_FREEDOM, len(self.loc) // 2)
+
+    def sample(self) -> Tensor:
+        """One batch, whose second half mirrors the first."""
         size = len(self.loc)
-        normal = torch.randn(_BATCH // 2, size + _FREEDOM).to(self.loc)
+        normal = torch.randn(_BATCH // 2, size + self.freedom).to(self.loc)
         half = normal[:, :size] / normal[:, size:].square().mean(1, keepdim=True).sqrt()
-        z = torch.cat([half, -half])
-        draws = (self.loc + z @ self.root.T).to(like)
-        log_proposal = -(_FREEDOM + size) / 2 * (z.square().sum(1) / _FREEDOM).log1p()
-        log_ratios = density.log_prob(draws).double() - log_proposal
-        return Weighed(draws, log_ratios.nan_to_num(-math.inf, -math.inf, -math.inf))
+        return self.loc + torch.cat([half, -half]) @ self.root.T
+
+    def whiten(self, draws: Tensor) -> Tensor:
+        return torch.linalg.solve(self.root, (draws - self.loc).T).T
+
+    def log_prob(self, draws: Tensor) -> Tensor:
+        """Less a constant that all the proposals share."""
+        tail = (self.whiten(draws).square().sum(1) / self.freedom).log1p()
+        return -(self.freedom + len(self.loc)) / 2 * tail - self.root.slogdet()[1]
 
     def towards(self, weighed: Weighed) -> _StudentT:
         """Only as far as the draws are enough for a mean, and for a covariance."""
-        size = len(self.loc)
+        size, ess = len(self.loc), weighed.ess
         weights = weighed.log_weights.softmax(0)
-        z = torch.linalg.solve(self.root, (weighed.draws - self.loc).T).T
+        z = self.whiten(weighed.draws)
         mean = weights @ z
         covariance = (z - mean).T @ (weights[:, None] * (z - mean))
-        trust = weighed.ess / (weighed.ess + size**2)
-        scale = torch.lerp(torch.eye(size).to(z), covariance, trust)
-        shift = weighed.ess / (weighed.ess + size) * mean
+        scale = torch.lerp(torch.eye(size).to(z), covariance, ess / (ess + size**2))
+        shift = ess / (ess + size) * mean
         return _StudentT(self.loc + self.root @ shift, self.root @ torch.linalg.cholesky(scale))
 
 
 @torch.no_grad()
 def importance_sample(
-    density: Density, mode: Tensor, root: Tensor, ess: float
+    density: Density, starts: Tensor, root: Tensor, ess: float
 ) -> tuple[Weighed, float] | None:
-    """Draws with this ESS, and their k̂; or None. root·rootᵀ is the covariance at the mode."""
-    proposal = _StudentT(mode.double(), root.double())
-    batch = proposal.weigh(density, mode)
-    for _ in range(_MOST_ADAPTATIONS):
-        if batch.share > _GOOD_SHARE or batch.ess < 2:
-            break
-        proposal = proposal.towards(batch)
-        batch = proposal.weigh(density, mode)
-    while batch.ess < ess:
-        if batch.share < _LEAST_SHARE:
+    """Draws with this ESS, and their k̂; or None.
+
+    Gaussians with this root climb from the starts (K, size), and must meet: the weights would not
+    show a mode that the proposal misses.
+    """
+    fits = [fit_gaussian(density, start, _NARROW * root) for start in starts]
+    best = max(fits, key=lambda fit: fit.elbo)
+    rivals = [fit.loc for fit in fits if fit.elbo > best.elbo - NEGLIGIBLE]
+    if not rivals or any(
+        torch.linalg.solve(best.root, one - best.loc).norm() > _APART for one in rivals
+    ):
+        return None
+    values, vectors = torch.linalg.eigh(misfit(density, best, starts))
+    if values[-1] > max(_MOST_MISFIT, _FOLLOWED / len(values)):
+        return None
+    widening = (1 + values + values**2).clamp_max(3).sqrt()
+    proposal = _StudentT(best.loc, best.root @ vectors * widening)
+    proposals: list[_StudentT] = []
+    draws, log_probs, log_mixture = best.root[:0], best.loc[:0], best.loc[:0]
+    for count in range(1, _MOST_BATCHES + 1):
+        batch = proposal.sample().to(starts)
+        own = density.log_prob(batch).double().nan_to_num(-math.inf, -math.inf, -math.inf)
+        proposals.append(proposal)
+        mixed = torch.stack([one.log_prob(batch) for one in proposals]).logsumexp(0)
+        log_mixture = torch.cat([log_mixture.logaddexp(proposal.log_prob(draws)), mixed])
+        draws, log_probs = torch.cat([draws, batch]), torch.cat([log_probs, own])
+        weighed = Weighed(draws, log_probs - log_mixture)
+        reached = weighed.least_ess
+        if reached >= ess and (k := pareto_k(weighed.log_weights.cpu())) < _MOST_K:
+            return weighed._replace(draws=draws.to(starts)), k
+        if reached < (ess * count / _MOST_BATCHES if count > _ADAPTATIONS else 1):
             return None
-        batch = Weighed(*map(torch.cat, zip(batch, proposal.weigh(density, mode), strict=True)))
-    k = pareto_k(batch.log_weights.cpu())
-    return (batch, k) if k < _MOST_K else None
+        proposal = proposal.towards(weighed)
+    return None
 
 
 def pareto_k(log_ratios: ArrayLike) -> float:

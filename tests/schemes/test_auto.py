@@ -3,6 +3,7 @@
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pyro
 import pytest
 import torch
 from known import conjugate, grid_moments, learn, linear_module, linear_tasks, mlp, moments
@@ -10,7 +11,10 @@ from scipy import stats
 from torch import nn
 
 import bayes_cl as bcl
+from bayes_cl.posteriors import Gaussian
 from bayes_cl.schemes import auto
+from bayes_cl.schemes.nuts import sampling
+from bayes_cl.schemes.nuts.starts import warm_start
 
 
 def assert_refit(learner, mean, covariance):
@@ -73,6 +77,43 @@ def test_two_far_modes_are_not_passed_off_as_one():
 
     with pytest.warns(bcl.InferenceWarning, match="not mixed"):
         bcl.Learner(bcl.from_numpyro(mirrored)).update(y=np.full(5, 4.0))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_mode_that_splits_in_a_later_batch_is_not_passed_off_as_one(seed):
+    def mirrored(x, y):
+        a = pyro.sample("a", pyro.distributions.Normal(0.0, 1.0))
+        pyro.sample("y", pyro.distributions.Normal(x * a**2, 0.1), obs=y)
+
+    learner = bcl.Learner(bcl.from_pyro(mirrored), seed=seed)
+    assert learner.update(np.zeros(5), np.zeros(5)).details["sampler"] == "importance"
+    target = bcl.Target(learner.model, Gaussian(), [learner.read([1.0] * 5, [4.0] * 5, None, {})])
+    assert sampling._weighed(target, warm_start(target, learner.posterior, 8), ()) is None
+
+
+def test_a_hierarchy_with_no_joint_mode_is_weighed():
+    """With one row a group, the joint density rises all the way into the funnel."""
+
+    def levels(group, y):
+        scale = pyro.sample("scale", pyro.distributions.LogNormal(0.0, 1.0))
+        with pyro.plate("groups", 80):
+            level = pyro.sample("level", pyro.distributions.Normal(0.0, scale))
+        pyro.sample("y", pyro.distributions.Normal(level[group], 1.0), obs=y)
+
+    y = torch.randn(80).double()
+    y *= 1.95 / y.square().mean().sqrt()  # a mode needs 2
+    learner = bcl.Learner(bcl.from_pyro(levels))
+    assert learner.update(group=np.arange(80), y=y).details["sampler"] == "importance"
+
+    logs = torch.linspace(-3, 2, 2000).double()
+    variance = 1 + (2 * logs).exp()
+    weights = (-(logs**2 + 80 * variance.log() + y.square().sum() / variance) / 2).softmax(0)
+    shrunk = 1 - 1 / variance
+    means = torch.column_stack([logs, shrunk[:, None] * y])
+    within = torch.cat([torch.zeros(1), (weights @ shrunk).expand(80)])
+    assert_refit(
+        learner, weights @ means, means.T.cov(correction=0, aweights=weights) + within.diag()
+    )
 
 
 def test_the_choice_follows_the_model():

@@ -15,7 +15,7 @@ from bayes_cl.errors import DivergenceError, InputError
 from bayes_cl.models import Density
 from bayes_cl.posteriors import Full
 
-_NEGLIGIBLE = 8.0  # a mode with this many nats less mass than the best would only trap a chain
+NEGLIGIBLE = 8.0  # a mode with this many nats less mass than the best would only trap a chain
 _SPREADS = [0.1 * 2**power for power in range(24)]  # of a search for the support
 _CANDIDATES = 32  # at each spread, for each chain
 
@@ -90,6 +90,4 @@ def distinct_modes(target: Target, seeds: Tensor) -> list[tuple[Tensor, Full]]:
                 (float(target.log_prob(mode[None]) - curvature.logdet() / 2), mode, curvature)
             )
     found.sort(key=lambda entry: -entry[0])
-    return [
-        (mode, curvature) for mass, mode, curvature in found if mass > found[0][0] - _NEGLIGIBLE
-    ]
+    return [(mode, curvature) for mass, mode, curvature in found if mass > found[0][0] - NEGLIGIBLE]

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from bayes_cl.engines import nuts
 from bayes_cl.engines.importance import importance_sample
-from bayes_cl.engines.nuts.launch import distinct_modes
 from bayes_cl.engines.target import Target
 from bayes_cl.errors import Doubt
 from bayes_cl.models import Model
@@ -35,8 +34,8 @@ from bayes_cl.schemes.nuts.starts import cold_start, warm_start
 from bayes_cl.task import Task
 
 WANTED_ESS = 2000
-_MOST_WEIGHED = 64  # values. Beyond them a posterior is seldom near enough to a Gaussian.
-_CLIMBS = 4  # from the chains' starts, to see whether they all lead to one mode
+_MOST_WEIGHED = 200  # values. Beyond them a posterior is seldom near enough to a Gaussian.
+_DISPERSION = 1.5  # of the starts, which must all lead to one mode
 _RESAMPLED = 4096
 _CHAINS = 8
 _FIRST_DRAWS = 300  # of each chain
@@ -65,24 +64,21 @@ class Sampling:
         earlier: Earlier | None = None,
     ) -> tuple[Particles, Info]:
         target = sampler_target(model, prior, tasks, self.forgetting)
-        if earlier:
-            launch = warm_start(target, earlier.draws, _CHAINS)
-        else:
-            launch = cold_start(target, _CHAINS)
+        warm = warm_start(target, earlier.draws, _CHAINS) if earlier else None
         doubts = unkept_warnings(self, prior)
-        return _weighed(target, launch, doubts) or _chains(target, launch, bool(earlier), doubts)
+        return _weighed(target, warm, doubts) or _chains(target, warm, doubts)
 
 
 def _weighed(
-    target: Target, launch: nuts.Launch, doubts: tuple[Doubt, ...]
+    target: Target, warm: nuts.Launch | None, doubts: tuple[Doubt, ...]
 ) -> tuple[Particles, Info] | None:
     if target.layout.size > _MOST_WEIGHED or target.model.schema(target.tasks).local:
         return None
-    modes = distinct_modes(target, launch.place(launch.starts[:_CLIMBS]))
-    if len(modes) != 1:  # the weights would not show a mode that the proposal misses
-        return None
-    [(mode, curvature)] = modes
-    if (found := importance_sample(target, mode, curvature.root, WANTED_ESS)) is None:
+    launch = warm or nuts.plan_launch(target, _CHAINS // 2, searches=0)
+    # Mirrored, as modes often are. A cold launch's starts already come in such pairs.
+    z = launch.starts[launch.starts.norm(dim=1).topk(2).indices] if warm else launch.starts[::2]
+    starts = launch.place(_DISPERSION * torch.cat([z, -z]))
+    if (found := importance_sample(target, starts, launch.root, WANTED_ESS)) is None:
         return None
     weighed, k = found
     chosen = systematic_resample(weighed.log_weights.softmax(0), _RESAMPLED)
@@ -96,9 +92,10 @@ def _weighed(
 
 
 def _chains(
-    target: Target, launch: nuts.Launch, warm: bool, doubts: tuple[Doubt, ...]
+    target: Target, warm: nuts.Launch | None, doubts: tuple[Doubt, ...]
 ) -> tuple[Particles, Info]:
     """Each remedy is tried once: smaller steps for divergences, a fresh start for stuck chains."""
+    launch = warm or cold_start(target, _CHAINS)
     acceptances = list(_ACCEPTANCES)
     runs = 0
     while True:
@@ -108,7 +105,7 @@ def _chains(
         runs += 1
         if mixing.r_hat >= STUCK_R_HAT and warm:
             launch = cold_start(target, _CHAINS)
-            warm = False
+            warm = None
         elif mixing.divergences and acceptances[1:]:
             del acceptances[0]
             launch = nuts.Launch.at(sampled.draws[:, -1], sampled.root)

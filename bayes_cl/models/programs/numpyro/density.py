@@ -36,6 +36,7 @@ _CHUNK = 256  # rows at once, so that memory does not grow with them
 _CHUNK_WITH_LATENTS = 64  # each row has the nodes of a quadrature
 _MOST_NUMBERS = 2**23  # in the rows that enter JAX together
 _BRIEF = 2**20  # rows × draws or directions, below which compiling takes longer than running
+_TIMES = 32  # about how often an update asks for values or gradients
 _FEW_DRAWS = 64  # for these a gradient that is not wanted costs less than another compilation
 _NO_FORWARD_MODE = (TypeError, NotImplementedError)  # from a `custom_vjp`, as in `odeint`
 
@@ -235,10 +236,11 @@ class JaxTerms(Terms):
     def value(self, flat: Tensor) -> Tensor:
         if 1 < len(flat) <= _FEW_DRAWS:
             return self.value_and_grad(flat)[0]
-        return self._total(Traced.log_prob, padded(flat))[: len(flat)].to(flat)
+        return self._total(Traced.log_prob, padded(flat), times=_TIMES)[: len(flat)].to(flat)
 
     def value_and_grad(self, flat: Tensor) -> tuple[Tensor, Tensor]:
-        value, gradient = self._total(Traced.value_and_grad, padded(flat))
+        draws = padded(flat, 32 if 16 < len(flat) <= 32 else None)
+        value, gradient = self._total(Traced.value_and_grad, draws, times=_TIMES)
         return value[: len(flat)].to(flat), gradient[: len(flat)].to(flat)
 
     def on_minibatch(self, step: Step, at: Tensor) -> Tensor:
@@ -325,10 +327,10 @@ class JaxTerms(Terms):
     def _expanded(self, at: Tensor) -> Expansion:
         return self._total(Traced.expand, at)
 
-    def _total(self, read: Callable[..., Any], *arguments: Tensor) -> Any:
+    def _total(self, read: Callable[..., Any], *arguments: Tensor, times: int = 1) -> Any:
         total = None
         for piece in self._pieces():
-            found = piece.run(read, None, *arguments, width=max(arguments[0].shape))
+            found = piece.run(read, None, *arguments, width=times * max(arguments[0].shape))
             total = found if total is None else jax.tree.map(torch.add, total, found)
         return total
 
