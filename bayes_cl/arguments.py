@@ -122,8 +122,14 @@ def conform(task: Task, like: Task) -> Task:
     }
     columns = like.roles.columns | task.roles.columns
     own = {name: getattr(task.roles, name) for name in ("blank", "classes", "batch_size")}
-    roles = replace(like.roles, columns=columns, **own)
+    roles = replace(like.roles, columns=columns, grown=_grown(task, like), **own)
     return task.replace(rows=rows, roles=roles).with_groupings(task.roles.groupings)
+
+
+def _grown(task: Task, like: Task) -> tuple[str, ...]:
+    before, now = like.constants, task.constants
+    whole = (name for name in sorted(now) if type(now[name]) is type(before.get(name)) is int)
+    return tuple(name for name in whole if now[name] > before[name] or name in like.roles.grown)
 
 
 def read_labels(values: Any) -> tuple[Tensor, tuple[Label, ...]]:

@@ -37,6 +37,7 @@ class Roles:
         aliases: the rows that `update(x, y)` filled, if x and y are not their own names.
         seen: how many rows of this head have been read, this task's among them.
         checked: how many had been when they were last shown to be independent.
+        grown: the whole-number constants that have risen, as the size of a plate does.
         dependence: why they cannot be taken apart, if so. The task is then all of them as one row.
         filler: what made-up rows hold for whole inputs. A module may not take a row of padding.
         batch_size: that of the DataLoader which these rows came from.
@@ -53,6 +54,7 @@ class Roles:
     aliases: dict[str, str] = field(default_factory=dict)
     seen: int = 0
     checked: int = 0
+    grown: tuple[str, ...] = ()
     dependence: str = ""
     filler: int = 0
     batch_size: int | None = None

@@ -68,9 +68,9 @@ class Density:
     def compiles(self, long: bool = False) -> bool:
         """Whether `run` compiles a loop whole, or only the evaluations in it.
 
-        Sites that have just grown may grow again, and then a short loop would not repay it.
+        Sites that have grown may grow again, and then a short loop would not repay it.
         """
-        worth_it = long or not self.model.growth
+        worth_it = long or not (self.model.growth or any(task.roles.grown for task in self.tasks))
         roomy = (self.model.draws_at_once(self.tasks) or SMALL) >= SMALL
         return worth_it and roomy and self.layout.size <= SMALL and self.terms.compiles
 

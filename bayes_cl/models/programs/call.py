@@ -12,8 +12,9 @@ from torch import nn
 
 from bayes_cl.arguments import given_as_pair
 from bayes_cl.errors import InputError
+from bayes_cl.models.programs.room import Room, padded_sizes
 from bayes_cl.models.schema import Shape as Shape
-from bayes_cl.task import Head, Task
+from bayes_cl.task import Constants, Head, Task
 
 SITE_VALUE = "="  # a row named "=site" holds that site's values: observed, or local
 PLACES = f"{SITE_VALUE}places of the latents"  # (N, d): where they lie in a sampler's flat vector
@@ -138,6 +139,7 @@ class Call:
         drawn: local sites, and observed ones whose values were not given, that are drawn.
         given: the observed sites that tell about a row's own latents: those before any that is
             drawn or in focus.
+        room: how its plates are padded, if they are.
     """
 
     signature: Signature
@@ -156,6 +158,7 @@ class Call:
     drawn: frozenset[str] = frozenset()
     given: tuple[str, ...] = ()
     whole: WholeCall = WholeCall()  # noqa: RUF009
+    room: Room | None = field(default=None, compare=False)
 
     @property
     def floats(self) -> dict[str, float]:
@@ -167,6 +170,15 @@ class Call:
         floats = self.floats
         key = tuple((name, float if name in floats else own) for name, own in self.constants_key)
         return replace(self, constants_key=key)
+
+    def padded(self) -> Call:
+        """This call with its plates padded, which is equal for many of their sizes."""
+        if self.room is None:
+            return self
+        sizes = padded_sizes(self.room.sizes)
+        key = tuple((dict(self.constants_key) | dict(Constants(sizes).key)).items())
+        constants, shapes = {**self.constants, **sizes}, tuple(self.room.layout.items())
+        return replace(self, constants=constants, constants_key=key, shapes=shapes, room=None)
 
     def with_floats(self, floats: Mapping[str, Any]) -> Call:
         return replace(self, constants={**self.constants, **floats})

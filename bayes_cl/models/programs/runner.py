@@ -21,6 +21,10 @@ class Runner(Protocol):
     @property
     def dtype(self) -> torch.dtype: ...
 
+    @property
+    def compiles(self) -> bool:
+        """Whether each new shape costs a compilation, so that plates that grow are padded."""
+
     def room_for(self, rows: int) -> int:
         """A number of rows, at least this many, that costs the least to run on."""
 

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 from torch import Tensor
+from torch.nn.functional import pad
 
 from bayes_cl.models.density import differences
 from bayes_cl.models.density.engine import Expansion
@@ -30,6 +31,7 @@ from bayes_cl.models.programs.numpyro.run import evaluate, unflatten
 from bayes_cl.models.programs.numpyro.runner import NumPyroRunner
 from bayes_cl.models.programs.priors import share_out
 from bayes_cl.models.programs.reading.structure import Structure
+from bayes_cl.models.programs.room import Room
 from bayes_cl.task import Step, Task, count_rows
 
 _CHUNK = 256  # rows at once, so that memory does not grow with them
@@ -41,6 +43,7 @@ _FEW_DRAWS = 64  # for these a gradient that is not wanted costs less than anoth
 _NO_FORWARD_MODE = (TypeError, NotImplementedError)  # from a `custom_vjp`, as in `odeint`
 
 Function = Callable[..., Array]
+Packed = tuple[tuple[Call, ...], list["Part"]]
 
 
 class Part(NamedTuple):
@@ -65,6 +68,18 @@ class Part(NamedTuple):
 
     def own(self, whole: Array) -> Array:
         return whole.at[..., self.places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def padded(self, room: Room | None, spare: int) -> Part:
+        """For its program with padded plates, and a whole vector with `spare` more entries."""
+        inverse = pad(self.inverse, (0, spare), value=len(self.places))
+        if room is None:
+            return self._replace(inverse=inverse)
+        size = room.layout.size
+        return self._replace(
+            places=self.places[room.sources],
+            inverse=pad(room.places, (0, 1), value=size)[inverse],
+            shares=self.shares.new_zeros(size).index_put((room.places,), self.shares),
+        )
 
     def whole(self, own: Array) -> Array:
         """The transpose of `own`. Autodiff would make it a scatter, which is far slower."""
@@ -225,7 +240,12 @@ class JaxTerms(Terms):
     def run(
         self, loop: Callable[..., Any], known: Quadratic | None, *arguments: Any, width: int | None
     ) -> Any:
-        calls, parts = self._packed
+        return self._enter(self._packed, loop, known, *arguments, width=width)
+
+    def _enter(
+        self, packed: Packed, loop: Any, known: Any, *arguments: Any, width: int | None
+    ) -> Any:
+        calls, parts = packed
         compiler = self.model.structure(self.tasks[-1]).runner.compiler
         narrow = self.model.structure(self.tasks[0]).runner.dtype != torch.float64
         static = (loop, tuple(compiler.inner(log_density, call) for call in calls), narrow)
@@ -241,7 +261,7 @@ class JaxTerms(Terms):
     def value_and_grad(self, flat: Tensor) -> tuple[Tensor, Tensor]:
         draws = padded(flat, 32 if 16 < len(flat) <= 32 else None)
         value, gradient = self._total(Traced.value_and_grad, draws, times=_TIMES)
-        return value[: len(flat)].to(flat), gradient[: len(flat)].to(flat)
+        return value[: len(flat)].to(flat), gradient[: len(flat), : self.layout.size].to(flat)
 
     def on_minibatch(self, step: Step, at: Tensor) -> Tensor:
         return -self.descent(step, at)[0]
@@ -254,7 +274,8 @@ class JaxTerms(Terms):
     def curvature_slope(self, at: Tensor, directions: Tensor) -> Tensor:
         if self.integrates:
             return super().curvature_slope(at, directions)
-        return self._total(Traced.curvature_slope, at, directions)
+        directions = pad(directions, (0, 0, 0, self._spare))  # there is one for each entry
+        return self._total(Traced.curvature_slope, at, directions)[: len(at)]
 
     def unfilled(self, structures: Sequence[Structure]) -> list[Part]:
         """A part for each, with no rows. A prior counts in the first that has its site."""
@@ -283,7 +304,7 @@ class JaxTerms(Terms):
         return in_memory and sum(map(_count_numbers, self.counted)) <= _MOST_NUMBERS
 
     @cached_property
-    def _packed(self) -> tuple[tuple[Call, ...], list[Part]]:
+    def _packed(self) -> Packed:
         """Tasks of one kind are one part, so their number does not change what is compiled."""
         if not self.with_rows and (whole := replace(self, with_rows=True)).compiles:
             calls, parts = whole._packed  # a chunk of no weight is cheaper than a compilation
@@ -325,12 +346,32 @@ class JaxTerms(Terms):
         return part._replace(rows=rows, floats=floats, weights=weights, chunks=torch.tensor(chunks))
 
     def _expanded(self, at: Tensor) -> Expansion:
-        return self._total(Traced.expand, at)
+        value, gradient, precision = self._total(Traced.expand, at)
+        return Expansion(value, gradient[: len(at)], precision[: len(at), : len(at)])
+
+    @cached_property
+    def _spare(self) -> int:
+        """How many entries a flat vector gains, so that padded plates give it one length."""
+        room = self.model.structure(self.tasks[-1]).room
+        return room.layout.size - len(room.places) if room else 0
+
+    @cached_property
+    def _padded(self) -> Packed:
+        calls, parts = self._packed
+        if self._spare:
+            parts = [
+                one.padded(call.room, self._spare) for call, one in zip(calls, parts, strict=True)
+            ]
+            calls = tuple(map(Call.padded, calls))
+        return calls, parts
 
     def _total(self, read: Callable[..., Any], *arguments: Tensor, times: int = 1) -> Any:
         total = None
+        arguments = tuple(pad(one, (0, self._spare)) if self._spare else one for one in arguments)
         for piece in self._pieces():
-            found = piece.run(read, None, *arguments, width=times * max(arguments[0].shape))
+            found = piece._enter(
+                piece._padded, read, None, *arguments, width=times * max(arguments[0].shape)
+            )
             total = found if total is None else jax.tree.map(torch.add, total, found)
         return total
 

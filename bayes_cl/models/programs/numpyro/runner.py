@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +19,9 @@ from bayes_cl.models.programs.evaluation import Evaluation, Report, Sketch
 from bayes_cl.models.programs.numpyro import tracing
 from bayes_cl.models.programs.numpyro.bridge import Compiler, padded, random_seeds, room_for
 from bayes_cl.models.programs.numpyro.run import evaluate, unflatten
+from bayes_cl.models.programs.reading.failures import Unstructured
 from bayes_cl.models.programs.reading.trials import agree
+from bayes_cl.models.programs.room import Room
 from bayes_cl.models.programs.run import Arrays
 from bayes_cl.models.programs.runner import Read
 from bayes_cl.posteriors import Layout, Sites
@@ -29,6 +32,7 @@ from bayes_cl.task import Rows
 class NumPyroRunner:
     dtype: torch.dtype
     compiler: Compiler
+    compiles = True
 
     def room_for(self, rows: int) -> int:
         return room_for(max(rows, 64))
@@ -44,6 +48,8 @@ class NumPyroRunner:
         return found[0]._replace(wide=wanted or found[0].wide)
 
     def report(self, call: Call, point: Sites, rows: Rows, strict: bool = False) -> Report:
+        if call.room:
+            return self._padded_report(call.room, call, point, rows, strict)
         if self._may_pass_floats(call) and _kind(call) not in self.compiler.takes_floats:
             self.compiler.takes_floats[_kind(call)] = self._takes_floats(call, point, rows)
         error, report = self.run(_report, call, point, rows, brief=True)
@@ -67,12 +73,17 @@ class NumPyroRunner:
             return tracing.largest(jax.make_jaxpr(partial(evaluate, read, call))(*arrays))
 
     def each(self, read: Read, call: Call, theta: Sites, rows: Rows, count: int) -> Any:
+        if room := call.room:
+            return room.cropped(self.each(read, call.padded(), room.padded(theta), rows, count))
         arguments = jax.tree.map(padded, (theta, random_seeds(count), rows))
         brief = _is_brief(arguments[1], arguments[2])
         stacked = self.run(_each, call, *arguments, read=read, brief=brief)
         return jax.tree.map(lambda part: part[:count], stacked)
 
     def densities(self, read: Read, call: Call, theta: Sites, rows: Rows) -> Tensor:
+        if room := call.room:
+            terms = self.densities(read, call.padded(), room.padded(theta), rows)
+            return terms[:, room.places] if read is Evaluation.log_priors else terms
         flat = Layout(dict(call.shapes)).flatten(theta)
         arguments = jax.tree.map(padded, (flat, rows))
         return self.run(_terms, call, *arguments, read=read)[: len(flat)]
@@ -100,6 +111,22 @@ class NumPyroRunner:
             with suppress(jax.errors.JAXTypeError):  # a sampler may need what a density does not
                 return attempt(outline, floats)
         return attempt(call, {})
+
+    def _padded_report(
+        self, room: Room, call: Call, point: Sites, rows: Rows, strict: bool
+    ) -> Report:
+        """The padding is NaN, so a row that reads it shows. The real program then says why."""
+        found = room.cropped(self.report(call.padded(), room.padded(point, math.nan), rows, strict))
+        if not strict or all(terms.isfinite().all() for terms in found.terms.values()):
+            return found
+        exact = self.report(replace(call, room=None), point, rows, strict)
+        for name, terms in exact.terms.items():
+            if not terms.isfinite().equal(found.terms[name].isfinite()):
+                raise Unstructured(
+                    f"at site {name!r} some rows read the whole of a plate that grows, or its end",
+                    "Give the plate its full size from the first task on",
+                )
+        return exact
 
     def _may_pass_floats(self, call: Call) -> bool:
         """Float32 would round them, and the scales of discrete latents are compared in Python."""

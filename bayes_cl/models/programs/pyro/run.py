@@ -125,6 +125,7 @@ def _run_in(dtype: torch.dtype) -> type[PyroRun]:
 @dataclass(frozen=True)
 class PyroRunner:
     dtype: torch.dtype
+    compiles = False
 
     def room_for(self, rows: int) -> int:
         return rows

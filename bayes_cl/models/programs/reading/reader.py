@@ -19,6 +19,7 @@ from bayes_cl.models.programs.reading import checks, dtypes, failures, roles
 from bayes_cl.models.programs.reading.independence import dependence
 from bayes_cl.models.programs.reading.labels.entries import Batch
 from bayes_cl.models.programs.reading.labels.probe import Probe
+from bayes_cl.models.programs.reading.padding import Padding
 from bayes_cl.models.programs.reading.structure import Structure
 from bayes_cl.models.programs.reading.survey import survey
 from bayes_cl.models.programs.reading.trials import TRIAL, repeated, with_trial_latents
@@ -62,6 +63,7 @@ class Reader:
         self._structures: dict[tuple, Structure] = {}
         self._independent: set[Structure] = set()
         self._sizes: dict[tuple, dict[str, object]] = {}
+        self._padding = Padding(self.structure, self._key)
 
     @property
     def has_local_sites(self) -> bool:
@@ -115,30 +117,41 @@ class Reader:
         """Rows are shown to be independent for each new schema, and when their number doubles."""
         structure = self.structure(task)
         seen = max(task.roles.seen, len(task))
-        due = structure not in self._independent or seen >= 2 * task.roles.checked
+        shown = structure.padded or structure
+        due = shown not in self._independent or seen >= 2 * task.roles.checked
         with self.explaining(task):
             checks.check_rows(structure, task)
             if due and not task.roles.blank:
                 if found := dependence(structure, task):
                     raise found.refusal()
-                self._independent.add(structure)
+                self._independent.add(shown)
                 task = task.replace(roles=replace(task.roles, checked=seen))
         return roles.with_ranges(task)
 
     def structure(self, task: Task) -> Structure:
         first = task if type(task) is Task else task.peek(64)
         key = self._key(first)
-        if key not in self._structures:
+        if key not in self._structures and self._within_padding(first) is None:
             with self.explaining(first):
                 found = survey(self._runner_for(first), Call.of(self.signature, first), first)
             self._structures[key] = self._structures.setdefault(self._key(found.template), found)
         return self._structures[key]
 
+    def _within_padding(self, task: Task) -> Structure | None:
+        def latent(task: Task) -> object:
+            return self._runner_for(task).sketch(Call.of(self.signature, task), task.rows).latent
+
+        if task.roles.grown and self.runner(self._usual).compiles:
+            with suppress(Exception):  # the survey will say what is wrong
+                if found := self._padding.structure(task, latent):
+                    return self._structures.setdefault(self._key(task), found)
+        return None
+
     def recall(self, schema: Schema) -> None:
         """Take a saved schema as found, unless the program's sites have been edited since."""
         template = schema.template
         assert template is not None
-        if not schema.latent or self._key(template) in self._structures:
+        if not schema.latent or template.roles.grown or self._key(template) in self._structures:
             return
         with suppress(Exception):  # the survey will say what is wrong
             known = Structure(schema, self.signature, self._runner_for(template), {})
@@ -163,7 +176,7 @@ class Reader:
         key = self.structure(earlier), self.structure(task), tuple(earlier.roles.ranges.items())
         if key not in self._sizes:
             self._sizes[key] = self._changed_sizes(*key[:2], earlier.roles.ranges)
-        return earlier.replace(constants=earlier.constants | self._sizes[key])
+        return _resized(earlier, self._sizes[key], task)
 
     def _changed_sizes(
         self, before: Structure, after: Structure, ranges: dict[str, tuple[int, int]]
@@ -178,7 +191,7 @@ class Reader:
                 if self._is_size(name, old.constants.get(name), after.template)
             }
         with self.explaining(old):
-            widened = self.structure(old.replace(constants=old.constants | sizes))
+            widened = self.structure(_resized(old, sizes, after.template))
             checks.check_continuation(before, widened, after, ranges)
         return sizes
 
@@ -193,6 +206,8 @@ class Reader:
         if not isinstance(new, int) or old == new:
             return False
         structure = self.structure(template)
+        if structure.room and name in structure.room.sizes:
+            return True
         constants = template.constants | {name: old}
         reverted = template.replace(constants={k: v for k, v in constants.items() if v is not None})
         call = replace(Call.of(self.signature, reverted), local=structure.call.local)
@@ -294,7 +309,7 @@ class Reader:
     def _runs(self, task: Task) -> bool:
         """False if the program works in a wider dtype. Raises whatever the program does."""
         dtype = dtypes.float_dtype(task)
-        if (known := self._structures.get(self._key(task))) is not None:
+        if known := self._structures.get(self._key(task)) or self._within_padding(task):
             return dtype in (known.runner.dtype, None)
         call = Call.of(self.signature, task)
         sketch = self.runner(dtype or self._usual).sketch(call, task.rows)
@@ -347,7 +362,13 @@ class Reader:
             if not name.startswith(SITE_VALUE)
         ]
         given = task.roles
-        return task.head, *rows, given.outcomes, given.counts, task.constants.key
+        return task.head, *rows, given.outcomes, given.counts, given.grown, task.constants.key
+
+
+def _resized(earlier: Task, sizes: dict[str, object], task: Task) -> Task:
+    grown = {*earlier.roles.grown, *(name for name in task.roles.grown if name in sizes)}
+    roles = replace(earlier.roles, grown=tuple(sorted(grown)))
+    return earlier.replace(constants=earlier.constants | sizes, roles=roles)
 
 
 def _uses(evaluation: Evaluation) -> None:

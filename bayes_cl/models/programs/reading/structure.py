@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from bayes_cl.models.programs.call import Call, Signature
 from bayes_cl.models.programs.evaluation import Report
 from bayes_cl.models.programs.reading.trials import trial_point, with_trial_latents
+from bayes_cl.models.programs.room import Room
 from bayes_cl.models.programs.runner import Runner
 from bayes_cl.models.schema import Schema
 from bayes_cl.posteriors import Gaussian, Layout, Sites
@@ -24,12 +25,15 @@ class Structure:
 
     Attributes:
         normals: the loc and scale of each latent site whose prior is Gaussian once unconstrained.
+        room, padded: if its plates are padded, how; and the structure that it was cropped from.
     """
 
     schema: Schema
     signature: Signature
     runner: Runner
     normals: dict[str, tuple[Tensor, Tensor]]
+    room: Room | None = field(default=None, kw_only=True)
+    padded: Structure | None = field(default=None, kw_only=True)
 
     @property
     def template(self) -> Task:
@@ -53,6 +57,7 @@ class Structure:
             penalties=tuple(schema.penalties.items()),
             pooled=any(name not in schema.row_axes for name in explained),
             given=explained if schema.local else (),
+            room=self.room,
         )
 
     @cached_property
