@@ -22,7 +22,7 @@ validation:
 nav:
   - index.md
   - Tutorials: [tutorial-hierarchy.md, tutorial-network.md, tutorial.md]
-  - Schemes: [auto.md, schemes.md, vcl.md, laplace.md, adf.md, smc.md, owm.md, coresets.md, streaming.md]
+  - Schemes: [auto.md, schemes.md, vcl.md, laplace.md, adf.md, smc.md, owm.md, coresets.md, streaming.md, revising.md]
   - Your models and data: [models.md, programs.md, dependent.md, latents.md, networks.md, numpyro.md, tables.md, sklearn.md]
   - Experiments: [compare.md, sweeps.md, reports.md]
   - Diagnostics: [checks.md, audit.md, arviz.md, pruning.md, gotchas.md]

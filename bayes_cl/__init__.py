@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from bayes_cl import data as data
     from bayes_cl import posteriors as posteriors
     from bayes_cl.continual import Learner as Learner
+    from bayes_cl.continual import merge as merge
     from bayes_cl.diagnostics import metrics as metrics
     from bayes_cl.diagnostics import plots as plots
     from bayes_cl.diagnostics.pruning import pruning as pruning
@@ -63,7 +64,7 @@ _MODULES = {
     "problems": "experiments.problems",
 }
 _HOMES = {
-    "continual": ["Learner"],
+    "continual": ["Learner", "merge"],
     "experiments.audits": ["audit"],
     "export": ["to_arviz"],
     "diagnostics.pruning": ["pruning"],

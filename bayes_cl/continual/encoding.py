@@ -16,6 +16,7 @@ from bayes_cl.errors import Doubt, InputError
 from bayes_cl.labels import Grouping
 from bayes_cl.models.schema import RowSite, Schema
 from bayes_cl.pasts import Carried, Drawn, Kept, WeightedRows, coresets
+from bayes_cl.pasts.carried import Step
 from bayes_cl.posteriors import (
     Block,
     Chains,
@@ -37,6 +38,7 @@ _CLASSES: dict[str, type] = {
     "weighted": coresets.Weighted,
     "carried": Carried,
     "drawn": Drawn,
+    "step": Step,
     "kept": Kept,
     "weighted rows": WeightedRows,
     "info": Info,

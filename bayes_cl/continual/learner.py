@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import os
+import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -15,8 +17,11 @@ from torch.utils.data import DataLoader, Dataset
 
 from bayes_cl.arguments import Arguments
 from bayes_cl.continual import checkpoints
+from bayes_cl.continual.loop import learn, next_turn
 from bayes_cl.continual.prior_scale import choose_scale, with_scale
-from bayes_cl.continual.refit import predict_ahead, read_either_way, with_own_evidence
+from bayes_cl.continual.refit import predict_ahead, read_either_way
+from bayes_cl.continual.revising.merging import merged, require_mergeable, templates_of
+from bayes_cl.continual.revising.retraction import without
 from bayes_cl.continual.spans import spanning
 from bayes_cl.continual.state import State
 from bayes_cl.continual.step import advance, without_forgetting
@@ -26,8 +31,10 @@ from bayes_cl.continual.suitability import (
     chosen,
     require_latents_suit,
     require_settings_suit,
+    with_account,
     with_choice_told,
 )
+from bayes_cl.continual.watching import EVENTS, is_plain, repeats
 from bayes_cl.engines.svi.pairs import ModulePair, ProgramPair, pair_for
 from bayes_cl.errors import (
     Doubt,
@@ -48,7 +55,7 @@ from bayes_cl.models.prediction import Prediction, predict_sites
 from bayes_cl.models.programs.whole.program import whole_view
 from bayes_cl.models.tasks import by_name, prepare_like, read_batches, widened
 from bayes_cl.pasts import Drawn, Past, WeightedRows
-from bayes_cl.pasts.base import Account, grown
+from bayes_cl.pasts.base import grown
 from bayes_cl.pasts.carried import discounted
 from bayes_cl.pasts.coresets import Coreset, Weighted
 from bayes_cl.pasts.drawn import as_particles, carrying, in_order_of, read_coords, read_draws
@@ -56,7 +63,6 @@ from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.posteriors.layout import settled
 from bayes_cl.randomness import derive_seed, exclusive, seeded
 from bayes_cl.schemes import Auto, Info, Scheme, traits_of
-from bayes_cl.schemes.base import Choice
 from bayes_cl.schemes.owm.phi import read_phi
 from bayes_cl.task import Head, Task, as_head, groupings_of, merge_by_head
 
@@ -78,6 +84,8 @@ class Learner:
         coreset: which rows to keep; one of `bayes_cl.coresets`.
         seed: decides every random choice, whatever the global generators hold.
         check: whether each update checks its own result, and warns if it is not to be trusted.
+        retractable: how many of the latest updates `retract` can take back. By default 12, for a
+            model of at most 1,000 values with no hidden layers; see the manual.
     """
 
     def __init__(
@@ -87,16 +95,21 @@ class Learner:
         coreset: Coreset | None = None,
         seed: int = 0,
         check: bool = True,
+        retractable: int | None = None,
     ) -> None:
         if not isinstance(model, Model):
             raise InputError("model must come from from_pyro, from_numpyro or from_module")
         scheme = Auto() if scheme is None else scheme
         require_settings_suit(scheme, coreset)
+        require_count(retractable=retractable or None)
+        if retractable and coreset and coreset.budget:
+            raise InputError("a coreset's budget leaves no room to keep updates retractable")
         self.model = model.by_rows.with_points({})  # it may be another learner's
         self.scheme = scheme
         self.coreset = coreset
         self.seed = int(seed)
         self.check = bool(check)
+        self.retractable = retractable
         self._state = State()
         self._refinements: dict[tuple[int, Head], tuple[Posterior, str]] = {}
 
@@ -178,7 +191,9 @@ class Learner:
         seed = derive_seed(self.seed, index)
         with seeded(derive_seed(self.seed, index, "coreset")):
             model, task = self._read_either_way(x, y, head, data)
+            rows = len(task)
             if task.roles.dependence:  # it stands for the earlier rows too
+                rows = task.roles.seen - sum(one.roles.seen for one in state.templates)
                 state = replace(state, schemas=(), spans={})
             scale = None if index else choose_scale(model, [task], seed)
             model = with_scale(model, scale)
@@ -187,16 +202,40 @@ class Learner:
             choice = chosen(model, self.scheme, self.coreset, [*state.templates, task])
             require_latents_suit(model, choice.scheme, choice.coreset, task)
             model = model.with_points(state.points).for_training(task)
-            past, info = self._learn(model, choice, state.past, task, seed)
-        info = with_choice_told(info, choice, past)
-        if task.roles.dependence:
-            info = with_own_evidence(info, state.history)
+            turn = next_turn(model, self._state, task.template(), self.coreset, self.retractable)
+            past, info = learn(model, choice, state, task, turn, seed, self.check)
+            digests = state.digests
+            if self.check and not task.roles.dependence and is_plain(model, [task]):
+                digests, again = repeats.noted(digests, task, index, info.score)
+                info = replace(info, warnings=info.warnings + again)
+        info = with_choice_told(replace(info, rows=rows), choice, past)
         points = {head: settled(own) for head, own in model.points.items()}
-        state = replace(state, past=past, points=points)
+        state = replace(state, past=past, points=points, digests=digests)
         if scale is not None:
             state = replace(state, prior_scale=scale)
             info = replace(info, details=info.details | {"prior_scale": scale})
         return self._conclude(model, state, info, [task], began)
+
+    @exclusive
+    def retract(self, update: int) -> Learner:
+        """Become the learner that never saw the batch of `history[update]`, and return it.
+
+        The history keeps its numbers, and gains an entry for the retraction.
+        """
+        began = time.perf_counter()
+        state, count = self._state, len(self.history)
+        if not (isinstance(update, Integral) and -count <= update < count):
+            raise InputError(f"there is no update {update!r}; the history has {count} entries")
+        seed = derive_seed(self.seed, count)
+        with seeded(seed):
+            like = self.template(self.heads[-1] if self.heads else None)
+            choice = chosen(self.model, self.scheme, self.coreset, state.templates)
+            turn = next_turn(self.model, state, like, self.coreset, self.retractable)
+            state, info = without(
+                self.model, choice, state, int(update) % count, turn, seed, self.check
+            )
+        self._conclude(self.model, state, with_choice_told(info, choice, state.past), [], began)
+        return self
 
     @exclusive
     def predict(
@@ -342,9 +381,8 @@ class Learner:
     @exclusive
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint, atomically and without pickle."""
-        checkpoints.save(
-            path, self.model, self.scheme, self.coreset, self.seed, self.check, self._state
-        )
+        settings = self.scheme, self.coreset, self.seed, self.check, self.retractable
+        checkpoints.save(path, self.model, *settings, self._state)
 
     @classmethod
     @exclusive
@@ -356,8 +394,10 @@ class Learner:
         coreset: Coreset | None = None,
     ) -> Learner:
         """Go on from a checkpoint. It holds no code, so give again your own scheme or coreset."""
-        scheme, coreset, seed, check, state = checkpoints.load(path, model, scheme, coreset)
-        learner = cls(model, scheme, coreset, seed, check)
+        scheme, coreset, seed, check, retractable, state = checkpoints.load(
+            path, model, scheme, coreset
+        )
+        learner = cls(model, scheme, coreset, seed, check, retractable)
         learner._take(state, learner.model)
         return learner
 
@@ -432,32 +472,16 @@ class Learner:
         if count := traits_of(self.scheme).particles:
             posterior = Particles(posterior.sample(count), posterior.log_weights.new_zeros(count))
         past, account = WeightedRows().absorb(self.model, lesson, posterior, self.coreset)
-        return past, _with_account(Info("the draws of an earlier fit"), account)
-
-    def _learn(
-        self, model: Model, choice: Choice, past: Past, task: Task, seed: int
-    ) -> tuple[Past, Info]:
-        """The one loop: the past sets the lesson, the scheme fits it, and the past absorbs that."""
-        scheme, _, coreset = choice
-        traits = traits_of(scheme)
-        past = as_needed(past.settled(model, [task]), choice)
-        lesson = past.target(model, task, traits.forgetting, coreset)
-        if not (traits.carries and lesson.new):
-            info = Info("nothing: only the coreset has changed", self._state.method)
-            return replace(past, held=lesson.held), info
-        posterior, info, anchors = advance(model, scheme, lesson, seed, self.check)
-        absorbed, account = past.absorb(model, lesson._replace(anchors=anchors), posterior, coreset)
-        if account.again:
-            return self._learn(model, choice, absorbed, task, seed)
-        return absorbed, _with_account(info, account)
+        return past, with_account(Info("the draws of an earlier fit"), account)
 
     def _conclude(
         self, model: Model, state: State, info: Info, tasks: Sequence[Task], began: float
     ) -> Info:
         """Make the state the learner's own. A warning that is set to be an error comes first."""
         raised = warn_of_new(info.doubts, state.raised)
+        raised = {kind: size for kind, size in raised.items() if kind not in EVENTS}
         seconds = round(time.perf_counter() - began, 6)
-        info = replace(info, stored=state.past.stored, seconds=seconds)
+        info = replace(info, stored=state.past.stored, seconds=seconds, mark=secrets.randbits(48))
         latest = {task.head: task.template() for task in tasks}
         others = (other for other in state.templates if other.head not in latest)
         with seeded(0):  # a data set may draw as it is read
@@ -532,16 +556,36 @@ class Learner:
         return self._refinements[key]
 
 
-def _with_account(info: Info, account: Account) -> Info:
-    if not account.form:
-        return info
-    return replace(
-        info,
-        approximation=f"{info.approximation}; the past is {account.form}",
-        details={**info.details, **account.details},
-        warnings=info.warnings + account.doubts,
-        note=account.form,
-    )
+@exclusive
+def merge(learners: Iterable[Learner]) -> Learner:
+    """One learner that has seen what any of these has. They stay as they are.
+
+    They must have one model and one scheme, and have begun from its prior or from one learner.
+    """
+    began = time.perf_counter()
+    learners = list(learners) if isinstance(learners, Iterable) else []
+    if not learners or not all(isinstance(one, Learner) for one in learners):
+        raise InputError("merge takes a list of one or more learners")
+    first, *others = [one for one in learners if one.heads] or learners[:1]
+    whole = first.snapshot()
+    if not others:
+        return whole
+    for other in (first, *others):
+        if (other.scheme, other.coreset) != (first.scheme, first.coreset):
+            raise InputError(
+                "cannot merge learners with different schemes or coresets: "
+                f"{first.scheme}, {first.coreset} and {other.scheme}, {other.coreset}"
+            )
+        require_mergeable(first.model, other.model, first.scheme, other._state)
+    states = [one._state for one in (first, *others)]
+    model, seed = first.model, derive_seed(first.seed, len(first.history), "merge")
+    with seeded(seed):
+        vocabulary, templates = templates_of(model, states)
+        choice = chosen(model, first.scheme, first.coreset, templates)
+        turn = next_turn(model, states[0], templates[-1], first.coreset, first.retractable)
+        state, info = merged(model, choice, states, vocabulary, templates, turn, seed, first.check)
+    whole._conclude(model, state, with_choice_told(info, choice, state.past), [], began)
+    return whole
 
 
 def caught_up(learner: Learner, task: Task) -> Task:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bayes_cl.continual.history import History
 from bayes_cl.continual.spans import Spans
+from bayes_cl.continual.watching.repeats import no_digests
 from bayes_cl.models import Model
 from bayes_cl.models.networks.priors import Scale
 from bayes_cl.models.schema import Schema
@@ -28,6 +29,7 @@ class State:
     points: dict[Head, Sites] = field(default_factory=dict)  # a program's, for each head
     raised: dict[str, float] = field(default_factory=dict)  # each kind of warning, and its size
     spans: Spans = field(default_factory=dict)  # exact here, and only ever saved coarsely
+    digests: Tensor = field(default_factory=no_digests)  # by which a batch is known again
 
     @property
     def templates(self) -> tuple[Task, ...]:

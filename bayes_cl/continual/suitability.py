@@ -7,6 +7,7 @@ from bayes_cl.errors import InputError
 from bayes_cl.models import Model
 from bayes_cl.models.programs.reading.failures import Unstructured
 from bayes_cl.pasts import Carried, Kept, Past, WeightedRows
+from bayes_cl.pasts.base import Account
 from bayes_cl.pasts.coresets import Coreset, Weighted
 from bayes_cl.posteriors import Sites
 from bayes_cl.schemes import Info, Scheme, traits_of
@@ -31,6 +32,18 @@ def with_choice_told(info: Info, choice: Choice, past: Past) -> Info:
     elif isinstance(past, Kept):
         way += " on all the rows"
     return replace(info, details={"chosen": way, "reason": choice.reason} | info.details)
+
+
+def with_account(info: Info, account: Account) -> Info:
+    if not account.form:
+        return info
+    return replace(
+        info,
+        approximation=f"{info.approximation}; the past is {account.form}",
+        details={**info.details, **account.details},
+        warnings=info.warnings + account.doubts,
+        note=account.form,
+    )
 
 
 def as_needed(past: Past, choice: Choice) -> Past:

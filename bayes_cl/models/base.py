@@ -169,6 +169,17 @@ class Model(ABC):
             return {"y": self.simulate(theta, task)}
         return {"y": task.y.expand(count_draws(theta), *task.y.shape)}
 
+    def imagined(self, theta: Sites, task: Task) -> Task:
+        """The task with outcomes that one draw of θ has simulated. Missing ones stay missing."""
+        rows = dict(task.rows)
+        for column, drawn in self._simulated_columns(theta, task).items():
+            own = rows.get(column, drawn)
+            rows[column] = drawn.to(own).view_as(own).where(own == own, own)
+        return task.replace(rows=rows)
+
+    def _simulated_columns(self, theta: Sites, task: Task) -> Rows:
+        return {"y": self.simulate(theta, task)[0]}
+
     def widen(self, earlier: Task, task: Task) -> Task:
         """Earlier rows, as they are once sites have grown as they have in `task`."""
         return earlier

@@ -34,6 +34,28 @@ class Earlier(NamedTuple):
     forgetting: float
 
 
+class Turn(NamedTuple):
+    """What a past needs to know of an update, so that it can be retracted.
+
+    Attributes:
+        number: its place in the history.
+        window: how many of the latest updates to keep apart.
+        template: made-up rows like its own.
+        earlier: the learner's templates before it.
+        is_wary: whether one of the latest was a surprise, and may have dragged the posterior away.
+        is_thrifty: whether to keep weighted rows apart only while few, or after a surprise.
+        is_discreet: whether to keep no factor from which its few rows could be read.
+    """
+
+    number: int = -1
+    window: int = 0
+    template: Task | None = None
+    earlier: tuple[Task, ...] | None = None
+    is_wary: bool = False
+    is_thrifty: bool = False
+    is_discreet: bool = False
+
+
 class Lesson(NamedTuple):
     """What one update fits: `prior` times the likelihood of the `old` and the `new` rows.
 
@@ -50,6 +72,7 @@ class Lesson(NamedTuple):
     faded: float = 1.0
     held: tuple[Task, ...] = ()
     anchors: Sites = {}  # noqa: RUF012
+    turn: Turn = Turn()
 
     @property
     def tasks(self) -> list[Task]:
@@ -96,6 +119,11 @@ class Past(ABC):
         self, model: Model, lesson: Lesson, posterior: Posterior, coreset: Coreset | None
     ) -> tuple[Past, Account]:
         """The past once `posterior` has been fitted to the lesson."""
+
+    @property
+    @abstractmethod
+    def apart(self) -> set[int]:
+        """The updates whose parts of this past can still be told from the others'."""
 
     def target(
         self, model: Model, task: Task, forgetting: float, coreset: Coreset | None

@@ -3,15 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from bayes_cl.errors import InputError
-from bayes_cl.models import Model
+from bayes_cl.models import Density, Model
 from bayes_cl.pasts.base import Account, Lesson, Past
 from bayes_cl.pasts.coresets import Coreset
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
-from bayes_cl.task import Task
+from bayes_cl.task import Task, count_rows
+
+_FEW_ROWS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One update, whose factor is the ratio of the beliefs on either side of it.
+
+    Attributes:
+        templates: made-up rows like its own.
+        after: None while it is the next step's `before`, or else the posterior.
+        earlier: the learner's templates before it, if it brought a head or groups.
+    """
+
+    update: int
+    templates: tuple[Task, ...]
+    before: Posterior
+    after: Posterior | None = None
+    earlier: tuple[Task, ...] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,9 +39,11 @@ class Carried(Past):
 
     Attributes:
         anchors: what the last check noted of where the earlier rows were approximated.
+        trail: the latest updates.
     """
 
     anchors: Sites = field(default_factory=dict)
+    trail: tuple[Step, ...] = ()
 
     @classmethod
     def following(cls, past: Past) -> Self:
@@ -34,7 +55,33 @@ class Carried(Past):
     def absorb(
         self, model: Model, lesson: Lesson, posterior: Posterior, coreset: Coreset | None
     ) -> tuple[Past, Account]:
-        return Carried(posterior, lesson.held, lesson.anchors), Account()
+        turn = lesson.turn
+        trail: tuple[Step, ...] = ()
+        is_legible = count_rows(lesson.new) < min(posterior.layout.size, _FEW_ROWS)
+        # The steps on either side of this one would give its factor away too.
+        if turn.window and turn.template is not None and not (turn.is_discreet and is_legible):
+            earlier = None if self.posterior.layout == posterior.layout else turn.earlier
+            step = Step(turn.number, (turn.template,), _brief(self.posterior), None, earlier)
+            trail = (*self.trail, step)[-turn.window :]
+        return Carried(posterior, lesson.held, lesson.anchors, trail), Account()
+
+    @property
+    def apart(self) -> set[int]:
+        return {step.update for step in self.trail}
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        """The trail, with each `after` filled in."""
+        afters = [*(step.before for step in self.trail[1:]), _brief(self.posterior)]
+        return tuple(
+            replace(step, after=after) if step.after is None else step
+            for step, after in zip(self.trail, afters, strict=False)
+        )
+
+
+def _brief(belief: Posterior) -> Posterior:
+    """All that the next update takes from it."""
+    return as_gaussian(belief) if isinstance(belief, Particles) and len(belief) > 1 else belief
 
 
 def discounted(
@@ -51,6 +98,16 @@ def discounted(
         )
         prior = prior.forget(forgetting, model.gaussian_prior(tasks) | marginals)
     return model.extend(prior, tasks)
+
+
+def density_after(
+    model: Model, belief: Gaussian, tasks: Sequence[Task], forgetting: float = 1.0
+) -> Density:
+    """That of an update on these tasks, over the blocks that they touch, with grown sites split."""
+    belief = model.grow(belief, tasks)
+    model = model.growing(belief.layout, tasks)
+    touched = belief.split(model.layout(tasks))[0]
+    return Density(model, discounted(model, touched, tasks, forgetting), tasks)
 
 
 def as_gaussian(belief: Posterior) -> Gaussian:

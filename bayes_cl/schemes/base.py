@@ -14,7 +14,7 @@ from bayes_cl.engines.target import Target
 from bayes_cl.errors import Doubt, InputError, require_positive
 from bayes_cl.models import Model
 from bayes_cl.pasts.coresets import Coreset
-from bayes_cl.posteriors import Layout, Particles, Posterior
+from bayes_cl.posteriors import Gaussian, Layout, Particles, Posterior
 from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
 
@@ -55,6 +55,10 @@ class Info:
         seconds: the time taken. Set by the learner.
         check: how wrong the posterior is estimated to be, or None if it was not checked. Set by
             the learner.
+        rows: how many the batch had; 0 for a retraction or a merge. Set by the learner, as are:
+        score: log p(this batch | the earlier ones), jointly, or None for a point estimate.
+        score_error: its Monte Carlo standard error, or None if it is the scheme's `evidence`.
+        mark: a random number, by which a merge knows the updates that learners share.
     """
 
     approximation: str
@@ -67,6 +71,10 @@ class Info:
     stored: int = 0
     seconds: float = field(default=0.0, compare=False)
     check: Check | None = None
+    rows: int = 0
+    score: float | None = None
+    score_error: float | None = None
+    mark: int = field(default=0, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "warnings", self.doubts)
@@ -100,6 +108,8 @@ class Traits:
         target: (model, prior, tasks) → the density that it approximates, if not the usual one.
         idle_options: (model, tasks) → the settings that have no effect there, each with the reason.
         choose: (model, tasks) → the `Choice` that the learner takes in this scheme's place.
+        revise: (model, belief, steps and their powers, tasks) → the belief with those updates added
+            or taken away, if the scheme has a way of its own.
     """
 
     forgetting: float = 1.0
@@ -113,6 +123,7 @@ class Traits:
     target: Callable[[Model, Posterior, Sequence[Task]], Target] | None = None
     idle_options: Callable[[Model, Sequence[Task]], dict[str, str]] | None = None
     choose: Callable[[Model, Sequence[Task]], Choice] | None = None
+    revise: Callable[..., Gaussian] | None = None
 
 
 class Scheme(Protocol):

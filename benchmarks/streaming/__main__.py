@@ -1,4 +1,4 @@
-"""Streaming against a full refit: accuracy, speed and calibration.
+"""Streaming against a full refit: accuracy, speed, calibration, retraction and merging.
 
     python benchmarks/streaming DATA_DIR [--parts PART ...] [--out FOLDER]
 
@@ -16,13 +16,14 @@ import accuracy
 import calibration
 import jax
 import report
+import revising
 import speed
 import streams
 
 import bayes_cl as bcl
 from bayes_cl.files import write_atomically
 
-PARTS = ("accuracy", "refits", "speed", "calibration", "report")
+PARTS = ("accuracy", "refits", "speed", "calibration", "revising", "workers", "report")
 
 
 def main():
@@ -53,6 +54,15 @@ def main():
         kept("streams/{},{},{},{}".format(*cell), accuracy.stream, *cell, folder, truth)
     for name in accuracy.MARKS if "refits" in options.parts else ():
         kept(f"refits/{name}", accuracy.refits, name, folder)
+    runs = itertools.product(options.seeds, revising.MODELS)
+    for seed, name in runs if "revising" in options.parts else ():
+        truth = kept(f"references/{name}", accuracy.reference, name, folder)
+        for index, arm in enumerate(revising.ARMS):
+            cell = (name, arm, seed, folder, truth)
+            kept(f"revisions/{name},{index},{seed}", revising.revisions, *cell)
+        kept(f"alarms/{name},{seed}", revising.alarms, name, seed, folder)
+    if "workers" in options.parts:
+        kept("workers", revising.workers)
     if "speed" in options.parts:
         jax.config.update("jax_enable_compilation_cache", False)  # a user would wait for it
         for seed in options.seeds:
@@ -67,4 +77,5 @@ def main():
         report.write(options.out)
 
 
-main()
+if __name__ == "__main__":
+    main()

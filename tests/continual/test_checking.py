@@ -53,7 +53,7 @@ def test_a_well_fitted_conjugate_model_has_no_errors(scheme):
 
 
 def test_a_shift_is_measured_and_its_site_named():
-    with pytest.warns(bcl.InferenceWarning, match="'bias' is shifted by about 2.0 sd.*bcl.SMC"):
+    with pytest.warns(bcl.InferenceWarning, match="'bias' is shifted by about 2.0 sd.*bcl.Learner"):
         [info] = learn(linear_module(), Spoilt(shift=2), TASKS[:1]).history
     assert (info.check.shift, info.check.sd_ratio) == pytest.approx((2, 1))
 
@@ -84,6 +84,7 @@ def level_and_noise(x, y=None):
 
 
 def test_drift_leaves_an_inherited_error_and_the_same_rows_shuffled_do_not():
+    warnings.filterwarnings("ignore", "this batch is")  # a drift is a surprise too
     y = torch.randn(800, dtype=torch.float64) + torch.linspace(0, 3, 800)
 
     def fit(rows):

@@ -34,7 +34,7 @@ def test_a_one_row_update_adds_a_few_dozen_bytes(tmp_path):
     for row in rows[10:]:
         learner.update(*row)
     learner.save(tmp_path / "late")
-    assert (tmp_path / "late").stat().st_size - (tmp_path / "early").stat().st_size < 48 * 290
+    assert (tmp_path / "late").stat().st_size - (tmp_path / "early").stat().st_size < 60 * 290
     assert bcl.Learner.load(tmp_path / "late", learner.model).history == learner.history
 
 

@@ -163,7 +163,7 @@ def test_sufficient_statistics_are_found_in_float32():
     x = torch.randn(600, 3)
     model = bcl.from_module(nn.Linear(3, 1), bcl.likelihoods.Gaussian(1.0), prior_scale=1.0)
     learner = streamed(model, cut(x, x.sum(1) + torch.randn(600), 200))
-    assert learner.stored <= 15
+    assert learner.stored <= 3 * 15
 
 
 def test_a_league_merges_equal_games_and_loses_none_as_it_grows():

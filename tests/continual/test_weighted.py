@@ -63,7 +63,7 @@ def test_a_regression_sorted_by_its_target_is_exact_in_a_few_rows():
     y, order = (2 * x + (40 * x).sin()).sort()
     tasks = list(zip(x[order].split(25), y.split(25), strict=True))
     model = bcl.from_pyro(line)
-    learner = learn(model, bcl.Laplace(), tasks, coreset=Weighted())
+    learner = learn(model, bcl.Laplace(), tasks, coreset=Weighted(), retractable=0)
     batch = learn(model, bcl.Laplace(), [(x[order], y)])
     torch.testing.assert_close(moments(learner.posterior), moments(batch.posterior))
     [rows] = learner.memory
@@ -93,7 +93,7 @@ def test_each_scheme_gives_the_batch_posterior(model, scheme, tolerance):
     sd = covariance.diagonal().sqrt()
     assert ((found - mean).abs() / sd).max() < tolerance
     assert (spread.diagonal().sqrt() / sd - 1).abs().max() < tolerance
-    assert learner.stored <= 15  # the 14 sums of a regression on 4 columns, and the count
+    assert learner.stored <= 3 * 15  # for each batch, a regression's 14 sums, and the count
 
 
 def test_an_inferred_noise_counts_the_weights():

@@ -41,6 +41,7 @@ def save(
     coreset: Coreset | None,
     seed: int,
     check: bool,
+    retractable: int | None,
     state: State,
 ) -> None:
     tensors: dict[str, Tensor] = {}
@@ -50,6 +51,7 @@ def save(
     content = {
         "seed": seed,
         "check": check,
+        "retractable": retractable,
         "scheme": encode(scheme, tensors, whole=False),  # own code is given again on loading
         "coreset": encode(coreset, tensors, whole=False),
         "state": encode(fields, tensors),
@@ -60,7 +62,7 @@ def save(
 
 def load(
     path: str | os.PathLike[str], model: Model, scheme: Scheme | None, coreset: Coreset | None
-) -> tuple[Scheme, Coreset | None, int, bool, State]:
+) -> tuple[Scheme, Coreset | None, int, bool, int | None, State]:
     header, tensors = _read(path)
     tensors = {key: value.to(model.device) for key, value in tensors.items()}
     try:
@@ -90,7 +92,9 @@ def load(
         except OwnCode as own:
             message = f"the {name} in {path} uses your own {own}; give it again with {name}="
             raise InputError(message) from None
-    return settings["scheme"], settings["coreset"], header["seed"], header["check"], state
+    scheme, coreset = settings.values()
+    assert scheme is not None
+    return scheme, coreset, header["seed"], header["check"], header["retractable"], state
 
 
 def save_value(path: str | os.PathLike[str], value: Any) -> None:

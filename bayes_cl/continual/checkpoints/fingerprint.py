@@ -24,7 +24,7 @@ from bayes_cl.task import Task
 Fingerprint = dict[str, Any]
 
 # What a model may raise on rows that it was not written for.
-_MISFITS = (ValueError, RuntimeError, LookupError, TypeError, AssertionError, ArithmeticError)
+MISFITS = (ValueError, RuntimeError, LookupError, TypeError, AssertionError, ArithmeticError)
 _USUAL_ROWS = 1024
 _SUMS = 16
 _TOLERANCE = 1e-3
@@ -72,12 +72,12 @@ def difference(
         if found := _outlines_differ(saved, outline(model, templates)):
             return found
         for template, survey in _surveys(saved, templates):
-            rows = _cover(template, _read_spans(survey), survey["rows"])
+            rows = cover(template, _read_spans(survey), survey["rows"])
             for index, (theta, task) in enumerate(_trials(model, template, rows, learnt)):
                 sums = _sums(_squashed(model, theta, task, survey["batch"], survey["moments"]))
                 if (abs(sums - survey["sums"][index]) > survey["slack"][index]).any():
                     return f"{_LIKELIHOOD} within the range of the rows that were learnt"
-    except _MISFITS as error:
+    except MISFITS as error:
         return f"this one does not take the same data ({error})"
     return None
 
@@ -144,7 +144,7 @@ def _measured(
         batch = min(count, max(batch, chunk // 4))
     sums, slack = [], []
     try:
-        trials = _trials(model, template, _cover(template, spans, count), learnt)
+        trials = _trials(model, template, cover(template, spans, count), learnt)
         moments = _needs_moments(model, *trials[-1], batch)
         for theta, task in trials:
             eps = max(torch.finfo(value.dtype).eps for value in theta.values())
@@ -155,7 +155,7 @@ def _measured(
             sums.append(_sums(values).round(6).tolist())
             noise = 4 * np.sqrt(_sums((values - others) ** 2))
             slack.append((max(_TOLERANCE, 8 * eps) + noise).round(6).tolist())
-    except _MISFITS:
+    except MISFITS:
         return None
     plain = {name: span.plain() for name, span in spans.items()}
     how = {"spans": plain, "rows": count, "batch": batch, "moments": moments}
@@ -166,7 +166,7 @@ def _needs_moments(model: Model, theta: Sites, rows: Task, batch: int) -> bool:
     """Whether made-up outcomes are all but never possible, as counts with a given total are."""
     few = rows.peek(batch)
     if not model.network and (_squashed(model, theta, few, batch) == _NOT_FINITE).mean() > 0.75:
-        with suppress(*_MISFITS):
+        with suppress(*MISFITS):
             _squashed(model, theta, few, batch, moments=True)
             return True
     return False
@@ -181,7 +181,8 @@ def _read_spans(survey: Mapping[str, Any]) -> dict[str, Span]:
     return {name: Span.from_plain(fields) for name, fields in survey["spans"].items()}
 
 
-def _cover(template: Task, spans: Mapping[str, Span], count: int) -> Task:
+def cover(template: Task, spans: Mapping[str, Span], count: int) -> Task:
+    """So many made-up rows, which lie evenly over the spans."""
     generator = np.random.RandomState(0)  # whose stream is the same in every version of NumPy
     rows = template[torch.arange(count) % len(template)]
     covered = {

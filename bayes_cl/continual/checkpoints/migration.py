@@ -8,6 +8,7 @@ and y if they had been given by position.
 import math
 from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ from bayes_cl.models.schema import Schema
 from bayes_cl.models.tasks import with_own_names
 from bayes_cl.pasts import Carried, Drawn, Kept, Past, WeightedRows
 from bayes_cl.posteriors import Gaussian
+from bayes_cl.randomness import derive_seed
+from bayes_cl.schemes import Info
 from bayes_cl.task import Task, merge_by_head
 
 Node = dict[str, Any]  # encoded
@@ -50,7 +53,7 @@ def migrated(header: Node, tensors: dict[str, Tensor], model: Model) -> tuple[No
     state = State(
         _past(old, anchors),
         tuple(map(_schema, old["templates"])),
-        History.of(old["history"]),
+        History.of([*map(_marked, old["history"], count())]),
         old["method"],
         old.get("prior_scale"),
         old.get("points", {}),
@@ -61,7 +64,12 @@ def migrated(header: Node, tensors: dict[str, Tensor], model: Model) -> tuple[No
             "an earlier release learnt this checkpoint, and summed out a discrete latent under a "
             "scale wrongly; its posterior has that error, so learn the stream again"
         )
-    return {"check": True} | header, state
+    return {"check": True, "retractable": None} | header, state
+
+
+def _marked(info: Info, number: int) -> Info:
+    """The same each time that the file is opened, and otherwise as good as random."""
+    return replace(info, mark=derive_seed(number, info.seconds, info.evidence))
 
 
 def _scales_discrete_latents(model: Model, template: Task) -> bool:

@@ -254,22 +254,19 @@ class Program(Model):
         squares = {name: torch.zeros_like(value) for name, value in point.items()}
         for task in tasks:
             for batch in task.batches(max(1, 2**23 // layout.size)):
-                drawn = self.replicate(one_draw(point), batch)
-                sites = self.structure(batch).schema.row_sites
-                simulated = {
-                    sites[name].column or SITE_VALUE + sites[name].name: drawn[name][0]
-                    for name in sites
-                    if sites[name].support is not None
-                }
-                rows = batch.rows | {
-                    name: values.to(batch.rows.get(name, values)).view_as(
-                        batch.rows.get(name, values)
-                    )
-                    for name, values in simulated.items()
-                }
-                for name, square in self._squared_scores(point, batch.replace(rows=rows)).items():
+                imagined = self.imagined(one_draw(point), batch)
+                for name, square in self._squared_scores(point, imagined).items():
                     squares[name] += square
         return [Block(tuple(layout), Diagonal(layout.flatten(squares)))]
+
+    def _simulated_columns(self, theta: Sites, task: Task) -> Rows:
+        drawn = self.replicate(theta, task)
+        sites = self.structure(task).schema.row_sites
+        return {
+            site.column or SITE_VALUE + site.name: drawn[name][0]
+            for name, site in sites.items()
+            if site.observed
+        }
 
     def _with_growth(self, growth: Growth) -> Program:
         if growth is self.growth:

@@ -14,29 +14,35 @@ from torch import Tensor
 from bayes_cl.pasts.coresets.reduction import STAND_INS
 from bayes_cl.task import Task, count_rows, even_sizes, merge_by_head
 
-WEIGHT, WORKING, ERRORS = 0, 1, slice(2, None)  # the columns of a ledger
+WEIGHT, WORKING, ORIGIN, ERRORS = 0, 1, 2, slice(3, None)  # the columns of a ledger
 
 
 @dataclass(frozen=True, eq=False)
 class Reserve:
     """One task for each head and set of constants.
 
-    In place of weights a task has a ledger (N, 2 + STAND_INS), which follows its rows when they are
-    chosen, faded or merged: the two weights, and the stand-ins for the errors of past reductions.
+    In place of weights a task has a ledger (N, 3 + STAND_INS), which follows its rows when they are
+    chosen, faded or merged: the two weights, the update that gave the row, and the stand-ins for
+    the errors of past reductions.
     """
 
     tasks: tuple[Task, ...] = ()
 
     @classmethod
     def of(
-        cls, tasks: Sequence[Task], working: Sequence[Tensor] = (), errors: Sequence[Tensor] = ()
+        cls,
+        tasks: Sequence[Task],
+        working: Sequence[Tensor] = (),
+        errors: Sequence[Tensor] = (),
+        origins: Sequence[Tensor] | int = -1,
     ) -> Reserve:
         """Unless told otherwise, all these rows work, and they have no error."""
         entered = []
         for index, task in enumerate(task[:] for task in tasks):  # a streamed task is read once
-            ledger = torch.zeros(len(task), 2 + STAND_INS, dtype=torch.float64)
+            ledger = torch.zeros(len(task), 3 + STAND_INS, dtype=torch.float64)
             ledger[:, WEIGHT] = 1 if task.weights is None else task.weights
             ledger[:, WORKING] = working[index] if working else ledger[:, WEIGHT]
+            ledger[:, ORIGIN] = origins if isinstance(origins, int) else origins[index]
             ledger[:, ERRORS] = errors[index] if errors else 0
             entered.append(task.replace(weights=ledger))
         return cls(tuple(merge_by_head(entered)))
@@ -50,11 +56,14 @@ class Reserve:
         return both.with_ledger(both.ledger)
 
     def faded(self, factor: float) -> Reserve:
-        return Reserve(tuple(task.weighted(factor) for task in self.tasks))
+        factors = torch.full((3 + STAND_INS,), factor, dtype=torch.float64)
+        factors[ORIGIN] = 1
+        return Reserve(tuple(task.replace(weights=factors * _ledger(task)) for task in self.tasks))
 
     @cached_property
     def ledger(self) -> Tensor:
-        return torch.cat([_ledger(task) for task in self.tasks])
+        none = torch.zeros(0, 3 + STAND_INS, dtype=torch.float64)
+        return torch.cat([none, *map(_ledger, self.tasks)])
 
     def column(self, which: int | slice) -> tuple[Tensor, ...]:
         return tuple(_ledger(task)[:, which].clone() for task in self.tasks)
@@ -76,13 +85,13 @@ class Reserve:
         return Reserve(tuple(tasks))
 
     def with_ledger(self, ledger: Tensor) -> Reserve:
-        """A row that it leaves with no weight goes."""
+        """A row that it leaves with neither weight goes."""
         parts = zip(self.tasks, ledger.split([*map(len, self.tasks)]), strict=True)
         entered = Reserve(tuple(task.replace(weights=own) for task, own in parts))
-        return entered.take(ledger[:, WEIGHT].nonzero()[:, 0])
+        return entered.take(ledger[:, [WEIGHT, WORKING]].any(1).nonzero()[:, 0])
 
     def distinct(self) -> Reserve:
-        """With each set of identical rows as one."""
+        """With each set of identical rows of one origin as one."""
         return self.with_ledger(torch.cat([_pooled(task) for task in self.tasks]))
 
     def blocks(self, most: int) -> list[Tensor]:
@@ -102,12 +111,15 @@ def _ledger(task: Task) -> Tensor:
 
 def _pooled(task: Task) -> Tensor:
     """The task's ledger, with the entries of identical rows added to the first of them."""
-    columns = (values.cpu().reshape(len(task), -1).contiguous() for values in task.rows.values())
+    ledger = _ledger(task)
+    each = [*task.rows.values(), ledger[:, [ORIGIN]]]
+    columns = (values.cpu().reshape(len(task), -1).contiguous() for values in each)
     bits = torch.cat([values.view(torch.uint8) for values in columns if values.numel()], 1).numpy()
     keys = bits.view(f"V{bits.shape[1]}")[:, 0]
     _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
-    ledger = _ledger(task)
-    return torch.zeros_like(ledger).index_add_(0, torch.from_numpy(firsts[kinds]), ledger)
+    pooled = torch.zeros_like(ledger).index_add_(0, torch.from_numpy(firsts[kinds]), ledger)
+    pooled[:, ORIGIN] = ledger[:, ORIGIN]
+    return pooled
 
 
 def _coordinates(task: Task) -> tuple[np.ndarray, np.ndarray]:

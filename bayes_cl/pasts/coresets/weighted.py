@@ -23,7 +23,7 @@ from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL
 from bayes_cl.pasts.coresets.probes import Region, log_likelihoods
 from bayes_cl.pasts.coresets.reduction import Limits, Readings, reduce_rows
-from bayes_cl.pasts.coresets.reserve import ERRORS, WEIGHT, WORKING, Reserve
+from bayes_cl.pasts.coresets.reserve import ERRORS, ORIGIN, WEIGHT, WORKING, Reserve
 from bayes_cl.pasts.coresets.selection import Coreset
 from bayes_cl.posteriors import Posterior
 from bayes_cl.task import Task
@@ -77,13 +77,14 @@ class Weighted(Coreset):
         """Every row is fitted before any is chosen."""
         return (), [*memory, task]
 
-    def room(self, reserve: Reserve) -> int:
-        """The rows that a reserve may have for the asking."""
-        seen = float(reserve.ledger[:, WEIGHT].sum())
+    def room(self, seen: float) -> int:
+        """The rows that may stand for so many, for the asking."""
         return self.budget or round(_ROOM * math.sqrt(max(seen, 2500)))
 
-    def thin(self, model: Model, posterior: Posterior, reserve: Reserve, last: int) -> Tensor:
-        """A ledger in which fewer rows have weight, and all those work. The `last` left so many.
+    def thin(
+        self, model: Model, posterior: Posterior, reserve: Reserve, origin: int, last: int
+    ) -> Tensor:
+        """A ledger in which fewer rows of this origin have weight. The `last` left so many.
 
         Errors add in squares. So each thinning may spend the share that its new rows have brought.
         """
@@ -92,21 +93,22 @@ class Weighted(Coreset):
         region = Region.around(model, posterior, reserve.tasks)
         if size <= DENSE:
             region = region.without_outliers(model, reserve.tasks, ledger[:, WEIGHT])
+        own = ledger[:, ORIGIN] == origin
+        weights = ledger[:, WEIGHT] * own
+        count, own_seen = int(weights.count_nonzero()), float(weights.sum())
         plan = Plan(
-            least=self.room(reserve),
+            least=self.room(own_seen),
             # A model that was exact in a few rows needs no large blocks.
-            block=min(_block(size, 1024), max(4 * last, 256) if last else len(reserve)),
+            block=min(_block(size, 1024), max(4 * last, 256) if last else count),
             reach=max(64, math.sqrt(seen / size)),  # there, a row's term has changed by about a nat
             checked_reach=16,
             fall=0.2,
-            allowed=_ALLOWED * math.sqrt(min(max(len(reserve) - last, 0) / seen, 1)),
+            allowed=_ALLOWED * math.sqrt(min(max(count - last, 0) / own_seen, 1)),
         )
-        if self.budget and len(reserve) > self.budget:  # scarce rows serve the present first
+        if self.budget and count > self.budget:  # scarce rows serve the present first
             plan = plan._replace(is_forced=True, block=max(2 * self.budget, 512), fall=1.0)
-        ledger[:, WEIGHT], ledger[:, ERRORS] = _reduced(
-            model, region, reserve, ledger[:, WEIGHT], ledger[:, ERRORS], plan
-        )
-        ledger[:, WORKING] = ledger[:, WEIGHT]
+        weights, errors = _reduced(model, region, reserve, weights, ledger[:, ERRORS], plan)
+        ledger[own, WEIGHT], ledger[own, ERRORS] = weights[own], errors[own]
         return ledger
 
 
@@ -155,7 +157,7 @@ def _reduced(
         checking = region.probes(_CHECKS, plan.checked_reach, plan.fall)
         for own in blocks:
             tasks = reserve.take(own).tasks
-            readings = [
+            fit, check = [
                 Readings(probes, log_likelihoods(model, probes.theta, tasks))
                 for probes in (fitting, checking)
             ]
@@ -164,7 +166,7 @@ def _reduced(
                 least = max(least * len(own) // len(places), len(own) // 2)
             most = least if plan.is_forced else len(own)
             limits = Limits(least, most, tolerance, float(weights[own].sum() / weights.sum()))
-            weights[own], errors[own] = reduce_rows(*readings, weights[own], errors[own], limits)
+            weights[own], errors[own] = reduce_rows(fit, check, weights[own], errors[own], limits)
         left = int(weights.count_nonzero())
         has_arrived = 0 <= plan.least - left <= len(blocks)
         is_stuck = left > 0.7 * len(places) and not (plan.is_forced and left > plan.least)

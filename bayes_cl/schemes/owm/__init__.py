@@ -13,11 +13,12 @@ import torch
 from bayes_cl.errors import InputError
 from bayes_cl.models import Model, NetworkModel
 from bayes_cl.models.base import require_dense
-from bayes_cl.pasts.carried import discounted
+from bayes_cl.pasts.carried import Step, discounted
 from bayes_cl.posteriors import Gaussian, Posterior
 from bayes_cl.schemes.base import Info, Traits, reproducible, require_unweighted
 from bayes_cl.schemes.owm.deep import Training
 from bayes_cl.schemes.owm.readout import regress, solvable_readouts
+from bayes_cl.schemes.owm.revision import revised
 from bayes_cl.schemes.owm.settings import Settings
 from bayes_cl.schemes.owm.state import forget_residuals
 from bayes_cl.task import Task
@@ -56,6 +57,7 @@ class OWM(Settings):
             aims_at_posterior=False,
             row_latents=None,
             idle_options=self.idle_options,
+            revise=self._revise,
         )
 
     @reproducible
@@ -92,6 +94,18 @@ class OWM(Settings):
     def idle_options(self, model: Model, tasks: Sequence[Task]) -> dict[str, str]:
         _, exact = self._stages(model.require_network("OWM"), tasks)
         return self.idle | ({} if exact else {"recursion": "no layer is solved by least squares"})
+
+    def _revise(
+        self,
+        model: Model,
+        belief: Gaussian,
+        shares: Sequence[tuple[Step, float]],
+        tasks: Sequence[Task],
+    ) -> Gaussian:
+        network = model.require_network("OWM")
+        if self._stages(network, tasks)[0]:
+            raise InputError("only exact OWM can add and take away updates, and this one descends")
+        return revised(self, network, belief, shares, tasks)
 
     def _stages(self, network: NetworkModel, tasks: Sequence[Task]) -> tuple[bool, bool]:
         """Whether an update takes projected steps, and whether it solves the last layer."""

@@ -46,7 +46,7 @@ def regress(
     evidence = 0.0
     for task in tasks:
         layer = model.anatomy([task]).layers[-1]
-        before = _prior_state(settings, model, posterior, task)
+        before = prior_state(settings, model, posterior, task)
         blocks = _blocks(model, layer, posterior.loc, task)
         weights, phi, squares = absorb(before.weights, before.phi, blocks)
         state = before._replace(weights=weights, phi=phi)
@@ -69,7 +69,7 @@ def regress(
     return posterior, evidence
 
 
-def _prior_state(
+def prior_state(
     settings: Settings, model: NetworkModel, posterior: Gaussian, task: Task
 ) -> LayerState:
     """The last layer with its α chosen, and its past discounted."""

@@ -15,6 +15,7 @@ from bayes_cl.models.programs.call import Call
 from bayes_cl.models.programs.evaluation import Evaluation
 from bayes_cl.models.programs.program import Program
 from bayes_cl.models.programs.runner import Read, Runner
+from bayes_cl.models.programs.whole.data import Data
 from bayes_cl.models.programs.whole.reader import WholeReader
 from bayes_cl.models.programs.whole.survey import WholeStructure
 from bayes_cl.models.programs.whole.terms import likelihood_terms
@@ -64,6 +65,17 @@ class Whole(Program):
 
     def widen(self, earlier: Task, task: Task) -> Task:
         return earlier
+
+    def without(self, task: Task, gone: Tensor) -> Task:
+        """All the rows so far, less those that are `gone` (N,)."""
+        data = Data.of(task)
+        if len(data.sets) > 1:
+            raise InputError("cannot retract a batch where the model has several sets of rows")
+        left = {name: values[~gone.to(values.device)] for name, values in data.arrays.items()}
+        counts = dict.fromkeys(data.roles.counts, int((~gone).sum()))
+        data = data.with_arrays(left).with_constants(counts)
+        self.whole_reader.check_indices(data)
+        return data.task()
 
     def is_small(self, tasks: Sequence[Task]) -> bool:
         largest = max(self.structure(task).largest for task in tasks)
