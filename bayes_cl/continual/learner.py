@@ -588,6 +588,13 @@ def merge(learners: Iterable[Learner]) -> Learner:
     return whole
 
 
+def unrefined(learner: Learner) -> Learner:
+    """The learner without the rows that its coreset holds back, and so with its carried belief."""
+    other, state = learner.snapshot(), learner._state
+    other._take(replace(state, past=replace(state.past, held=())), other.model)
+    return other
+
+
 def caught_up(learner: Learner, task: Task) -> Task:
     """The task with all the groups that the learner knows, as when tasks come in another order."""
     known = [learner.template(head) for head in learner.heads] if task.constants else []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -31,17 +32,22 @@ class State:
     spans: Spans = field(default_factory=dict)  # exact here, and only ever saved coarsely
     digests: Tensor = field(default_factory=no_digests)  # by which a batch is known again
 
-    @property
+    @cached_property
     def templates(self) -> tuple[Task, ...]:
         return tuple(schema.template for schema in self.schemas if schema.template is not None)
 
     def with_templates(self, model: Model, templates: Iterable[Task]) -> State:
-        schemas = (replace(model.schema([one]), template=one) for one in templates)
+        known = {schema.template: schema for schema in self.schemas}
+        schemas = [
+            known[one] if one in known else replace(model.schema([one]), template=one)
+            for one in templates
+        ]
         return replace(self, schemas=tuple(schemas))
 
     def as_wide_as(self, task: Task) -> State:
         """In float64 from now on, if the task has numbers that the float32 so far would spoil."""
-        if not (self.templates and any(map(task.peek(1).is_wider_than, self.templates))):
+        own = [one for one in self.templates if one.head == task.head] or self.templates[-1:]
+        if not (own and task.peek(1).is_wider_than(own[0])):
             return self
         return replace(self, past=_in_float64(self.past), points=_in_float64(self.points))
 

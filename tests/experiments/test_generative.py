@@ -31,10 +31,12 @@ def test_vcl_keeps_the_digits_that_fine_tuning_loses(tmp_path, monkeypatch, caps
     )
     assert "when learnt" in capsys.readouterr().out
 
-    summary = bcl.Results.load(tmp_path).summary()
+    results = bcl.Results.load(tmp_path)
+    summary = results.summary()
     lost = summary["when_learnt"] - summary["log_likelihood"]
     assert lost["vcl"] < 2 < 5 < lost["finetune"]
-    assert summary["recognised"]["vcl"] > 0.2 + summary["recognised"]["finetune"]
+    first = {run.scheme: run.steps[-1].scores[0]["recognised"] for run in results.runs}
+    assert first["vcl"] > 0.4 + first["finetune"]
     frame = pd.read_csv(tmp_path / "results.csv").query("metric == 'log_likelihood'")
     assert len(frame) == 2 * 3 and frame["value"].between(-80, -15).all()
     report = (tmp_path / "report.html").read_text()

@@ -5,6 +5,7 @@ docs/checkpoints.md describes the format. A change needs a new `VERSION`, a migr
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -45,7 +46,9 @@ def save(
     state: State,
 ) -> None:
     tensors: dict[str, Tensor] = {}
-    fields = vars(state) | {"history": state.history.to_tensors()}
+    fields = {one.name: getattr(state, one.name) for one in dataclasses.fields(state)} | {
+        "history": state.history.to_tensors()
+    }
     del fields["spans"]  # they are exact, and could give a row away
     marks = fingerprint.take(model, state.templates, state.spans, state.past.posterior.mean)
     content = {
@@ -84,7 +87,7 @@ def load(
     ):
         raise InputError(f"{path} was saved for another model: {difference}")
     state = replace(state, spans=fingerprint.spans_of(saved, state.templates))
-    state = state.with_templates(model, state.templates)
+    state = replace(state, schemas=()).with_templates(model, state.templates)
     settings: dict[str, Any] = {"scheme": scheme, "coreset": coreset}
     for name, given in settings.items():
         try:

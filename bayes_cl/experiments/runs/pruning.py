@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from bayes_cl.continual import Learner
+from bayes_cl.continual.learner import Learner, unrefined
 from bayes_cl.data import Stream
 from bayes_cl.diagnostics.pruning.analysis import Pruning, pruning
 from bayes_cl.errors import InferenceWarning
@@ -33,8 +33,7 @@ def measure_units(
     history = [Learner.load(path, model, arm.scheme, arm.coreset) for path in paths]
     rows = _measure(run.scheme, run.seed, history, stream, folder)
     if arm.coreset:
-        for learner in history:
-            learner.coreset = None  # so that it predicts from the carried posterior
+        history = [*map(unrefined, history)]
         rows += _measure(f"{run.scheme}-unrefined", run.seed, history, stream, folder)
     return pd.DataFrame(rows)
 

@@ -134,7 +134,7 @@ class Whole(Program):
 def whole_view(model: Model, schemas: Sequence[Schema]) -> Model:
     """The model on all its rows at once if they depend on each other, and else row by row."""
     program = model.by_rows
-    reason = Schema.join(schemas).dependence
+    reason = schemas[-1].dependence if schemas else ""
     if not reason or not isinstance(program, Program):
         return program
     return model if isinstance(model, Whole) else Whole(program, reason)
