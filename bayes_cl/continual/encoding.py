@@ -25,8 +25,10 @@ from bayes_cl.posteriors import (
     Gaussian,
     Kronecker,
     Particles,
+    Sparse,
     Storable,
 )
+from bayes_cl.posteriors.hierarchy import Hierarchical, Remembered, Scales
 from bayes_cl.schemes import BUILT_IN, Info
 from bayes_cl.schemes.base import Check
 from bayes_cl.task import Roles, Task
@@ -56,6 +58,10 @@ _CLASSES: dict[str, type] = {
     "diagonal": Diagonal,
     "kronecker": Kronecker,
     "full": Full,
+    "sparse": Sparse,
+    "hierarchical": Hierarchical,
+    "remembered": Remembered,
+    "scales": Scales,
 }
 _NAMES = {kind: name for name, kind in _CLASSES.items()}
 

@@ -30,7 +30,8 @@ def advance(
     With `check`, a Gaussian result is compared with the density that it should approximate.
     """
     scheme = scheme if lesson.faded == 1 else without_forgetting(scheme)
-    earlier = lesson.earlier if traits_of(scheme).keeps_rows else None
+    traits = traits_of(scheme)
+    earlier = lesson.earlier if traits.keeps_rows and not traits.resumes else None
     tasks = lesson.tasks if earlier or not lesson.old else merge_by_head(lesson.tasks)
     with seeded(derive_seed(seed, "growth")):
         prior = model.grow(lesson.prior, tasks)
@@ -41,7 +42,8 @@ def advance(
     if isinstance(prior, Gaussian):
         touched, untouched = prior.split(model.layout(tasks))
         prior = model.extend(touched, tasks)
-    start = {"earlier": earlier} if earlier else {}
+    start: dict[str, Any] = {"earlier": earlier} if earlier else {}
+    start |= {"last": lesson.last} if traits.resumes else {}
     with seeded(seed):
         posterior, info = scheme.update(model, prior, tasks, seed, **start)
     _require_finite(posterior)
@@ -52,7 +54,7 @@ def advance(
     info = replace(info, warnings=tuple(doubts))
     if lesson.faded != 1:
         info = replace(info, details=info.details | {"forgetting": lesson.faded})
-    if lesson.old and not (earlier and lesson.faded == 1):  # it is that of the old rows too
+    if lesson.old and not (start and lesson.faded == 1):  # it is that of the old rows too
         info = replace(info, evidence=None, evidence_kind=None)
     with seeded(derive_seed(seed, "latents")):
         info = with_latents_told(info, whole, model.growth.join(posterior.mean), scheme, tasks)
@@ -62,6 +64,8 @@ def advance(
         if check and isinstance(prior, Gaussian) and not model.is_neural:
             with seeded(derive_seed(seed, "check")):
                 info, anchors = checked(model, scheme, prior, tasks, posterior, info, anchors)
+        elif info.check:  # the scheme made its own
+            info = replace(info, check=None)
         posterior = untouched | replace(posterior, new=frozenset())
     return Outcome(model.growth.join_belief(posterior), info, anchors)
 

@@ -63,6 +63,7 @@ class Lesson(NamedTuple):
         faded: the forgetting that has been applied already, so that the scheme must apply none.
         held: the rows that a coreset holds back from this update.
         anchors: {site: (2, *shape)}, where `prior` was fitted, for the update's check.
+        last: the posterior of the `old` rows, of whatever kind it is.
     """
 
     prior: Posterior
@@ -73,6 +74,7 @@ class Lesson(NamedTuple):
     held: tuple[Task, ...] = ()
     anchors: Sites = {}  # noqa: RUF012
     turn: Turn = Turn()
+    last: Posterior | None = None
 
     @property
     def tasks(self) -> list[Task]:

@@ -49,7 +49,8 @@ class Kept(Past):
         rows = grown(model, self.rows, tasks)
         old = [task.weighted(forgetting) for task in rows]
         prior = self._faded_base(model, [*old, *tasks], forgetting)
-        return Lesson(prior, tasks, old, self._earlier(rows, forgetting), forgetting)
+        earlier = self._earlier(rows, forgetting)
+        return Lesson(prior, tasks, old, earlier, forgetting, last=self.posterior)
 
     def absorb(
         self, model: Model, lesson: Lesson, posterior: Posterior, coreset: Coreset | None

@@ -4,7 +4,7 @@ from bayes_cl.posteriors.chains import Chains
 from bayes_cl.posteriors.gaussian import Block, Gaussian
 from bayes_cl.posteriors.layout import Layout, Sites
 from bayes_cl.posteriors.particles import Particles
-from bayes_cl.posteriors.precision import Diagonal, Full, Kronecker, Precision
+from bayes_cl.posteriors.precision import Diagonal, Full, Kronecker, Precision, Sparse
 from bayes_cl.posteriors.storable import Storable
 
 Posterior = Gaussian | Particles
@@ -21,5 +21,6 @@ __all__ = [
     "Posterior",
     "Precision",
     "Sites",
+    "Sparse",
     "Storable",
 ]

@@ -9,11 +9,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
+from scipy.sparse import diags_array
 from torch import Tensor
 
 from bayes_cl.errors import InputError
 from bayes_cl.posteriors.layout import Layout, Sites, settled
-from bayes_cl.posteriors.precision import Diagonal, Full, Kronecker, Precision
+from bayes_cl.posteriors.precision import Diagonal, Full, Kronecker, Precision, Sparse
 from bayes_cl.posteriors.storable import Storable
 
 
@@ -71,7 +72,7 @@ class Gaussian(Storable):
             return "diagonal"
         if all(isinstance(precision, Diagonal | Kronecker) for precision in precisions):
             return "kronecker"
-        return "full"
+        return "sparse" if any(isinstance(one, Sparse) for one in precisions) else "full"
 
     @property
     def mean(self) -> Sites:
@@ -193,6 +194,8 @@ class Gaussian(Storable):
                 precision = Diagonal(precision.values + added)
             elif isinstance(precision, Kronecker):
                 precision = replace(precision, damping=precision.damping + float(added[0]))
+            elif isinstance(precision, Sparse):
+                precision = Sparse.of(precision.matrix + diags_array(added.numpy(force=True)))
             else:
                 precision = Full(precision.dense() + torch.diag(added))
             loc = loc + precision.solve(added * (layout.flatten(origin_loc) - loc))

@@ -93,8 +93,8 @@ class Growth:
         return Block(tuple(layout), Full(block.precision.dense()[places][:, places]))
 
     def join_belief(self, belief: Gaussian | Particles) -> Gaussian | Particles:
-        """A posterior over the parts as one over whole sites."""
-        if not self:
+        """A posterior over the parts as one over whole sites, unless it is that already."""
+        if belief.layout.keys().isdisjoint(self.added.values()):
             return belief
         if isinstance(belief, Particles):
             return replace(belief, values=self.join(belief.values))

@@ -1,14 +1,20 @@
-"""Three structures for a precision matrix Λ, with one algebra. Vectors have shape (…, size)."""
+"""Four structures for a precision matrix Λ, with one algebra. Vectors have shape (…, size)."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Self
 
+import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from bayes_cl.errors import DivergenceError
+from bayes_cl.memory import require_memory
+from bayes_cl.posteriors.elimination import Factor, Plan
 from bayes_cl.posteriors.storable import Storable
 
 
@@ -226,4 +232,86 @@ class Kronecker(Storable):
         return self.outputs.float(), self.inputs.float()
 
 
-Precision = Diagonal | Kronecker | Full
+@dataclass(frozen=True, eq=False)
+class Sparse(Storable):
+    """Λ by the entries of its upper triangle that are not zero, in float64 and on the CPU."""
+
+    size: int
+    places: Tensor  # (2, entries): the rows and the columns
+    values: Tensor
+
+    @classmethod
+    def of(cls, matrix: sparse.sparray, **others: Any) -> Self:
+        """From a symmetric matrix."""
+        upper = sparse.triu(matrix.tocsr(), format="coo")
+        places = torch.from_numpy(np.array(upper.coords, np.int32))
+        return cls(matrix.shape[0], places, torch.from_numpy(upper.data), **others)
+
+    def matvec(self, vector: Tensor) -> Tensor:
+        return _Symmetric.apply(vector, self.matrix.dot)
+
+    def solve(self, vector: Tensor) -> Tensor:
+        return _by_columns(self._factor.solve, vector)
+
+    def colour(self, noise: Tensor) -> Tensor:
+        return _by_columns(self._factor.colour, noise)
+
+    def logdet(self) -> Tensor:
+        return self.values.new_tensor(self._factor.logdet)
+
+    def diagonal(self) -> Tensor:
+        return torch.from_numpy(self.matrix.diagonal())
+
+    def variance(self) -> Tensor:
+        entries = np.arange(self.size)
+        return torch.from_numpy(self._factor.inverse[self._factor.plan.places(entries, entries)])
+
+    def dense(self) -> Tensor:
+        advice = "go on with Laplace(), or with no scheme, which keep it sparse"
+        require_memory(f"a dense precision over {self.size:,} values", 8 * self.size**2, advice)
+        return torch.from_numpy(self.matrix.toarray())
+
+    def scaled(self, factor: float) -> Sparse:
+        return Sparse(self.size, self.places, self.values * factor)
+
+    @cached_property
+    def matrix(self) -> sparse.csr_array:
+        return symmetric(self.size, self.places.numpy(force=True), self.values.numpy(force=True))
+
+    @cached_property
+    def _factor(self) -> Factor:
+        rows, columns = self.places.numpy(force=True)
+        plan = Plan(self.size, rows, columns)
+        values = self.values.numpy(force=True)
+        factor = plan.factor(np.bincount(plan.places(rows, columns), values, plan.count))
+        if factor is None:
+            raise DivergenceError("the precision is not positive definite")
+        return factor
+
+
+def symmetric(size: int, ends: Any, values: np.ndarray) -> sparse.csr_array:
+    """The sum of the values at (rows, columns), and of their mirror images off the diagonal."""
+    rows, columns = ends
+    half = sparse.csr_array((values / (1 + (rows == columns)), (rows, columns)), (size, size))
+    return half + half.T
+
+
+def _by_columns(function: Callable[[np.ndarray], np.ndarray], vector: Tensor) -> Tensor:
+    columns = vector.reshape(-1, vector.shape[-1]).double().numpy(force=True).T
+    return torch.from_numpy(function(columns).T).to(vector).reshape(vector.shape)
+
+
+class _Symmetric(torch.autograd.Function):
+    """A product with a symmetric matrix of SciPy's, through which a prior can be differentiated."""
+
+    @staticmethod
+    def forward(context: Any, vector: Tensor, product: Any) -> Tensor:
+        context.product = product
+        return _by_columns(product, vector)
+
+    @staticmethod
+    def backward(context: Any, weights: Tensor) -> tuple[Tensor, None]:
+        return _Symmetric.apply(weights, context.product), None
+
+
+Precision = Diagonal | Kronecker | Full | Sparse

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bayes_cl.errors import InputError
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL
 from bayes_cl.pasts.coresets import Weighted
 from bayes_cl.posteriors import Posterior
 from bayes_cl.schemes.base import Choice, Info, Traits, require_forgetting
 from bayes_cl.schemes.laplace import Laplace
+from bayes_cl.schemes.laplace.sparse import SparseLaplace
 from bayes_cl.schemes.nuts.sampling import Sampling
 from bayes_cl.schemes.owm import OWM
 from bayes_cl.schemes.vcl import VCL
@@ -56,10 +56,7 @@ class Auto:
                 return Choice(OWM(forgetting=forgetting), "the network's classes arrive in turn")
             return Choice(Laplace(forgetting=forgetting), "the model is a network")
         if size > SMALL:
-            raise InputError(
-                f"the model has {size:,} values, and a refit's posterior can be had for at most "
-                f"{SMALL:,}; name a scheme that approximates it, such as VCL()"
-            )
+            return Choice(SparseLaplace(forgetting=forgetting), "values are too many to sample")
         sampling = Sampling(forgetting=forgetting)
         if has_classes:
             return Choice(sampling, "a new class changes the likelihood of every row")

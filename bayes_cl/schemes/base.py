@@ -99,6 +99,7 @@ class Traits:
     Attributes:
         forgetting: γ, the power to which an update raises the past.
         keeps_rows: whether it fits all the rows again, which the learner then keeps for it.
+        resumes: whether it then takes the last posterior, of any kind, as `last`, not `earlier`.
         carries: False if it learns from a coreset alone.
         takes_weights: whether it fits weighted rows, and has a spread by which to choose them.
         aims_at_posterior: False if it is a penalty or is tempered, so that nothing checks it.
@@ -114,6 +115,7 @@ class Traits:
 
     forgetting: float = 1.0
     keeps_rows: bool = False
+    resumes: bool = False
     carries: bool = True
     takes_weights: bool = True
     aims_at_posterior: bool = True

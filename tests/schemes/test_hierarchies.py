@@ -190,5 +190,3 @@ def test_sites_that_cannot_be_integrated_out_are_named():
         learn(model, bcl.Laplace(integrate=["weights"]), linear_tasks(1))
     with pytest.raises(bcl.InputError, match="list of sites"):
         bcl.Laplace(integrate="weight")
-    with pytest.warns(bcl.InferenceWarning, match="not integrate out weight.*too large"):
-        learn(model, bcl.Laplace(epochs=1, lr=1e-9), linear_tasks(1, width=1001))

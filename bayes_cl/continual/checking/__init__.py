@@ -32,6 +32,8 @@ def checked(
 ) -> tuple[Info, Sites]:
     """`info` with the figures of its check and a warning if they are bad, and the new anchors."""
     traits = traits_of(scheme)
+    if info.check:  # the scheme has made its own, as it does of many groups
+        return _advised(info, info.check, scheme, "sparse"), anchors
     symmetric = model.anatomy(tasks).hidden_layers  # no Gaussian is near such a posterior
     if not traits.aims_at_posterior or symmetric or posterior.layout.size > SMALL:
         return info, anchors
@@ -46,9 +48,13 @@ def checked(
         failure = f"the update could not be checked: {error!r}. Try bcl.Learner(..., check=False)"
         return replace(info, warnings=(*info.warnings, Doubt(failure, "unchecked"))), anchors
     check = _worst(target, errors)
+    return _advised(info, check, scheme, posterior.structure), joined.by_site(target)
+
+
+def _advised(info: Info, check: Check, scheme: Scheme, structure: str) -> Info:
     explained = any(doubt.kind == NOT_CONVERGED for doubt in info.doubts)
-    doubts = () if explained else advise(check, scheme, posterior.structure)
-    return replace(info, check=check, warnings=info.warnings + doubts), joined.by_site(target)
+    doubts = () if explained else advise(check, scheme, structure)
+    return replace(info, check=check, warnings=info.warnings + doubts)
 
 
 def _worst(target: Target, errors: signs.Errors) -> Check:

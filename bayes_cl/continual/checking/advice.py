@@ -1,7 +1,7 @@
 """When a check's figures call for a warning, and what it says."""
 
 from bayes_cl.errors import Doubt
-from bayes_cl.schemes import ADF, VCL, Laplace, Scheme
+from bayes_cl.schemes import ADF, VCL, Laplace, Scheme, traits_of
 from bayes_cl.schemes.base import Check
 
 # Set on half of the gallery's models, by benchmarks/warnings_gallery.py.
@@ -42,7 +42,9 @@ def advise(check: Check, scheme: Scheme, structure: str) -> tuple[Doubt, ...]:
 
 
 def _wider_family(scheme: Scheme, structure: str) -> str:
-    if structure == "full":
+    if structure == "sparse" and traits_of(scheme).keeps_rows:
+        return "bcl.NUTS() on some of the groups, to see how much that matters"
+    if structure in ("full", "sparse"):
         return _REFIT
     name = type(scheme).__name__ if type(scheme) in (VCL, Laplace, ADF) else "VCL"
     return f'bcl.Learner(model, bcl.{name}(covariance="full"))'

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map
 
 from bayes_cl.models.programs.call import Call
 from bayes_cl.models.programs.evaluation import Evaluation, Report, Sketch
+from bayes_cl.models.programs.termwise import Termwise
 from bayes_cl.posteriors import Sites
 from bayes_cl.task import Rows, Task
 
@@ -51,6 +52,8 @@ class Runner(Protocol):
 
     def densities(self, read: Read, call: Call, theta: Sites, rows: Rows) -> Tensor:
         """(S, terms): as `each`, but drawing nothing. Torch's are differentiable in `theta`."""
+
+    def termwise(self, call: Call, rows: Rows) -> Termwise: ...
 
 
 def at_point(runner: Runner, read: Read, call: Call, point: Sites, task: Task) -> Any:

@@ -8,10 +8,12 @@ effects are integrated out first, so that μ holds the mode of the other sites' 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from bayes_cl.engines.hierarchy import has_many, read
+from bayes_cl.engines.hierarchy.effects import NotSparse
 from bayes_cl.engines.target import Target
 from bayes_cl.errors import Doubt, InputError, require_choice, require_positive
 from bayes_cl.models import Model
@@ -20,10 +22,11 @@ from bayes_cl.models.mixtures import MIXTURES
 from bayes_cl.pasts.carried import discounted
 from bayes_cl.posteriors import Gaussian, Posterior, Sites
 from bayes_cl.schemes.base import NOT_CONVERGED, Info, Traits, reproducible, require_forgetting
+from bayes_cl.schemes.laplace import sparse
 from bayes_cl.schemes.laplace.hierarchy import group_effects, linked
 from bayes_cl.schemes.laplace.marginal import marginal_mode
 from bayes_cl.schemes.laplace.noise_level import with_marginal_noise
-from bayes_cl.schemes.shared.descent import ModeSearch, is_regression
+from bayes_cl.schemes.shared.descent import OPTIONS, ModeSearch, is_regression
 from bayes_cl.schemes.shared.gaussians import (
     COVARIANCES,
     default_structure,
@@ -85,6 +88,10 @@ class Laplace(ModeSearch):
     def update(
         self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
     ) -> tuple[Gaussian, Info]:
+        if self.prediction in ("linearised", "plug-in"):
+            model.require_network(f'Laplace(prediction="{self.prediction}")')
+        if found := self._sparse(model, prior, tasks):
+            return found
         network = model.network
         target = self.target(model, prior, tasks)
         structure = self.covariance or default_structure(
@@ -92,8 +99,6 @@ class Laplace(ModeSearch):
         )
         if structure == "kronecker":
             model.require_layers('Laplace(covariance="kronecker")', tasks)
-        if self.prediction in ("linearised", "plug-in"):
-            model.require_network(f'Laplace(prediction="{self.prediction}")')
         if self.prediction == "plug-in" and is_regression(target):
             raise InputError('Laplace(prediction="plug-in") is for classifiers')
         if structure == "full":
@@ -146,6 +151,31 @@ class Laplace(ModeSearch):
             warnings=warnings + hierarchy_warnings(model, tasks, structure),
         )
 
+    def _sparse(
+        self, model: Model, prior: Posterior, tasks: Sequence[Task]
+    ) -> tuple[Gaussian, Info] | None:
+        """The update of a program with many groups; or None if dense matrices or Adam serve."""
+        joint = self.integrate is not None and not self.integrate
+        if joint or self.covariance == "full" or not has_many(model, tasks):
+            return None
+        reading = read(model, tasks)
+        small = model.is_small(tasks)
+        try:
+            if self.covariance or self.curvature_weight != 1:
+                raise NotSparse("covariance= and curvature_weight= need a dense matrix")
+            if not isinstance(prior, Gaussian) or (small and not reading.hierarchical):
+                return None
+            posterior, info = sparse.update(reading, prior, self.integrate, self.forgetting)
+        except NotSparse as reason:
+            if small or not (effects := self.integrate or reading.hierarchical):
+                return None
+            raise _not_integrated(effects, str(reason), 'bcl.Laplace(covariance="full")') from None
+        idle = [name for name in OPTIONS if getattr(self, name) is not None and not small]
+        text = "Laplace({}=…) has no effect here: a hierarchy is solved by Newton's method"
+        doubts = tuple(Doubt(text.format(name), f"idle {name}") for name in idle)
+        prediction = self.prediction or info.prediction
+        return posterior, replace(info, prediction=prediction, warnings=info.warnings + doubts)
+
     def _effects(self, target: Target) -> list[str]:
         """The sites to integrate out. None, if no other site would be left."""
         model = target.model
@@ -163,18 +193,18 @@ class Laplace(ModeSearch):
         """The mode, what the integral adds to the precision, and any warning."""
         parts = [part for name in effects for part in target.model.growth.parts(name)]
         sites = ", ".join(effects)
-        dense = structure == "full" or target.model.is_small(target.tasks)
-        dense = dense and not target.model.is_neural
-        found = marginal_mode(target, parts) if dense else None
-        if found is None:
-            mode, warnings = self.find_mode(target)
-            cause = "they have no conditional mode" if dense else "the model is too large"
-            advice = "bcl.Learner(model)" if dense else 'bcl.Laplace(covariance="full")'
+        model = target.model
+        if model.is_neural or not (structure == "full" or model.is_small(target.tasks)):
+            mode, warnings = self.find_mode(target)  # `_sparse` has refused any plain hierarchy
+            if not model.is_neural:
+                return mode, None, warnings
             warning = (
-                f"Laplace could not integrate out {sites}, because {cause}; if they are group "
-                f"effects, their scale is wrong at the joint mode. Try {advice}"
+                f"Laplace cannot integrate out {sites} beside a network; if they are group "
+                "effects, their scale is wrong at the joint mode. Try bcl.VCL()"
             )
             return mode, None, (*warnings, Doubt(warning, "joint mode", effects[0]))
+        if (found := marginal_mode(target, parts)) is None:
+            raise _not_integrated(effects, "they have no conditional mode", "bcl.Learner(model)")
         point, volume_curvature, converged = found
         warning = (
             f"the search for a mode has not converged, with {sites} integrated out; "
@@ -182,6 +212,13 @@ class Laplace(ModeSearch):
         )
         doubts = () if converged else (Doubt(warning, NOT_CONVERGED),)
         return target.layout.unflatten(point), volume_curvature, doubts
+
+
+def _not_integrated(effects: Sequence[str], cause: str, advice: str) -> InputError:
+    return InputError(
+        f"Laplace cannot integrate out {', '.join(effects)}, because {cause}. Try {advice}; or "
+        "integrate=() for the joint mode, at which the groups' scale is wrong"
+    )
 
 
 def _usual_prediction(target: Target) -> str:

@@ -37,6 +37,7 @@ from bayes_cl.schemes.vcl.convergence import (
     still_rising,
     unsettled_sites,
 )
+from bayes_cl.schemes.vcl.groups import marginals
 from bayes_cl.schemes.vcl.schedules import SCHEDULES, Schedule, adjusted
 from bayes_cl.schemes.vcl.starts import STARTS, prior_metric, starting_guide
 from bayes_cl.task import Task
@@ -128,7 +129,12 @@ class VCL:
             model.require_layers('VCL: covariance="kronecker"', tasks)
         if self.start == "fresh" and _keeps_weights(model):
             raise InputError('start="fresh" would throw away what prior_mean="weights" keeps')
-        fit = self._fit(target)
+        plain = self.covariance == "diagonal" and not (self.guide or self.reference)
+        groups = marginals(self._tempered(target)) if plain else None
+        if groups and self.start in (None, "mode"):
+            fit = self._fit_groups(target, groups.start)
+        else:
+            fit = self._fit(target)
         advice = more_epochs("VCL", tasks, fit.plan.batch_size, len(fit.losses))
         unfinished = tuple(fault.advising(advice) for fault in fit.warnings)
         tail = fit.losses[-max(1, len(fit.losses) // 20) :]
@@ -147,6 +153,7 @@ class VCL:
                 "elbo_trace": [-float(part.mean()) for part in fit.losses.chunk(20)],
             },
             warnings=unfinished + hierarchy_warnings(model, tasks, self.covariance),
+            check=groups.check(fit.posterior) if groups else None,
         )
 
     def idle_options(self, model: Model, tasks: Sequence[Task]) -> dict[str, str]:
@@ -183,6 +190,10 @@ class VCL:
         full = self.covariance == "full"
         fit = fit_own_guide(target.model, target.prior, target.tasks, guide, plan, full)
         return replace(fit, warnings=still_rising(fit.losses))
+
+    def _fit_groups(self, target: Target, start: Gaussian) -> Fit:
+        plan = self._plan(target, SCHEDULES["groups"], start)
+        return fit_guide(target.model, target.prior, target.tasks, start, plan)
 
     def _fit_large(self, target: Target) -> Fit:
         model, tasks = target.model, target.tasks

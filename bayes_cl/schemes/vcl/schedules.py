@@ -42,6 +42,8 @@ SCHEDULES = {
     # A small model affords large batches and many draws. These settings are for one round.
     "small diagonal": Schedule(Rate(0.05), Rate(0.04), 10, 200, 16 * BATCH_SIZE, samples=64),
     "small full": Schedule(Rate(0.05), Rate(0.02), 10, 200, 16 * BATCH_SIZE, samples=64),
+    # It starts near its optimum. Adam would shrink an effect that most minibatches do not read.
+    "groups": Schedule(Rate(0.05), Rate(0.04), 10, 300, 2**20, samples=4),
     # An encoder and a decoder learn each other's code, which takes many small steps. The variances
     # stop short, as in Nguyen et al. (2018): at their optimum the noise switches most units off.
     "autoencoder": Schedule(Rate(0.001), Rate(0, 0.1, travel=1), 30, 1000, 128, level_by=0.85),

@@ -19,6 +19,7 @@ from bayes_cl.models.programs.evaluation import Evaluation, Report, Sketch
 from bayes_cl.models.programs.numpyro import tracing
 from bayes_cl.models.programs.numpyro.bridge import Compiler, padded, random_seeds, room_for
 from bayes_cl.models.programs.numpyro.run import evaluate, unflatten
+from bayes_cl.models.programs.numpyro.termwise import JaxTermwise
 from bayes_cl.models.programs.reading.failures import Unstructured
 from bayes_cl.models.programs.reading.trials import agree
 from bayes_cl.models.programs.room import Room
@@ -87,6 +88,13 @@ class NumPyroRunner:
         flat = Layout(dict(call.shapes)).flatten(theta)
         arguments = jax.tree.map(padded, (flat, rows))
         return self.run(_terms, call, *arguments, read=read)[: len(flat)]
+
+    def termwise(self, call: Call, rows: Rows) -> JaxTermwise:
+        count = call.count(rows)
+        terms = Layout(dict(call.shapes)).size + count
+        room = self.room_for(count)
+        rows = {name: padded(values, room) for name, values in rows.items()}
+        return JaxTermwise(self.run, call, rows, terms, room - count)
 
     def squared_scores(self, call: Call, flat: Tensor, rows: Rows, weights: Tensor) -> Tensor:
         return self.run(_squared_scores, call, flat, rows, weights)

@@ -30,13 +30,15 @@ from bayes_cl.models.programs.pyro.distributions import (
     support,
 )
 from bayes_cl.models.programs.pyro.plates import TooFewIndices, WholePlates, all_indices
+from bayes_cl.models.programs.pyro.termwise import TorchTermwise
 from bayes_cl.models.programs.pyro.validation import (
     impossible_for_invalid,
     unchecked_log_prob,
 )
 from bayes_cl.models.programs.run import Run, Site, bare_parameter
 from bayes_cl.models.programs.runner import Read
-from bayes_cl.posteriors import Sites
+from bayes_cl.models.programs.termwise import every_term
+from bayes_cl.posteriors import Layout, Sites
 from bayes_cl.randomness import exclusive
 from bayes_cl.task import Rows
 
@@ -160,6 +162,13 @@ class PyroRunner:
 
     def densities(self, read: Read, call: Call, theta: Sites, rows: Rows) -> Tensor:
         return self.each(read, call, theta, rows, count_draws(theta))
+
+    def termwise(self, call: Call, rows: Rows) -> TorchTermwise:
+        layout = Layout(dict(call.shapes))
+        return TorchTermwise(
+            lambda flat: self.once(every_term, call, layout.unflatten(flat), rows),
+            next(iter(rows.values())).new_zeros((), dtype=self.dtype),
+        )
 
     @exclusive
     def once(self, read: Read, call: Call, point: Sites, rows: Rows) -> Any:
