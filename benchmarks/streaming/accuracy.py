@@ -11,10 +11,11 @@ from streams import errors, summary
 import bayes_cl as bcl
 
 ARMS = {
-    "auto": (bcl.Auto(), None),
-    "Gaussian recipe": (bcl.NUTS(keep_data=False), None),
-    "VCL": (bcl.VCL(covariance="full"), None),
-    "Laplace": (bcl.Laplace(), None),
+    "auto": {},
+    "auto mixed": {"retractable": 0},  # no batch is kept apart, so the thinning has more to do
+    "Gaussian recipe": {"scheme": bcl.NUTS(keep_data=False)},
+    "VCL": {"scheme": bcl.VCL(covariance="full")},
+    "Laplace": {"scheme": bcl.Laplace()},
 }
 # The batches after which the picture has a point.
 MARKS = {"electricity": (1, 2, 4, 8, 16, 24), "concrete": tuple(range(1, 9))}
@@ -49,8 +50,7 @@ def refits(name, folder):
 
 def stream(name, order, arm, seed, folder, truth):
     """The worst errors at the end, and each update's warnings, means and sds."""
-    scheme, coreset = ARMS[arm]
-    learner = bcl.Learner(streams.model(name), scheme, coreset, seed, check=False)
+    learner = bcl.Learner(streams.model(name), seed=seed, check="auto" in arm, **ARMS[arm])
     began = time.process_time()
     along = {}
     try:

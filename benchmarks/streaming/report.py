@@ -1,11 +1,13 @@
 """The tables and the picture, from whichever results are in the folder."""
 
+import itertools
 import json
 
 import accuracy
 import calibration
 import numpy as np
 import pandas as pd
+import revising
 from matplotlib.figure import Figure
 
 from bayes_cl.diagnostics.display.style import colour
@@ -23,11 +25,14 @@ LINES = {
 
 def write(out):
     def read(part):
-        return {path.stem: json.loads(path.read_text()) for path in sorted(out.glob(f"{part}/*"))}
+        return {
+            path.stem: json.loads(path.read_text()) for path in sorted(out.glob(f"{part}/*.json"))
+        }
 
     cells = {tuple(name.split(",")): result for name, result in read("streams").items()}
     print(*accuracy_table(cells), "", *warning_counts(cells), "", sep="\n")
     print(*speed_lines(read("updates"), read("numpyro"), read("engines")), sep="\n")
+    print(*revision_lines(read("revisions"), read("alarms"), read(".").get("workers")), sep="\n")
     if ranks := list(read("ranks").values()):
         values = ", ".join(f"{value:.2f}" for value in calibration.uniformity(ranks))
         print(f"calibration over {len(ranks)} streams: p = {values}")
@@ -54,6 +59,7 @@ def warning_counts(cells):
     for (name, order, arm, seed), result in cells.items():
         if arm == "auto" and result["mean"] is not None:
             messages = [message for update in result["warnings"] for message in update]
+            messages = [one for one in messages if "less probable" not in one]  # of the drift
             kind = "warned of the sampler" if messages else "silent"
             if any("weighted rows" in message for message in messages):
                 kind = "warned of the rows"
@@ -79,6 +85,28 @@ def speed_lines(updates, refits, engines):
     for name, seconds in engines.items():
         first, again = np.divide(seconds["pyro"], seconds["numpyro"])
         yield f"{name}: Pyro takes {first:.1f}× NumPyro's time, and {again:.1f}× once compiled"
+
+
+def revision_lines(revisions, alarms, workers):
+    """The worst of the seeds, and in brackets the least of their estimates of the error."""
+    cases = ("never given", "left in", "retracted", "merged")
+    yield f"| model | scheme | noticed | {' | '.join(cases)} |"
+    for name, (index, arm) in itertools.product(revising.MODELS, enumerate(revising.ARMS)):
+        runs = [run for key, run in revisions.items() if key.startswith(f"{name},{index},")]
+        cells = []
+        for results in ([run[case] for run in runs] for case in cases if runs):
+            if any("refused" in result for result in results):
+                cells.append("refused")
+            elif results[0]["estimate"] is None:
+                cells.append(_worst(results))
+            else:
+                cells.append(f"{_worst(results)} ({min(one['estimate'] for one in results):.2f})")
+        noticed = f"{sum(run['noticed'] for run in runs)} of {len(runs)}"
+        yield f"| {name} | {arm} | {noticed} | {' | '.join(cells)} |"
+    for name, run in alarms.items():
+        yield f"{name}: {run['alarms']} alarms in {run['updates']}; {run['share']:.0%} of the time"
+    if workers:
+        yield f"two workers are {workers['1'] / workers['2']:.2f}× as quick as one"
 
 
 def picture(cells, refits, references):
