@@ -24,6 +24,7 @@ class _Command(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         lists = {flag for option in self.params if option.multiple for flag in option.opts}
+        lists.discard("--model")  # it is given again for each, since DATA may follow it
         spread: list[str] = []
         flag = None
         for word in args:

@@ -121,7 +121,7 @@ def _problem(
     name = data.lower().replace("_", "-")
     if name not in problems.PROBLEMS or constant:
         every_row = {"test_fraction": settings["test_fraction"] or 0.0}
-        if stream := options.named_stream(data, model, constant, **settings | every_row):
+        for stream in options.named_streams(data, [model], constant, **settings | every_row):
             return problems.Problem(
                 build_model(model, stream, seed), stream, f"The model is {model}."
             )

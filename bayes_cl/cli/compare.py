@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Context, Option
 
 from bayes_cl.cli import options
+from bayes_cl.errors import InputError
 
 
 def compare(
@@ -26,9 +27,19 @@ def compare(
         Option(metavar="FRACTION", help="For tuning: score on this share of the training rows."),
     ] = None,
     evaluate: Annotated[
-        str, Option(metavar="each|last", help="After which tasks to score.")
+        str,
+        Option(
+            metavar="each|last|prequential",
+            help="After which tasks to score the test rows; or score each task, then learn it.",
+        ),
     ] = "each",
-    model: options.Model = None,
+    model: Annotated[
+        list[str] | None,
+        Option(
+            metavar="FILE.py:NAME",
+            help="Your program, module, or factory of one. Give it again to compare models.",
+        ),
+    ] = None,
     hidden: options.Hidden = None,
     prior_scale: options.PriorScale = None,
     target: options.Target = None,
@@ -47,32 +58,37 @@ def compare(
     scheduler: options.Scheduler = None,
     constant: options.Constants = None,
 ) -> None:
-    """Compare schemes on one stream of tasks.
+    """Compare schemes, or models, on one stream of tasks.
 
-    By default finetune, joint, vcl, laplace, adf, smc and owm. If it is stopped, the same command
-    goes on from the last finished task.
+    By default finetune, joint, vcl, laplace, adf, smc and owm; or auto, for several models. If it
+    is stopped, the same command goes on from the last finished task.
     """
     from bayes_cl.cli.display import print_results, require_success
-    from bayes_cl.experiments.comparison import USUAL_SCHEMES, Comparison, require_runs
+    from bayes_cl.experiments.comparison import Comparison, require_runs, usual_schemes
     from bayes_cl.experiments.inputs.arms import name_arms
 
-    source = options.model_source(model, hidden, prior_scale)
-    require_runs(len(name_arms(schemes or USUAL_SCHEMES, coreset, None)), range(seeds), orders)
+    sources = [options.model_source(one, hidden, prior_scale) for one in model or [None]]  # type: ignore[list-item]
+    source = sources if len(sources) > 1 else sources[0]
+    specs = schemes or usual_schemes(source)
+    require_runs(len(name_arms(specs, coreset, None)) * len(sources), range(seeds), orders)
+    prequential = evaluate == "prequential"
+    if prequential and test_fraction is not None:
+        raise InputError("--evaluate prequential holds no rows out, so leave --test-fraction out")
     settings = options.data_settings(ctx) | {"scenario": scenario}
-    stream = options.named_stream(data, model, constant, **settings)
-    stream = stream or options.load_stream(data, **settings)
-    for note in stream.notes:
+    streams = options.named_streams(data, sources, constant, prequential=prequential, **settings)
+    streams = streams or [options.load_stream(data, **settings)]
+    for note in dict.fromkeys(note for stream in streams for note in stream.notes):
         print(note, file=sys.stderr)
-    if model and hasattr(stream, "columns"):
-        print(f"The columns of x are {', '.join(stream.columns)}.", file=sys.stderr)
+    if model and hasattr(streams[0], "columns"):
+        print(f"The columns of x are {', '.join(streams[0].columns)}.", file=sys.stderr)
         if scale is None:
             print(
                 "Your model gets standardised numbers; --no-scale keeps your units.",
                 file=sys.stderr,
             )
     comparison = Comparison(
-        stream,
-        schemes or USUAL_SCHEMES,
+        streams if len(streams) > 1 else streams[0],
+        specs,
         source,
         coreset,
         seeds,

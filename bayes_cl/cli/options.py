@@ -144,11 +144,11 @@ def _with_lists(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {key: [name.strip() for name in settings[key].split(",")] for key in texts}
 
 
-def named_stream(
-    data: str, model: str | None, constant: list[str] | None, **settings: Any
-) -> Stream | None:
-    """DATA as a stream, if --model is a program that takes a table's columns by name."""
-    from bayes_cl.experiments.inputs.sources import open_for_program
+def named_streams(
+    data: str, models: list[Any], constant: list[str] | None, **settings: Any
+) -> list[Stream]:
+    """DATA as a stream for each model, if they are programs that take a table's columns by name."""
+    from bayes_cl.experiments.inputs.sources import open_for_programs
 
     constants = {}
     for item in constant or ():
@@ -159,7 +159,7 @@ def named_stream(
             constants[name] = ast.literal_eval(text)
         except (ValueError, SyntaxError):
             constants[name] = text
-    return open_for_program(data, model, constants, **_with_lists(settings))
+    return open_for_programs(data, models, constants, **_with_lists(settings))
 
 
 def model_source(

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bayes_cl.continual.track import Track
 from bayes_cl.errors import Doubt, InputError
 from bayes_cl.labels import Grouping
 from bayes_cl.models.schema import RowSite, Schema
@@ -43,6 +44,7 @@ _CLASSES: dict[str, type] = {
     "step": Step,
     "kept": Kept,
     "weighted rows": WeightedRows,
+    "track": Track,
     "info": Info,
     "doubt": Doubt,
     "check": Check,

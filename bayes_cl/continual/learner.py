@@ -490,6 +490,7 @@ class Learner:
             state.with_templates(model, [*others, *latest.values()]),
             spans=spans,
             history=state.history.then(info),
+            track=state.track.then(len(state.history), state.past.posterior),
             method=info.prediction,
             raised=raised,
         )

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bayes_cl.continual.history import History
 from bayes_cl.continual.spans import Spans
+from bayes_cl.continual.track import Track
 from bayes_cl.continual.watching.repeats import no_digests
 from bayes_cl.models import Model
 from bayes_cl.models.networks.priors import Scale
@@ -31,6 +32,7 @@ class State:
     raised: dict[str, float] = field(default_factory=dict)  # each kind of warning, and its size
     spans: Spans = field(default_factory=dict)  # exact here, and only ever saved coarsely
     digests: Tensor = field(default_factory=no_digests)  # by which a batch is known again
+    track: Track = field(default_factory=Track)  # the earlier posteriors, in outline
 
     @cached_property
     def templates(self) -> tuple[Task, ...]:

@@ -136,6 +136,10 @@ class Stream(Sequence[StreamTask]):
             )
         return replace(self, tasks=tuple(self.tasks[index] for index in order))
 
+    def prequential(self) -> Stream:
+        """A stream whose test rows are its training rows, to predict before they are learnt."""
+        return replace(self, tasks=tuple(replace(task, test=task.train) for task in self))
+
     def validation(self, fraction: float = 0.1, seed: int = 0) -> Stream:
         """A stream for tuning: a share of each task's training rows replaces its test rows."""
         if not 0 < fraction < 1:

@@ -1,4 +1,4 @@
-"""Several schemes on one stream, under the same seeds."""
+"""Several schemes or models on one stream, under the same seeds."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,8 +17,10 @@ from bayes_cl.continual import Learner
 from bayes_cl.data import Stream
 from bayes_cl.errors import LIMITS, InputError, require_choice, require_count, warn
 from bayes_cl.experiments import report
-from bayes_cl.experiments.inputs.arms import ArmLike, name_arms
-from bayes_cl.experiments.inputs.named_data import named_stream
+from bayes_cl.experiments.inputs import own_code
+from bayes_cl.experiments.inputs.arms import ArmLike, is_several, name_arms
+from bayes_cl.experiments.inputs.candidates import alike
+from bayes_cl.experiments.inputs.named_data import as_learnt, named_stream
 from bayes_cl.experiments.inputs.networks import Network, require_device
 from bayes_cl.experiments.inputs.own_models import as_program, build_model
 from bayes_cl.experiments.inputs.sources import open_stream
@@ -31,6 +33,7 @@ from bayes_cl.experiments.storage.comparison_folder import ComparisonFolder, pla
 from bayes_cl.experiments.storage.records import Run
 from bayes_cl.experiments.storage.spreadsheets import write_csv
 from bayes_cl.models import Model
+from bayes_cl.models.programs.program import Program
 from bayes_cl.models.tasks import prepare_like
 from bayes_cl.task import Task
 
@@ -42,7 +45,7 @@ Orders = int | Sequence[Sequence[int]]
 
 def compare(
     data: Stream | str | Sequence[Any] = "split-digits",
-    schemes: Schemes = USUAL_SCHEMES,
+    schemes: Schemes | None = None,
     *,
     model: Any = None,
     coreset: Any = None,
@@ -64,11 +67,14 @@ def compare(
 
     Args:
         data: a stream from `bayes_cl.data`, or the name of a standard one. For a program, also a
-            list of dicts or data frames of named data, of which a quarter of each is held out.
+            list of dicts or data frames of named data, of which a quarter of each is held out
+            unless `evaluate` is "prequential". Each program reads its own columns.
         schemes: schemes, specs such as "laplace:covariance=kronecker", or `Arm`s; or a dict that
-            names them.
+            names them. By default finetune, joint, vcl, laplace, adf, smc and owm; or for several
+            models, auto.
         model: a `Network` (by default one with the prior "inverse_fan_in"), a model, a module, a
-            Pyro or NumPyro program, a factory, or "file.py:name".
+            Pyro or NumPyro program, a factory, or "file.py:name"; or a list or a dict of these,
+            which each meet every scheme.
         coreset: a coreset or its spec, for each arm that has none of its own.
         seeds: how many, from 0; or which. A seed decides the first weights, and all that the
             learner draws.
@@ -76,8 +82,9 @@ def compare(
             themselves.
         validation: score on this fraction of the training rows, held out, and leave the test rows
             unread.
-        evaluate: after "each" task, or only after the "last", which is cheaper but measures no
-            forgetting.
+        evaluate: the test rows after "each" task, or only after the "last", which is cheaper but
+            measures no forgetting; or "prequential": hold nothing out, and score each task before
+            it is learnt.
         device: a torch device.
         out: a folder for results.csv, report.html and checkpoints. The same call goes on where it
             stopped, and more seeds or schemes can be added.
@@ -88,6 +95,7 @@ def compare(
         command: the command line to record with the results.
     """
     require_count(workers=workers, threads=threads)
+    schemes = usual_schemes(model) if schemes is None else schemes
     comparison = Comparison(
         data, schemes, model, coreset, seeds, orders, validation, evaluate, device
     )
@@ -98,7 +106,10 @@ def compare(
 
 
 class Comparison:
-    """A checked experiment: all that decides the figures, but not where they are computed."""
+    """A checked experiment: all that decides the figures, but not where they are computed.
+
+    Its `data` may also be a list with a stream of named data for each of several models.
+    """
 
     def __init__(
         self,
@@ -113,28 +124,32 @@ class Comparison:
         device: str = "cpu",
         of_preset: bool = False,
     ) -> None:
-        require_choice("evaluate", evaluate, "each", "last")
+        require_choice("evaluate", evaluate, "each", "last", "prequential")
         require_device(device := str(device))
         self.of_preset = of_preset
         self.own_models: dict[str, configuration.ModelOnData] = {}
         self.arms = name_arms(schemes, coreset, model)
         self.seeds = list_seeds(seeds)
         require_runs(len(self.arms), self.seeds, orders)
-        stream = open_stream(data) if isinstance(data, str) else data
-        if isinstance(stream, list) and stream and (program := as_program(model, device)):
-            stream = named_stream(program, stream)
-        if not isinstance(stream, Stream) or not len(stream):
+        prequential = evaluate == "prequential"
+        if prequential and (validation is not None or orders != 1):
             raise InputError(
-                "data must be a stream of one task or more, such as bayes_cl.data.table(…) returns"
+                'evaluate="prequential" takes all the rows as they come, so it has no validation '
+                "and no other orders"
             )
-        self.stream = stream = stream if validation is None else stream.validation(validation)
-        if empty := [task.name for task in stream if not len(task.test)]:
+        stream, own = self._streams(data, model, prequential, device)
+        if validation is not None:
+            stream = stream.validation(validation)
+            own = {name: one.validation(validation) for name, one in own.items()}
+        self.stream = stream
+        self.streams = dict.fromkeys(self.arms, stream) | own
+        if not prequential and (empty := [task.name for task in stream if not len(task.test)]):
             raise InputError(f"task {empty[0]!r} has no test rows to score")
         orders = _orders(orders, stream)
         self.config: dict[str, Any] = {
             "validation": validation,
-            "data": configuration.describe_stream(stream),
-            "arms": self._describe_arms(device),
+            "data": (described := configuration.describe_stream(stream)),
+            "arms": self._describe_arms(described["digest"], device),
             "seeds": self.seeds,
             "orders": orders,
             "evaluate": evaluate,
@@ -220,25 +235,55 @@ class Comparison:
             len(jobs), workers or pools.usual_workers(self.stream, jobs[0].threads, jobs[0].device)
         )
         if scheduler is not None:
-            yield from pools.on_cluster(jobs, self.stream, scheduler, bars.say)
+            yield from pools.on_cluster(jobs, self.streams, scheduler, bars.say)
         elif workers > 1:
-            yield from pools.on_processes(jobs, self.stream, workers)
+            yield from pools.on_processes(jobs, self.streams, workers)
         else:
             for job in jobs:
-                yield [
-                    perform(job, self.stream, lambda run: bars.update({run.key: len(run.steps)}))
-                ]
+                stream = self.streams[job.run.scheme]
+                yield [perform(job, stream, lambda run: bars.update({run.key: len(run.steps)}))]
 
-    def _describe_arms(self, device: str) -> dict[str, Any]:
+    def _streams(
+        self, data: Any, model: Any, prequential: bool, device: str
+    ) -> tuple[Stream, dict[str, Stream]]:
+        """The comparison's stream, and that of each arm whose program reads the batches itself."""
+        data = open_stream(data) if isinstance(data, str) else data
+        if isinstance(data, Stream) and len(data):
+            is_ready = not prequential or getattr(data[0], "prequential", False)
+            return data if is_ready else data.prequential(), {}
+        # The comparison's own model comes first, since it decides which rows are held out.
+        shared = own_code.load(model) if isinstance(model, str) else model
+        sources = {id(shared): ("the model", None if is_several(model) else shared)}
+        for name, arm in self.arms.items():
+            sources.setdefault(id(arm.model), (name, arm.model))
+        programs = {
+            name: one for name, source in sources.values() if (one := as_program(source, device))
+        }
+        if not (isinstance(data, list) and data and programs):
+            raise InputError(
+                "data must be a stream of one task or more, such as bayes_cl.data.table(…) returns"
+            )
+        if not isinstance(data[0], Stream):
+            data = [named_stream(one, data, prequential=prequential) for one in programs.values()]
+        streams = alike(dict(zip(programs, zip(programs.values(), data, strict=True), strict=True)))
+        names = {name: sources[id(arm.model)][0] for name, arm in self.arms.items()}
+        return data[0], {arm: streams[name] for arm, name in names.items() if name in streams}
+
+    def _describe_arms(self, digest: str, device: str) -> dict[str, Any]:
         models = {}
         described = {}
         for name, arm in self.arms.items():
             if id(arm.model) not in models:
-                model = build_model(arm.model, self.stream, 0, device)
-                models[id(arm.model)] = (
-                    configuration.ModelOnData(model, partial(self._prepared, model)),
-                    configuration.describe_model(arm.model, model, self.stream),
-                )
+                stream = self.streams[name]
+                model = build_model(arm.model, stream, 0, device)
+                if (given := getattr(stream[0], "given", None)) is not None:
+                    model = as_learnt(cast(Program, model), given)[0]
+                facts = configuration.describe_model(arm.model, model, stream)
+                if stream is not self.stream:
+                    read = configuration.describe_stream(stream)["digest"]
+                    facts |= {"data": read} if read != digest else {}
+                own = configuration.ModelOnData(model, partial(_prepared, model, stream))
+                models[id(arm.model)] = own, facts
             own, facts = models[id(arm.model)]
             Learner(own.model, arm.scheme, arm.coreset)  # refuses what is no scheme or coreset
             if not isinstance(arm.model, Network | None):  # which its settings describe whole
@@ -247,8 +292,13 @@ class Comparison:
             described[name] = configuration.describe(settings) | {"model": facts}
         return described
 
-    def _prepared(self, model: Model) -> Iterator[Task]:
-        return (prepare_like(model, task.data, None) for task in self.stream)
+
+def _prepared(model: Model, stream: Stream) -> Iterator[Task]:
+    return (prepare_like(model, task.data, None) for task in stream)
+
+
+def usual_schemes(model: Any) -> Sequence[str]:
+    return ["auto"] if is_several(model) else USUAL_SCHEMES
 
 
 def require_runs(arms: int, seeds: Sequence[int], orders: Orders) -> None:

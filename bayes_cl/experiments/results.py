@@ -15,10 +15,15 @@ from bayes_cl.diagnostics.display.page import fragment
 from bayes_cl.diagnostics.metrics import Array
 from bayes_cl.diagnostics.plots.comparisons import ranked
 from bayes_cl.errors import InputError, require_choice
+from bayes_cl.experiments import prequential
 from bayes_cl.experiments.storage.comparison_folder import ComparisonFolder
 from bayes_cl.experiments.storage.records import Run
 
 COLUMNS = ["scheme", "seed", "after_task", "task", "metric", "value"]
+_UNSCORED = (
+    "warning: no task could be scored before it was learnt, as when each has a new head; "
+    "take the scenario domain or class"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,8 +73,16 @@ class Results:
         return self.config["data"]["scenario"]
 
     @property
+    def is_prequential(self) -> bool:
+        """Whether each task was scored before it was learnt, with no rows held out."""
+        return self.config["evaluate"] == "prequential"
+
+    @property
     def metrics(self) -> list[str]:
         """The metrics of each task, the leading one (such as accuracy or rmse) first."""
+        if self.is_prequential:
+            final = self.final()
+            return [name for name in ("score", "accuracy", "rmse", "nll") if name in final]
         return list(
             dict.fromkeys(name for run in self.finished() for name in run.steps[-1].scores[0])
         )
@@ -83,6 +96,13 @@ class Results:
         runs = f"mean ± standard error over {_count(len(config['seeds']), 'paired seed')}{orders}"
         if len(config["seeds"]) == 1 and not orders:
             runs = "one seed"
+        if self.is_prequential:
+            return (
+                f"{data['name']}: {_count(len(data['tasks']), 'task')}, each scored before it was "
+                f"learnt; {runs}. The score is the log predictive density in nats, summed over the "
+                f"{_count(self.running()['task'].nunique(), 'task')} that all have scored. "
+                "How far it is behind the best has the standard error over those tasks."
+            )
         return (
             f"{data['name']}: {data['kind']}, {self.scenario}-incremental, "
             f"{_count(len(data['tasks']), 'task')}. On "
@@ -95,6 +115,8 @@ class Results:
         found: dict[tuple[str, str], set[int]] = {}
         for run in self.runs:
             messages = [f"warning: {message}" for step in run.steps for message in step.warnings]
+            if run.finished and all("score" not in (s.ahead or {}) for s in run.steps):
+                messages += [_UNSCORED] * self.is_prequential
             for message in messages + ([f"failed: {run.error}"] if run.error else []):
                 found.setdefault((run.scheme, message), set()).add(run.seed)
         return [
@@ -107,7 +129,8 @@ class Results:
     def frame(self) -> pd.DataFrame:
         """The rows of results.csv.
 
-        Tasks count from 0, as they were met; `order` is there if there are several.
+        Tasks count from 0, as they were met; `order` is there if there are several. A prequential
+        run scores task t after task t − 1.
         """
         rows = [
             (run.scheme, run.seed, after, task, metric, value, run.order)
@@ -115,6 +138,11 @@ class Results:
             for after, step in enumerate(run.steps)
             for task, scores in enumerate(step.scores)
             for metric, value in scores.items()
+        ] + [
+            (run.scheme, run.seed, task - 1, task, metric, value, run.order)
+            for run in self.runs
+            for task, step in enumerate(run.steps)
+            for metric, value in (step.ahead or {}).items()
         ]
         frame = pd.DataFrame(rows, columns=[*COLUMNS, "order"])
         return frame if len(self.config["orders"]) > 1 else frame[COLUMNS]
@@ -134,7 +162,18 @@ class Results:
         index = pd.MultiIndex.from_tuples(
             [run.key for run in runs], names=["scheme", "seed", "order"]
         )
-        return pd.DataFrame([run.final() for run in runs], index)
+        final = pd.DataFrame([run.final() for run in runs], index)
+        return prequential.totals(runs).join(final) if self.is_prequential and runs else final
+
+    def running(self) -> pd.DataFrame:
+        """scheme, task, score, behind, behind_se: of a prequential comparison, after each task.
+
+        `score` is summed so far, and `behind` is what it lacks of that of the scheme that ends
+        best. The standard error is that of a sum of the tasks' paired differences.
+        """
+        if not self.is_prequential:
+            raise InputError('running scores need a comparison with evaluate="prequential"')
+        return prequential.running(self.finished())
 
     def summary(self, relative_to: str | None = None) -> pd.DataFrame:
         """A row for each scheme: the mean of each figure, and its standard error as `<figure>_se`.
@@ -160,6 +199,9 @@ class Results:
             },
             pd.Index(self.schemes, name="scheme"),
         )
+        if self.is_prequential:
+            last = self.running().drop_duplicates("scheme", keep="last").set_index("scheme")
+            facts = facts.join(last[["behind", "behind_se"]].astype(float))
         return facts.join(figures[[f"{name}{end}" for name in final for end in ("", "_se")]])
 
     def table(self) -> pd.DataFrame:
@@ -167,6 +209,8 @@ class Results:
         summary = self.summary()
         percent = "accuracy" in self.metrics
         styles = {
+            "score": ("score", 1, ".1f"),
+            "behind": ("behind the best", 1, ".1f"),
             "accuracy": ("accuracy %", 100, ".1f"),
             "rmse": ("RMSE", 1, ".4g"),
             "when_learnt": ("log-likelihood when learnt", 1, ".1f"),
@@ -186,8 +230,12 @@ class Results:
             if name in summary and summary[name].notna().any():
                 pairs = zip(unit * summary[name], unit * summary[f"{name}_se"], strict=True)
                 table[title] = [_with_error(mean, error, form) for mean, error in pairs]
-        for name, title, form in [("seconds", "seconds", ".1f"), ("stored", "rows kept", ",.0f")]:
-            if name in summary:
+        for name, title, form in [
+            ("score_error", "Monte Carlo error", ".1f"),
+            ("seconds", "seconds", ".1f"),
+            ("stored", "rows kept", ",.0f"),
+        ]:
+            if name in summary and summary[name].notna().any():
                 table[title] = [_with_error(mean, math.nan, form) for mean in summary[name]]
         table["prediction"] = list(summary["prediction"])
         planned = len(self.config["seeds"]) * len(self.config["orders"])
@@ -200,6 +248,8 @@ class Results:
 
         By default of the leading metric.
         """
+        if self.is_prequential:
+            raise InputError("a prequential comparison scores each task only once; see running()")
         require_choice("metric", metric, None, *self.metrics)
         tasks = len(self.config["data"]["tasks"])
         found = [run.matrix(metric or self.metrics[0]) for run in self.finished(scheme)]
@@ -211,11 +261,16 @@ class Results:
         For classifiers, each confidence bin's mean confidence and accuracy. For regression, the
         nominal and the true coverage of central intervals.
         """
+        steps = slice(None) if self.is_prequential else slice(-1, None)
         rows = [
             (scheme, int(count), expected / count, observed / count)
             for scheme in self.schemes
-            if (runs := self.finished(scheme))
-            for count, expected, observed in np.sum([run.steps[-1].bins for run in runs], 0)
+            if (
+                bins := [
+                    s.bins for run in self.finished(scheme) for s in run.steps[steps] if s.bins
+                ]
+            )
+            for count, expected, observed in np.sum(bins, 0)
             if count
         ]
         return pd.DataFrame(rows, columns=["scheme", "rows", "expected", "observed"])
@@ -251,7 +306,8 @@ class Results:
         return "; ".join(dict.fromkeys(filter(None, notes)))
 
     def _prediction(self, scheme: str) -> str:
-        return ", ".join(sorted({str(run.steps[-1].prediction) for run in self.finished(scheme)}))
+        methods = {run.steps[-1].prediction or "–" for run in self.finished(scheme)}
+        return ", ".join(sorted(methods))
 
 
 def ranked_table(results: Results) -> pd.DataFrame:

@@ -34,7 +34,9 @@ def test_a_one_row_update_adds_a_few_dozen_bytes(tmp_path):
     for row in rows[10:]:
         learner.update(*row)
     learner.save(tmp_path / "late")
-    assert (tmp_path / "late").stat().st_size - (tmp_path / "early").stat().st_size < 60 * 290
+    track = 64 * 3 * 4 * 8  # at most, for three quantiles of four values
+    growth = (tmp_path / "late").stat().st_size - (tmp_path / "early").stat().st_size
+    assert growth < 60 * 290 + track
     assert bcl.Learner.load(tmp_path / "late", learner.model).history == learner.history
 
 

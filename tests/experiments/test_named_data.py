@@ -10,7 +10,7 @@ import torch
 
 import bayes_cl as bcl
 from bayes_cl.cli import main
-from bayes_cl.experiments.inputs.program_tables import table_stream
+from bayes_cl.experiments.inputs.program_tables import table_streams
 
 SOURCE = """
 import pyro, pyro.distributions as dist
@@ -160,7 +160,7 @@ def test_a_table_is_cut_by_the_years_of_its_dates():
         pyro.sample("obs", dist.Normal(level[store], 1.0), obs=y)
 
     def tasks(**options):
-        stream = table_stream(bcl.from_pyro(sales), table, {}, "date:year", **options)
+        [stream] = table_streams([bcl.from_pyro(sales)], table, {}, "date:year", **options)
         return {task.name: task.batch.y.tolist() for task in stream}
 
     assert tasks(test_fraction=0) == {

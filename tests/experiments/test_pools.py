@@ -24,6 +24,6 @@ def test_a_worker_that_has_grown_goes_on_to_the_next_run():
 
     arm = bcl.Arm(Growing())
     jobs = [Job(Run("growing", seed, 0), arm, [0], "last", "cpu", 1, None) for seed in range(3)]
-    runs = [run for ended in pools.on_processes(jobs, blobs()[:1], 1) for run in ended]
+    runs = [run for ended in pools.on_processes(jobs, {"growing": blobs()[:1]}, 1) for run in ended]
     assert [run.error for run in runs] == [None] * 3
     assert len({run.steps[0].info["details"]["process"] for run in runs}) == 1

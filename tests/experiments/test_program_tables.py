@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import bayes_cl as bcl
-from bayes_cl.experiments.inputs.sources import open_for_program
+from bayes_cl.experiments.inputs.sources import open_for_programs
 
 
 def sales(store, stores, lag, sale, exposure=1.0, y=None):
@@ -30,7 +30,7 @@ TABLE = pd.DataFrame(
 def opened(tmp_path):
     def open_table(frame, model=MODEL, **settings):
         frame.to_csv(tmp_path / "sales.csv", index=False)
-        return open_for_program(str(tmp_path / "sales.csv"), model, {}, tasks=2, **settings)
+        return open_for_programs(str(tmp_path / "sales.csv"), [model], {}, tasks=2, **settings)[0]
 
     return open_table
 

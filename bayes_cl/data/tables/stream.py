@@ -84,6 +84,15 @@ class TableStream(Stream):
         """The same tasks in another order, scaled afresh, since another task now comes first."""
         return _rescaled(super().reordered(order))
 
+    def prequential(self) -> Self:
+        """With the rows that were held out back among the others, and scaled afresh."""
+
+        def joined(task: StreamTask) -> StreamTask:
+            rows = replace(task.train, rows=torch.cat([task.train.rows, task.test.rows]).unique())
+            return replace(task, train=rows, test=rows)
+
+        return _rescaled(replace(self, tasks=tuple(map(joined, self))))
+
     def validation(self, fraction: float = 0.1, seed: int = 0) -> Self:
         """A stream for tuning, scaled afresh without its validation rows."""
         return _rescaled(super().validation(fraction, seed))

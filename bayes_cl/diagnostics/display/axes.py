@@ -9,6 +9,7 @@ import numpy as np
 from bayes_cl.diagnostics.display import style
 
 TITLES = {
+    "score": "score (nats)",
     "accuracy": "accuracy (%)",
     "rmse": "RMSE",
     "nll": "NLL (nats a row)",
@@ -20,7 +21,7 @@ TITLES = {
     "test_rows_recognised": "test rows recognised (%)",
 }
 _FRACTIONS = ("accuracy", "recognised", "test_rows_recognised")
-HIGHER_IS_BETTER = (*_FRACTIONS, "log_likelihood", "ess")
+HIGHER_IS_BETTER = (*_FRACTIONS, "log_likelihood", "ess", "score")
 
 
 def factor(metric: str) -> int:

@@ -16,7 +16,9 @@ from bayes_cl.diagnostics.plots.comparisons import (
     curves,
     matrices,
     ranking,
+    running,
 )
+from bayes_cl.diagnostics.plots.learners import history
 from bayes_cl.diagnostics.pruning.plots import (
     ablation,
     incoming,
@@ -38,10 +40,12 @@ __all__ = [
     "contraction",
     "cost",
     "curves",
+    "history",
     "incoming",
     "matrices",
     "outgoing",
     "ranking",
+    "running",
     "sensitivity",
     "spectrum",
     "transfer",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import textwrap
 from collections.abc import Sequence
@@ -29,10 +30,8 @@ Schemes = Sequence[str] | None
 def ranked(results: Any, metric: str | None = None, schemes: Schemes = None) -> list[str]:
     """The schemes that have a finished run, the best first."""
     metric = _metric(results, metric)
-    scores = {name: results.matrices(name, metric)[:, -1] for name in _finished(results, schemes)}
-    return sorted(
-        scores, key=lambda name: scores[name].mean() * (-1 if metric in HIGHER_IS_BETTER else 1)
-    )
+    means = results.final()[metric].groupby("scheme").mean()[_finished(results, schemes)]
+    return list(means.sort_values(ascending=metric not in HIGHER_IS_BETTER, kind="stable").index)
 
 
 def ranking(results: Any, metric: str | None = None, *, schemes: Schemes = None) -> Figure:
@@ -40,13 +39,44 @@ def ranking(results: Any, metric: str | None = None, *, schemes: Schemes = None)
     metric = _metric(results, metric)
     names = ranked(results, metric, schemes)
     figure, (axis,) = style.figure(size=(7.5, 0.9 + 0.36 * len(names)))
+    final = factor(metric) * results.final()[metric]
     for row, name in enumerate(names):
-        runs = factor(metric) * results.matrices(name, metric)[:, -1].mean(1)
+        runs = final[name].to_numpy()
         look = _look(results, name)
         axis.plot(runs, np.full(len(runs), row), ".", color=look["color"], alpha=0.35, markersize=5)
         axis.errorbar(runs.mean(), row, xerr=_error(runs), capsize=3, **look | {"linestyle": ""})
     _name_rows(axis, results, names)
-    axis.set_xlabel(f"mean {TITLES[metric]} after the last task")
+    title = TITLES[metric]
+    axis.set_xlabel(title if results.is_prequential else f"mean {title} after the last task")
+    return figure
+
+
+def running(results: Any, *, schemes: Schemes = None) -> Figure:
+    """A prequential comparison's summed scores, less those of the scheme that ends best.
+
+    Bands are ± a standard error over the tasks so far.
+    """
+    ranks = ranked(results, None, schemes)
+    table = results.running()
+    if not (names := [name for name in ranks if (table["scheme"] == name).any()]):
+        raise InputError("no scheme here has a score")
+    figure, (axis,) = style.figure(size=(9, 3.6))
+    looks = {name: _look(results, name) for name in names}
+    if len({look["color"] for look in looks.values()}) < len(names):  # their bands would merge
+        for look, colour in zip(looks.values(), itertools.cycle(style.PALETTE)):
+            look["color"] = colour
+    for name, look in looks.items():
+        own = table[table["scheme"] == name]
+        task, gap, error = own["task"], -own["behind"], own["behind_se"]
+        every = math.ceil(len(own) / 15)
+        axis.plot(task, gap, markersize=4, markevery=every, label=_label(results, name, 34), **look)
+        axis.fill_between(
+            task, gap - error, gap + error, color=look["color"], alpha=0.15, linewidth=0
+        )
+    axis.set(xlabel="after task", ylabel="score less the best's (nats)")
+    axis.grid(axis="y", color=style.FAINT)
+    whole_ticks(axis.xaxis)
+    figure.legend(loc="outside right center", frameon=False, fontsize=9, handlelength=2.8)
     return figure
 
 

@@ -36,7 +36,12 @@ ArmLike = str | Scheme | Arm
 def name_arms(
     schemes: ArmLike | Iterable[ArmLike] | Mapping[str, ArmLike], coreset: Any, model: Any
 ) -> dict[str, Arm]:
-    """Arms by name, with specs parsed, own code loaded, and the shared coreset and model set."""
+    """Arms by name, with specs parsed, own code loaded, and the shared coreset and model set.
+
+    Several models, in a list or a dict that names them, each meet every scheme.
+    """
+    if is_several(model):
+        return _crossed(schemes, coreset, model)
     if isinstance(schemes, Mapping):
         given: list[tuple[Any, ArmLike]] = list(schemes.items())
     else:
@@ -58,6 +63,37 @@ def name_arms(
     if not arms:
         raise InputError("there is no scheme to compare")
     return arms
+
+
+def is_several(model: Any) -> bool:
+    return isinstance(model, list | tuple | Mapping)
+
+
+def _crossed(schemes: Any, coreset: Any, models: Any) -> dict[str, Arm]:
+    if not isinstance(models, Mapping):
+        names = list(map(_model_name, models))
+        if len(set(names)) < len(names):
+            raise InputError(
+                f"the models are called {', '.join(names)}; each needs its own name, which a dict "
+                "can give it"
+            )
+        models = dict(zip(names, models, strict=True))
+    if not models:
+        raise InputError("there is no model to compare")
+    arms = name_arms(schemes, coreset, None)
+    if own := [name for name, arm in arms.items() if arm.model is not None]:
+        raise InputError(f"{own[0]} has a model of its own, so it cannot meet several others")
+    return {
+        f"{name} with {scheme}": _resolved(arm, None, model)
+        for name, model in models.items()
+        for scheme, arm in arms.items()
+    }
+
+
+def _model_name(model: Any) -> str:
+    if isinstance(model, str):
+        return model.rpartition(":")[2]
+    return getattr(getattr(model, "fn", model), "__name__", type(model).__name__)
 
 
 def _resolved(arm: Arm, coreset: Any, model: Any) -> Arm:

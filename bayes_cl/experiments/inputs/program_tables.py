@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ from bayes_cl.data.tables.cells import count_rows, some
 from bayes_cl.data.tables.named_columns import NamedColumns, read_columns, with_integers
 from bayes_cl.data.tables.scaling import Scaling
 from bayes_cl.errors import InputError, require_choice, unknown
-from bayes_cl.experiments.inputs.named_data import TEST_FRACTION, named_stream
+from bayes_cl.experiments.inputs.named_data import TEST_FRACTION, as_learnt, named_stream
+from bayes_cl.models import Model
 from bayes_cl.models.programs.program import Program
 from bayes_cl.models.tasks import read_batches
 from bayes_cl.task import Task, groupings_of
@@ -26,8 +28,8 @@ from bayes_cl.task import Task, groupings_of
 _MOST_UNKNOWN = 3  # arguments whose values are looked for
 
 
-def table_stream(
-    program: Program,
+def table_streams(
+    programs: Sequence[Program],
     path: str | Path,
     constants: Mapping[str, Any],
     task_column: str | None = None,
@@ -36,50 +38,60 @@ def table_stream(
     missing: str | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
+    prequential: bool = False,
     **scoring: Any,
-) -> Stream:
-    """The table's columns are the arguments of their names, in the user's own units."""
+) -> list[Stream]:
+    """The table's columns are the arguments of their names, in the user's own units.
+
+    Each program takes its own columns, and all of them the same rows.
+    """
     require_choice("rule for missing cells", missing, None, "impute", "drop")
-    signature = program.signature
-    if extra := [name for name in constants if name not in signature.names]:
-        raise unknown("argument", extra[0], signature.names)
-    wanted = [name for name in signature.names if name not in constants]
-    codes = [*categorical, *(name for name in program.reader.labels if name in wanted)]
-    columns = read_columns(
-        path,
-        wanted,
-        task_column,
-        valued=signature.valued,
-        categorical=codes,
-        decimal=decimal,
-        encoding=encoding,
-    )
+    names = dict.fromkeys(name for program in programs for name in program.signature.names)
+    if extra := [name for name in constants if name not in names]:
+        raise unknown("argument", extra[0], names)
+    read = partial(read_columns, path, task=task_column, decimal=decimal, encoding=encoding)
+    bound = [
+        _bound(_Binding(program, constants, prequential), read, categorical, missing)
+        for program in programs
+    ]
+    shared = reduce(np.intersect1d, (columns.table.frame.index for _, columns, _ in bound))
+    streams: list[Stream] = []
+    for binding, columns, imputed in bound:
+        lost = ~columns.table.frame.index.isin(shared)
+        columns = replace(columns, table=columns.table.without(lost, "that another model lacks"))
+        parts = columns.cut(tasks)
+        share = scoring.get("test_fraction", TEST_FRACTION)
+        if task_column is not None and share and not prequential:
+            parts = _scorable(parts, share, columns.table.notes)
+        stream_of = partial(binding.stream, parts, str(path), columns.table.notes, scoring)
+        numbers = columns.values()
+        rows = list(parts.values())
+        if imputed and not prequential:
+            # Which rows are held out is known only once a program has read them, gaps filled.
+            like = streams[0] if streams else stream_of(_imputed(numbers, imputed, rows))
+            rows = [own[task.train.rows.numpy()] for own, task in zip(rows, like, strict=True)]
+        streams.append(stream_of(_imputed(numbers, imputed, rows) if imputed else numbers))
+    return streams
+
+
+def _bound(
+    binding: _Binding,
+    read: Callable[..., NamedColumns],
+    categorical: Collection[str],
+    missing: str | None,
+) -> tuple[_Binding, NamedColumns, list[str]]:
+    """With its counts found; its columns, less the rows that it cannot use; and those to impute."""
+    signature = binding.program.signature
+    own = {name: value for name, value in binding.constants.items() if name in signature.names}
+    binding = replace(binding, constants=own)
+    wanted = [name for name in signature.names if name not in own]
+    codes = [*categorical, *(name for name in binding.program.reader.labels if name in wanted)]
+    columns = read(wanted, valued=signature.valued, categorical=codes)
     sample = _sample(columns.values())
-    binding = _Binding(program, constants)
     found = columns.arguments.values()
     if lacking := [name for name in signature.required if name in wanted and name not in found]:
         binding = _with_counts(binding, sample, lacking)
-    columns, imputed = _settle_gaps(columns, binding, sample, missing)
-    numbers = columns.values()
-    parts = columns.cut(tasks)
-    if task_column is not None and (share := scoring.get("test_fraction", TEST_FRACTION)):
-        parts = _scorable(parts, share, columns.table.notes)
-
-    def stream_of(numbers: pd.DataFrame) -> Stream:
-        read = binding.tasks(numbers, parts)
-        notes = [*dict.fromkeys(columns.table.notes), *binding.notes(read)]
-        stream = named_stream(program, read, str(path), notes, **scoring)
-        named = (replace(task, name=name) for task, name in zip(stream, parts, strict=True))
-        return replace(stream, tasks=tuple(named))
-
-    if not imputed:
-        return stream_of(numbers)
-    # Which rows are held out is known only once the program has read them, gaps filled.
-    stream = stream_of(_imputed(numbers, imputed, list(parts.values())))
-    training = [
-        rows[task.train.rows.numpy()] for rows, task in zip(parts.values(), stream, strict=True)
-    ]
-    return stream_of(_imputed(numbers, imputed, training))
+    return binding, *_settle_gaps(columns, binding, sample, missing)
 
 
 @dataclass(frozen=True)
@@ -92,6 +104,7 @@ class _Binding:
 
     program: Program
     constants: Mapping[str, Any]
+    prequential: bool = False
     counts: tuple[str, ...] = ()
 
     def batch(self, rows: pd.DataFrame) -> dict[str, Any]:
@@ -99,23 +112,42 @@ class _Binding:
         others = {**self.constants, **dict.fromkeys(self.counts, len(rows))}
         return columns_by_argument(signature.names, rows, others, signature.valued)
 
-    def tasks(self, values: pd.DataFrame, parts: Mapping[str, np.ndarray]) -> list[Task]:
+    def stream(
+        self,
+        parts: Mapping[str, np.ndarray],
+        name: str,
+        notes: Sequence[str],
+        scoring: Mapping[str, Any],
+        values: pd.DataFrame,
+    ) -> Stream:
         """The program counts rows within a task, so its refusal is told with the task's place."""
+        notes = list(dict.fromkeys(notes))
         place = ""
 
-        def batches() -> Iterator[dict[str, Any]]:
+        def placed(batches: Sequence[Any]) -> Iterator[Any]:
             nonlocal place
-            for name, rows in parts.items():
+            for (name, rows), batch in zip(parts.items(), batches, strict=True):
                 place = f"task {name!r}, whose row 0 is row {values.index[rows[0]]} of the table"
-                yield self.batch(values.iloc[rows])
+                yield batch
 
-        try:
-            return read_batches(self.program, batches())
-        except InputError as error:
-            raise InputError(f"in {place}: {error}") from error
+        def read_all(model: Model, batches: Sequence[Any]) -> list[Task]:
+            try:
+                read = read_batches(model, placed(batches))
+            except InputError as error:
+                raise InputError(f"in {place}: {error}") from error
+            notes.extend(self.notes(read))
+            return read
+
+        batches = [self.batch(values.iloc[rows]) for rows in parts.values()]
+        settings = {"prequential": self.prequential, "read_all": read_all, **scoring}
+        stream = named_stream(self.program, batches, name, **settings)
+        named = (replace(task, name=name) for task, name in zip(stream, parts, strict=True))
+        return replace(stream, tasks=tuple(named), notes=(*notes, *stream.notes))
 
     def read(self, rows: pd.DataFrame) -> Task:
         with warnings.catch_warnings(action="ignore"):  # the whole table will warn
+            if self.prequential:
+                return as_learnt(self.program, self.batch(rows))[1]
             return read_batches(self.program, [self.batch(rows)])[0]
 
     def refusal(self, rows: pd.DataFrame) -> InputError | None:

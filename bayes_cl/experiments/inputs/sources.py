@@ -1,7 +1,7 @@
 """A stream from a standard name or from a table's path."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from bayes_cl import data
 from bayes_cl.data.named import NAMES
 from bayes_cl.errors import InputError, require_count, unknown
 from bayes_cl.experiments.inputs.own_models import as_program
-from bayes_cl.experiments.inputs.program_tables import table_stream
+from bayes_cl.experiments.inputs.program_tables import table_streams
 
 _PROGRAM_SETTINGS = (
     "tasks",
@@ -20,6 +20,7 @@ _PROGRAM_SETTINGS = (
     "missing",
     "decimal",
     "encoding",
+    "prequential",
 )
 _NAMED_SETTINGS = ("data_dir", "scenario", "tasks")
 
@@ -48,25 +49,29 @@ def open_stream(source: str | os.PathLike[str], **settings: Any) -> data.Stream:
     return data.table(path, **settings)
 
 
-def open_for_program(
-    source: str, model: Any, constants: Mapping[str, Any], **settings: Any
-) -> data.Stream | None:
-    """A table's columns by name, if `model` is a program that takes them so; or else None.
+def open_for_programs(
+    source: str, models: Sequence[Any], constants: Mapping[str, Any], **settings: Any
+) -> list[data.Stream]:
+    """A table's columns by name for each model, if they are programs that take them so; or none.
 
-    Given a target, a program of two arguments gets the other columns as x and the target as y.
+    Given a target, a lone program of two arguments gets the other columns as x and the target as y.
+    So do several, if those arguments are called x and y.
     """
     settings = {key: value for key, value in settings.items() if value is not None}
-    program = None if source.lower().replace("_", "-") in NAMES else as_program(model)
-    signature = program and program.signature
-    takes_pair = (
-        signature and len(signature.pair) == 2 and {*signature.required} <= {*signature.pair}
+    is_table = source.lower().replace("_", "-") not in NAMES
+    programs = [program for model in models if is_table and (program := as_program(model))]
+    takes_pair = all(
+        len(own.pair) == 2
+        and {*own.required} <= {*own.pair}
+        and (len(models) == 1 or own.pair == ["x", "y"])
+        for own in (program.signature for program in programs)
     )
-    if program is None or (takes_pair and "target" in settings and not constants):
+    if len(programs) < len(models) or (takes_pair and "target" in settings and not constants):
         if constants:
             raise InputError(
                 "--constant is for a table and a program that takes its columns by name"
             )
-        return None
+        return []
     require_count(tasks=settings.get("tasks"))
     path = Path(source)
     if folder := settings.pop("data_dir", None):
@@ -78,4 +83,4 @@ def open_for_program(
             f"--{others[0].replace('_', '-')} does not apply: the program takes the columns "
             "by name, as they are"
         )
-    return table_stream(program, path, constants, **settings)
+    return table_streams(programs, path, constants, **settings)

@@ -26,7 +26,13 @@ def write_comparison(results: Results, path: str | os.PathLike[str]) -> None:
     table = ranked_table(results)
     forgetting = "Forgetting is the mean fall of the earlier tasks from their best scores."
     page.table(table, forgetting if table.columns.str.startswith("forgetting").any() else "")
-    if results.finished():
+    if results.is_prequential and len(results.running()):
+        page.figure(
+            plots.running(results, schemes=plots.ranked(results)[:_MOST_LINES]),
+            "Each summed score, less that of the one that ends best. Bands are ± one standard "
+            "error over the tasks so far; a gap of under two of them shows little.",
+        )
+    elif results.finished() and not results.is_prequential:
         page.figure(
             plots.ranking(results), "Bars are ± one standard error; small dots are single runs."
         )
@@ -35,7 +41,7 @@ def write_comparison(results: Results, path: str | os.PathLike[str]) -> None:
         page.warnings(results.remarks)
     if len(checks := results.checks()):
         _add_checks(page, checks)
-    if results.finished() and data["kind"] == "generation":
+    if results.finished() and data["kind"] == "generation" and not results.is_prequential:
         _add_samples(page, results)
     elif results.finished():
         _add_plots(page, results)
@@ -81,20 +87,24 @@ def _add_plots(page: Page, results: Results) -> None:
         if best != names
         else ""
     )
-    page.section("Task by task", which)
-    page.figure(
-        plots.curves(results, schemes=best), "Means over the runs; bands are ± one standard error."
-    )
-    page.figure(
-        plots.matrices(results, schemes=best),
-        "Each task after each later one. Forgetting shows down a column.",
-    )
-    page.section("Calibration")
-    page.figure(
-        plots.calibration(results, schemes=best),
-        "After the last task, over all tasks and runs, in bins of 10 rows or more. Below "
-        "the line is overconfident.",
-    )
+    if not results.is_prequential:
+        page.section("Task by task", which)
+        page.figure(
+            plots.curves(results, schemes=best),
+            "Means over the runs; bands are ± one standard error.",
+        )
+        page.figure(
+            plots.matrices(results, schemes=best),
+            "Each task after each later one. Forgetting shows down a column.",
+        )
+    if len(results.reliability()):
+        when = "Before each task was learnt" if results.is_prequential else "After the last task"
+        page.section("Calibration")
+        page.figure(
+            plots.calibration(results, schemes=best),
+            f"{when}, over all tasks and runs, in bins of 10 rows or more. Below the line is "
+            "overconfident.",
+        )
     if results.contraction()["scheme"].isin(best).any():
         page.section("Posterior contraction")
         page.figure(

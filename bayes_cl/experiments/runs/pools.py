@@ -27,6 +27,8 @@ from bayes_cl.experiments.runs.running import Job, failed, perform
 from bayes_cl.experiments.storage.records import Run
 from bayes_cl.memory import container_limits
 
+Streams = dict[str, Stream]  # for each arm; one that they share is sent once
+
 _TICK = 0.5  # seconds
 _CONNECT_TIMEOUT = 10  # seconds
 _THREAD_SETTINGS = (
@@ -50,7 +52,7 @@ def usual_workers(stream: Stream, threads: int, device: str) -> int:
     return max(1, min(loky.cpu_count() // threads, memory // each))
 
 
-def on_processes(jobs: list[Job], stream: Stream, workers: int) -> Iterator[list[Run]]:
+def on_processes(jobs: list[Job], streams: Streams, workers: int) -> Iterator[list[Run]]:
     # A pool for each worker, since a death breaks its whole pool.
     def start() -> loky.ProcessPoolExecutor:
         environment = dict.fromkeys(_THREAD_SETTINGS, str(jobs[0].threads))
@@ -58,7 +60,7 @@ def on_processes(jobs: list[Job], stream: Stream, workers: int) -> Iterator[list
             1, initializer=_start_worker, initargs=(os.getpid(),), env=environment
         )
 
-    data = _pack(stream)
+    data = _pack(streams)
     waiting = deque((job, _pack(job), False) for job in jobs)
     idle = [start() for _ in range(workers)]
     busy: dict[futures.Future, tuple[loky.ProcessPoolExecutor, Job, bytes, bool]] = {}
@@ -92,7 +94,7 @@ def on_processes(jobs: list[Job], stream: Stream, workers: int) -> Iterator[list
 
 
 def on_cluster(
-    jobs: list[Job], stream: Stream, address: str, say: Callable[[str], object]
+    jobs: list[Job], streams: Streams, address: str, say: Callable[[str], object]
 ) -> Iterator[list[Run]]:
     with _connect(address) as client, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sending large graph")
@@ -100,7 +102,7 @@ def on_cluster(
             say(f"Waiting for workers; `dask worker {address}` starts one.")
         # Submitted and not scattered, so that the scheduler can send it again if the workers that
         # hold it die.
-        data = client.submit(bytes, _pack(stream), pure=False)
+        data = client.submit(bytes, _pack(streams), pure=False)
         busy = {
             client.submit(_perform_packed, _pack(job), data, pure=False, priority=-index): job
             for index, job in enumerate(jobs)
@@ -131,7 +133,7 @@ def _connect(address: str) -> Any:
         ) from None
 
 
-def _pack(value: Job | Stream) -> bytes:
+def _pack(value: Job | Streams) -> bytes:
     try:
         return cloudpickle.dumps(value)
     except (pickle.PicklingError, TypeError, RuntimeError) as error:
@@ -140,9 +142,10 @@ def _pack(value: Job | Stream) -> bytes:
         ) from None
 
 
-def _perform_packed(job: bytes, stream: bytes) -> Run:
+def _perform_packed(packed: bytes, streams: bytes) -> Run:
     with _ONE_AT_A_TIME:
-        return perform(pickle.loads(job), pickle.loads(stream))
+        job = pickle.loads(packed)
+        return perform(job, pickle.loads(streams)[job.run.scheme])
 
 
 def _outcome(job: Job, future: Any) -> Run:

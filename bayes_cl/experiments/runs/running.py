@@ -86,13 +86,65 @@ def _learn(
     steps = run.steps[: len(learner.history)]
     for index in range(len(steps), len(stream)):
         last = index == len(stream) - 1
-        steps += (_step(learner, stream[: index + 1], last or job.evaluate == "each", arm.draws),)
+        seen = stream[: index + 1]
+        if job.evaluate == "prequential":
+            steps += (_prequential_step(learner, seen, arm.draws),)
+        else:
+            steps += (_step(learner, seen, last or job.evaluate == "each", arm.draws),)
         yield Run(*run.key, steps, finished=last), learner
+
+
+def _prequential_step(learner: Learner, seen: Stream, draws: int | None) -> Step:
+    """Predict the last of `seen`, and then learn it."""
+    task = seen[-1]
+    figures: dict[str, float] = {}
+    method, bins = None, []
+    with _inference_warnings() as messages:
+        if _can_predict(learner, task):
+            prediction = _predict(learner, task, draws)
+            figures, counts = metrics.score(prediction, _outcomes(learner, task))
+            method, bins = prediction.method, counts.tolist()
+    step = _step(learner, seen, False, draws)
+    info = learner.history[-1]
+    score = _joint_score(learner, task)
+    if score is None and figures and _explains_one_site(learner, task):
+        score = -len(task.test) * figures["nll"]
+        if method != "mean":  # given a point, the rows are independent, and nothing is lost
+            note = "; ".join(filter(None, [info.note, "scored row by row"]))
+            step = replace(step, info=step.info | {"note": note})
+    ahead = {**_in_users_units(figures, seen), "rows": len(task.test)} if figures else {}
+    if score is not None:
+        ahead = {"score": score - info.rows * math.log(_target_scale(seen)), **ahead}
+    if info.score_error is not None:
+        ahead["score_error"] = info.score_error
+    messages = list(dict.fromkeys(messages + step.warnings))
+    return replace(step, warnings=messages, prediction=method, bins=bins, ahead=ahead)
+
+
+def _joint_score(learner: Learner, task: StreamTask) -> float | None:
+    """The update's own, unless it is a bound or a network's evidence: their errors would rank."""
+    info, model = learner.history[-1], learner.model
+    is_deep = model.is_neural or model.anatomy([learner.template(task.head)]).hidden_layers
+    is_rough = info.score_error is None and (is_deep or info.evidence_kind == "ELBO")
+    return None if is_rough else info.score
+
+
+def _can_predict(learner: Learner, task: StreamTask) -> bool:
+    """A new head predicts nothing yet, and nor does a class that has just arrived."""
+    if task.head not in learner.heads or isinstance(task, ClassTask) or not len(task.test):
+        return False
+    classes = learner.template(task.head).roles.classes
+    return not classes or set(task.test_y.tolist()) <= set(classes)
+
+
+def _explains_one_site(learner: Learner, task: StreamTask) -> bool:
+    schema = learner.model.schema([learner.template(task.head)])
+    return len(schema.observed.keys() - schema.penalties) <= 1
 
 
 def _step(learner: Learner, seen: Stream, evaluate: bool, draws: int | None) -> Step:
     """Learn the last of `seen`, and score them all."""
-    data = caught_up(learner, seen[-1].data)
+    data = getattr(seen[-1], "given", None) or caught_up(learner, seen[-1].data)
     with _inference_warnings() as messages:
         began = time.perf_counter()
         info = learner.update(data)
@@ -120,7 +172,7 @@ def _step(learner: Learner, seen: Stream, evaluate: bool, draws: int | None) -> 
         _plain(dataclasses.asdict(info)),
         seconds,
         messages,
-        _sds(learner, data.head),
+        _sds(learner, seen[-1].head),
         scores,
         method,
         calibration,
@@ -149,9 +201,13 @@ def _in_users_units(figures: dict[str, float], stream: Stream) -> dict[str, floa
         raise InputError("the predictions are not numbers; the fit has diverged")
     if "rmse" not in figures:
         return figures
-    # A table's target may have been standardised.
-    scale = float(getattr(stream, "target_scale", 1.0))
+    scale = _target_scale(stream)
     return {"rmse": figures["rmse"] * scale, "nll": figures["nll"] + math.log(scale)}
+
+
+def _target_scale(stream: Stream) -> float:
+    """A table's target may have been standardised."""
+    return float(getattr(stream, "target_scale", 1.0))
 
 
 def _sds(learner: Learner, head: Head) -> dict[str, list[float]]:

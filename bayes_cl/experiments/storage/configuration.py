@@ -48,9 +48,11 @@ def describe_stream(stream: Stream) -> dict[str, Any]:
     parts = [getattr(view, field.name) for view in views for field in dataclasses.fields(view)]
     distinct = {id(part): part for part in parts}  # the tasks share their data, which is read once
     described = {key: describe(part) for key, part in distinct.items()}
-    batches = [task.batch for task in stream if isinstance(task, NamedTask)]
+    named = [task for task in stream if isinstance(task, NamedTask)]
+    batches = [task.batch for task in named]
     constants = [describe(batch.constants) for batch in batches]
     constants += [one.labels for one in groupings_of(batches) if one.labels]
+    constants += [digest(_cells(task.given)) for task in named if task.given is not None]
     return {
         "name": stream.name,
         "scenario": stream.scenario,
@@ -60,6 +62,15 @@ def describe_stream(stream: Stream) -> dict[str, Any]:
         "digest": digest([described[id(part)] for part in parts] + constants),
         "notes": list(stream.notes),
     }
+
+
+def _cells(value: Any) -> Any:
+    """Data as a user gave them, in JSON's terms."""
+    if isinstance(value, Mapping):
+        return {str(name): _cells(item) for name, item in value.items()}
+    if isinstance(value, Tensor) or not hasattr(value, "__array__"):
+        return describe(value)
+    return np.asarray(value).astype(str).tolist()
 
 
 @dataclasses.dataclass(eq=False)
@@ -104,7 +115,8 @@ def describe_model(source: Any, model: Model, stream: Stream) -> dict[str, Any]:
             template = rows.template()
             sites = fingerprint.outline(model, [template])["shapes"]
             theta = one_draw(model.initial(Gaussian(), [template]))
-            classifies = model.moments(theta, template).probs is not None
+            predicts = not rows.roles.dependence
+            classifies = predicts and model.moments(theta, template).probs is not None
     except Exception as error:
         raise InputError(
             f"the model does not fit {stream.name}: {own_code.one_line(error)}"

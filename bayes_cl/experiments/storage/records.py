@@ -36,6 +36,8 @@ class Step:
         prediction: how those predictions were made; a `method` of `Learner.predict`.
         bins: calibration over all tasks so far: (rows, expected hits, observed hits) for each bin.
         pictures: of a generative model, a sample of each task so far: a byte a pixel, in hex.
+        ahead: in a prequential run, {metric: value} of this task before it was learnt, as far as
+            there is one. `prediction` and `bins` are then about that.
     """
 
     info: dict[str, Any]
@@ -46,6 +48,7 @@ class Step:
     prediction: str | None
     bins: list[list[float]]
     pictures: list[str] = dataclasses.field(default_factory=list)
+    ahead: dict[str, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -83,19 +86,26 @@ class Run:
         return values
 
     def final(self) -> dict[str, float]:
-        """A finished run's figures: each metric's mean over tasks, checks, forgetting, cost."""
+        """A finished run's figures: each metric's mean over tasks, checks, forgetting, cost.
+
+        A prequential run's metrics depend on its rivals, and are in `Results.final`.
+        """
         last = self.steps[-1]
+        checks = {name: value for name, (value, _) in self.worst_checks().items()}
+        cost = {"seconds": sum(step.seconds for step in self.steps), "stored": last.info["stored"]}
+        if last.ahead is not None:
+            return checks | cost
         figures = {name: float(self.matrix(name)[-1].mean()) for name in last.scores[0]}
         leading = next(iter(figures))
         merit = self.matrix(leading) if leading in HIGHER_IS_BETTER else -self.matrix(leading)
         if leading == "log_likelihood":
             figures["when_learnt"] = float(merit.diagonal().mean())
-        figures |= {name: value for name, (value, _) in self.worst_checks().items()}
-        return figures | {
+        return {
+            **figures,
+            **checks,
             "forgetting": metrics.forgetting(merit),
             "backward_transfer": metrics.backward_transfer(merit),
-            "seconds": sum(step.seconds for step in self.steps),
-            "stored": last.info["stored"],
+            **cost,
         }
 
     def worst_checks(self) -> dict[str, tuple[float, str]]:
