@@ -13,6 +13,7 @@ from numbers import Integral
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from bayes_cl.arguments import Arguments
@@ -51,6 +52,7 @@ from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
 from bayes_cl.models.generation import generate, new_rows
 from bayes_cl.models.mixtures import MIXTURES
+from bayes_cl.models.networks.heads import plain
 from bayes_cl.models.prediction import Prediction, predict_sites
 from bayes_cl.models.programs.whole.program import whole_view
 from bayes_cl.models.tasks import by_name, prepare_like, read_batches, widened
@@ -202,6 +204,9 @@ class Learner:
             choice = chosen(model, self.scheme, self.coreset, [*state.templates, task])
             require_latents_suit(model, choice.scheme, choice.coreset, task)
             model = model.with_points(state.points).for_training(task)
+            if model.network and task.head not in self.heads:
+                learnt = state.past.posterior.mean if index else None
+                model = model.network.with_statistics(task, learnt)
             turn = next_turn(model, self._state, task.template(), self.coreset, self.retractable)
             past, info = learn(model, choice, state, task, turn, seed, self.check)
             digests = state.digests
@@ -302,6 +307,16 @@ class Learner:
         posterior, method = self._refined(template.head)
         with seeded(derive_seed(self.seed, "generate", seed)):
             return generate(self.model, posterior, task, method)
+
+    @exclusive
+    def module(self, head: Head = None) -> nn.Module:
+        """A plain copy of the module, in evaluation mode, with the posterior's mean as its weights.
+
+        A `MultiHead` becomes a sequence of its `body` and this `head`, and a `GrowingLinear` an
+        `nn.Linear` with a row for each class.
+        """
+        network = self.model.require_network("learner.module")
+        return plain(network.module_at(self.posterior_for(head).mean), as_head(head))
 
     def phi(self, layer: int | str | None = None) -> torch.Tensor:
         """OWM's precision Φ = αI + Σ aaᵀ over a layer's inputs a = [x, 1]: (D, D), in float64.

@@ -28,7 +28,7 @@ class State:
     history: History = field(default_factory=History)
     method: str = "sampled"  # how to predict from the past's posterior
     prior_scale: Scale = None  # as the first task's evidence chose it
-    points: dict[Head, Sites] = field(default_factory=dict)  # a program's, for each head
+    points: dict[Head, Sites] = field(default_factory=dict)  # the model's, for each head
     raised: dict[str, float] = field(default_factory=dict)  # each kind of warning, and its size
     spans: Spans = field(default_factory=dict)  # exact here, and only ever saved coarsely
     digests: Tensor = field(default_factory=no_digests)  # by which a batch is known again

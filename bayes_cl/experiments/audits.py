@@ -26,6 +26,7 @@ from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL
 from bayes_cl.models.tasks import read_batches, widened
+from bayes_cl.randomness import seeded
 from bayes_cl.task import Task, as_task, count_rows, groupings_of
 
 USUAL_SCHEMES = ("vcl", "vcl:covariance=full", "laplace", "adf", "smc")
@@ -115,7 +116,14 @@ class AuditPlan:
             raise InputError(
                 f"there is no exact posterior with a point estimate, as {points[0]!r} is"
             )
-        # The schemes and the truth must share one prior.
+        # The schemes and the truth must share one prior, and BatchNorm's statistics.
+        if model.network:
+            with seeded(seed):
+                measured = model.network.with_statistics(self.tasks[0], None)
+            if measured.points:
+                model = measured.restricted(
+                    list(model.layout(self.tasks).keys() - measured.likelihood.sites.keys()), {}
+                )
         self.model = with_scale(model, choose_scale(model, self.tasks[:1], seed))
         size = model.layout(widened(model, self.tasks)).size
         rows = count_rows(self.tasks)

@@ -50,7 +50,7 @@ class Model(ABC):
     # Whether it is a program with a guide or modules, which is fitted by minibatches alone.
     is_neural = False
     has_guide = False  # then a row's likelihood is its ELBO in a fit, and elsewhere an estimate
-    points: Mapping[Head, Sites] = {}  # each head's point estimates
+    points: Mapping[Head, Sites] = {}  # each head's point estimates, or BatchNorm's statistics
     free_points: Sequence[Tensor] = ()  # those that a fit moves, in place; see `for_training`
 
     @abstractmethod
@@ -267,6 +267,17 @@ class NetworkModel(Model):
     @abstractmethod
     def with_prior_scale(self, scale: Scale) -> NetworkModel:
         """This model, with the same module, under another `prior_scale`."""
+
+    @abstractmethod
+    def with_statistics(self, task: Task, learnt: Sites | None) -> NetworkModel:
+        """With `points` for a new head: what its untrained BatchNorm layers measure on these rows.
+
+        `learnt` is the posterior's mean, or None before any update; only then is the body measured.
+        """
+
+    @abstractmethod
+    def module_at(self, point: Sites) -> nn.Module:
+        """A copy of the module with these values of its parameters, and with its statistics."""
 
     @abstractmethod
     def weights(self, head: Head) -> Sites:

@@ -48,6 +48,8 @@ def require_mergeable(model: Model, other: Model, scheme: Scheme, state: State) 
         cause = f"their rows are not independent, as in shards of one series: {reason}"
     elif other.is_neural or other.anatomy(templates).hidden_layers:
         cause = "their networks' hidden layers were trained apart"
+    elif other is not model and (other.points or model.points):
+        cause = "their BatchNorm layers took their statistics apart"
     elif traits_of(scheme).forgetting != 1:
         cause = "with forgetting, their batches would need one order"
     elif state.past.held:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,10 +21,7 @@ _PER_UNIT = (nn.modules.batchnorm._NormBase, nn.PReLU)
 
 @torch.no_grad()
 def shrink(model: NetworkModel, mean: Sites, cut: Cut, templates: Sequence[Task]) -> nn.Module:
-    module = copy.deepcopy(model.module)
-    point = without_units(mean, cut)
-    for name, parameter in module.named_parameters():
-        parameter.copy_(point.get(name, parameter))
+    module = model.module_at(without_units(mean, cut)).requires_grad_(False)
     runs = [_run_order(module, template) for template in templates]
     expected = [_outputs(module, template) for template in templates]
     try:

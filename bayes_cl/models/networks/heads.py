@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable
 
 import torch
@@ -83,3 +84,17 @@ class GrowingLinear(nn.Module):
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, bias={self.bias is not None}"
+
+
+def plain(module: nn.Module, head: Head) -> nn.Module:
+    """The module as this head sees it, made of torch's own classes. It shares their parameters."""
+    if isinstance(module, MultiHead):
+        module = nn.Sequential(OrderedDict(body=module.body, head=module.head(head)))
+    elif isinstance(module, GrowingLinear):
+        layer = nn.Linear(module.in_features, len(module.weight), device="meta")
+        layer.weight, layer.bias = module.weight, module.bias  # type: ignore[assignment]
+        module = layer
+    for name, part in module.named_children():
+        if any(isinstance(one, GrowingLinear) for one in part.modules()):
+            setattr(module, name, plain(part, None))
+    return module.eval()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -33,6 +33,7 @@ from bayes_cl.models.networks.priors import (
     looks_trained,
     predicts_well,
 )
+from bayes_cl.models.networks.statistics import Measuring
 from bayes_cl.posteriors import Block, Gaussian, Layout, Posterior, Sites
 from bayes_cl.posteriors.growth import with_new_rows
 from bayes_cl.randomness import exclusive, seeded
@@ -52,7 +53,8 @@ def from_module(
 ) -> ModuleModel:
     """Put independent N(prior_mean, prior_scale²) priors on a module's parameters.
 
-    The model works on a copy in evaluation mode: dropout is off, and BatchNorm is frozen.
+    The model works on a copy in evaluation mode: dropout is off, and BatchNorm is frozen. One that
+    was never trained first takes its statistics from the first task.
 
     Args:
         module: maps inputs (N, …), one or several by name, to outputs (N, …) or to something with
@@ -95,6 +97,7 @@ class ModuleModel(NetworkModel):
         self._views: dict[Head, View] = {}
         self._convolves = False
         self._activations = 1
+        self._statistics: Sites = {}  # all the heads' `points`
         self._adopt(self.module)
         prior.require_sites([name for name, _ in self.module.named_parameters()])
         if not self.has_heads:
@@ -122,6 +125,39 @@ class ModuleModel(NetworkModel):
         model.prior = replace(self.prior, scale=scale)
         return model
 
+    def with_points(self, points: Mapping[Head, Sites]) -> ModuleModel:
+        if not (points or self.points):
+            return self
+        model = copy.copy(self)
+        model.points = points
+        model._statistics = {name: value for own in points.values() for name, value in own.items()}
+        return model
+
+    @torch.no_grad()
+    def with_statistics(self, task: Task, learnt: Sites | None) -> ModuleModel:
+        view = self._view(task.head)
+        body_too = learnt is None and not self.keeps_weights
+        new = {
+            name: value.clone()
+            for name, value in view.untrained.items()
+            if body_too or (self.has_heads and name.startswith("heads."))
+        }
+        if not new:
+            return self
+        model = self.with_points({**self.points, task.head: new})
+        rows = next(task.batches(self.chunk_size(1), shuffle=True))
+        with Measuring(new):
+            model.forward(self._own([task]) | (learnt or {}), rows.inputs, task.head)
+        return model
+
+    @torch.no_grad()
+    def module_at(self, point: Sites) -> nn.Module:
+        module = copy.deepcopy(self.module)
+        for name, value in (*module.named_parameters(), *module.named_buffers()):
+            value.data = (self._statistics | point).get(name, value).to(value).clone()
+            value.requires_grad_(name in self._trainable)
+        return module
+
     def weights(self, head: Head) -> Sites:
         return self._view(head).weights()
 
@@ -134,10 +170,7 @@ class ModuleModel(NetworkModel):
         return {name: "bayesian" if name in bayesian else "frozen" for name in names}
 
     def restricted(self, select: Selector, point: Sites) -> ModuleModel:
-        model = ModuleModel(self.module, self.likelihood, self.prior, select)
-        for name, value in model.module.named_parameters():
-            value.copy_(point.get(name, value))
-        return model
+        return ModuleModel(self.module_at(point), self.likelihood, self.prior, select)
 
     def forward(
         self, point: Sites, x: Inputs, head: Head, hooks: Mapping[str, Hook] | None = None
@@ -148,10 +181,11 @@ class ModuleModel(NetworkModel):
             raise InputError(f"this needs the module's inputs by name: {list(view.survey.form)}")
         count = len(next(iter(rows.values())))
         weights = {name: point[name] for name in view.bayesian}
-        if not hooks:
-            return view.arranged(view.run(weights, rows)).reshape(count, -1)
-        with Intercept(weights, hooks):
-            outputs = view.run(weights, rows)
+        known = {
+            name: self._statistics[name] for name in view.untrained if name in self._statistics
+        }
+        with Intercept(weights, hooks) if hooks else nullcontext():
+            outputs = view.run(weights | known, rows)
         return view.arranged(outputs).reshape(count, -1)
 
     def distribution(
@@ -271,7 +305,8 @@ class ModuleModel(NetworkModel):
     def probe(self, theta: Sites, task: Task) -> Tensor:
         """Past the survey, which would take made-up rows for real ones."""
         points = ({name: theta[name][draw] for name in theta} for draw in range(count_draws(theta)))
-        outputs = torch.stack([self.forward(point, task.inputs, task.head) for point in points])
+        model = self.with_points({})
+        outputs = torch.stack([model.forward(point, task.inputs, task.head) for point in points])
         return self.likelihood.over(task.y).log_prob(outputs, theta, task.y)
 
     def moments(self, theta: Sites, task: Task) -> Moments:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from bayes_cl.models.networks.anatomy.survey import MISFITS, Survey, find_last, 
 from bayes_cl.models.networks.calling import Caller
 from bayes_cl.models.networks.heads import GrowingLinear
 from bayes_cl.models.networks.likelihoods import Likelihood
+from bayes_cl.models.networks.statistics import untrained_statistics
 from bayes_cl.posteriors import Sites
 from bayes_cl.randomness import seeded
 from bayes_cl.task import Head, Rows, Task
@@ -32,6 +34,7 @@ class View:
         bayesian: the names of the Bayesian parameters.
         growing: the parameters of a `GrowingLinear`.
         classes: how many classes it had in the latest task.
+        untrained: the statistics of BatchNorm layers that have none yet.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class View:
             if isinstance(part, GrowingLinear)
             for name, _ in part.named_parameters(prefix)
         ]
+        self.untrained = untrained_statistics(module)
         self.classes = _PROBED_CLASSES
         self.survey: Survey | None = None
         self._filler: int | None = None
@@ -64,9 +68,11 @@ class View:
         return own | self._grown(classes or self.classes)
 
     def run(self, weights: Sites, rows: Rows) -> Tensor:
-        """The outputs in the module's own shape."""
+        """The outputs in the module's own shape. `weights` may hold buffers too."""
         named = {f"module.{name}": value for name, value in weights.items()}
-        own = [(part._parameters, dict(part._parameters.items())) for part in self.module.modules()]
+        tables: list[Any] = [part._parameters for part in self.module.modules()]
+        tables += [part._buffers for part in self.module.modules()] if self.untrained else []
+        own = [(table, dict(table.items())) for table in tables]
         try:
             return functional_call(self.caller, named, (rows,))
         except BaseException:  # an interrupt may have come while it swapped the weights in or out
