@@ -366,17 +366,17 @@ class Learner:
             return prepare_like(self.model, self.model.read(given, like), like)
         if y is not None:
             raise InputError("a Dataset or DataLoader yields its own targets, so leave y out")
-        like = self._earlier(as_head(head))
+        like = self._earlier(as_head(head)) if outcomes == "required" else self.template(head)
 
         def read_batch(x: Any, y: Any) -> Task:
             nonlocal like
-            given = replace(Arguments.of(x, y, head, data), latest=latest)
+            given = replace(Arguments.of(x, y, head, data, outcomes), latest=latest)
             batch = prepare_like(self.model, self.model.read(given, like), like)
             like = self.model.widen(like, batch) if like else batch.template()
             like = like.replace(roles=batch.roles)
             return batch
 
-        return StreamedTask(x, as_head(head), read_batch)
+        return StreamedTask(x, as_head(head), read_batch, outcomes == "required")
 
     def prepare(self, task: Task) -> Task:
         """The task checked against the model and the earlier tasks, and in their dtype."""

@@ -37,10 +37,15 @@ class StreamedTask(Task):
 
     Args:
         read: makes a task of a batch's `x` and `y`, or of its dict and None.
+        labelled: False if an item may also be x alone, as in a prediction.
     """
 
     def __init__(
-        self, source: Dataset | DataLoader, head: Head, read: Callable[[Any, Any], Task]
+        self,
+        source: Dataset | DataLoader,
+        head: Head,
+        read: Callable[[Any, Any], Task],
+        labelled: bool = True,
     ) -> None:
         if isinstance(source, DataLoader) and _resamples(source.sampler):
             raise InputError(
@@ -50,6 +55,7 @@ class StreamedTask(Task):
         self.source = source
         self.head = head
         self.read = read
+        self.labelled = labelled
         self.weights = None
         self._passes = count()  # which its copies share
         self._survey()
@@ -104,7 +110,9 @@ class StreamedTask(Task):
         seen = 0
         own_size = getattr(getattr(self.source, "batch_sampler", None), "batch_size", None)
         for item in self._loader(size, shuffle):
-            if isinstance(item, Mapping):
+            if not self.labelled and isinstance(item, tuple | list) and len(item) == 1:
+                [item] = item
+            if isinstance(item, Mapping) or not (self.labelled or isinstance(item, tuple | list)):
                 item = (item, None)
             if not isinstance(item, tuple | list) or len(item) != 2:
                 raise InputError(

@@ -223,3 +223,14 @@ def test_a_loaders_batch_size_sets_the_steps_of_its_own_update(scheme, coreset):
     plain = fitted(network(), scheme(epochs=1, batch_size=7), x, y, coreset=coreset)
     assert_same(streamed, plain, 1e-10)
     assert streamed.read(x, y, None, {}).roles.batch_size is None
+
+
+@pytest.mark.parametrize("model", [linear, program])
+def test_a_pool_without_targets_is_predicted(model):
+    x, y = rows()
+    learner = fitted(model(), bcl.Laplace(), x, y)
+    expected = learner.predict(x)
+    for pool in (TensorDataset(x), DataLoader(x, 7, shuffle=True), Rows([{"x": row} for row in x])):
+        prediction = learner.predict(pool)
+        torch.testing.assert_close(prediction.mean, expected.mean)
+        torch.testing.assert_close(prediction.log_prob(y), expected.log_prob(y))
