@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import os
 import secrets
 import time
@@ -53,7 +54,7 @@ from bayes_cl.models import Model
 from bayes_cl.models.generation import generate, new_rows
 from bayes_cl.models.mixtures import MIXTURES
 from bayes_cl.models.networks.heads import plain
-from bayes_cl.models.prediction import Prediction, predict_sites
+from bayes_cl.models.prediction import Prediction, drawing_from, predict_sites
 from bayes_cl.models.programs.whole.program import whole_view
 from bayes_cl.models.tasks import by_name, prepare_like, read_batches, widened
 from bayes_cl.pasts import Drawn, Past, WeightedRows
@@ -113,6 +114,7 @@ class Learner:
         self.check = bool(check)
         self.retractable = retractable
         self._state = State()
+        self._calls = 0  # that have drawn since the last update
         self._refinements: dict[tuple[int, Head], tuple[Posterior, str]] = {}
 
     def __repr__(self) -> str:
@@ -265,17 +267,18 @@ class Learner:
         task = self.read(x, y, head, data, "unused")
         self.model.widen(self.template(task.head), task)  # refuses a site that shrinks
         posterior, default = self._refined(task.head)
-        seed = derive_seed(self.seed, "predict")
+        seed, method = derive_seed(self.seed, "predict"), method or default
         if task.roles.dependence:
-            return predict_ahead(
-                self.model, self.scheme, self._state, task, method or default, seed
-            )
-        return predict_sites(self.model, posterior, task, method or default, draws, seed)
+            found = predict_ahead(self.model, self.scheme, self._state, task, method, seed)
+        else:
+            found = predict_sites(self.model, posterior, task, method, draws, seed)
+        return drawing_from(found, itertools.count(self._seed_for("predict", None)))
 
     @exclusive
     def sample(self, count: int, *, seed: int | None = None) -> Sites:
         """{site: (count, *shape)}: draws of `posterior` in the model's own, constrained space.
 
+        Each call gives new ones, unless it has the `seed` of another.
         Deterministic sites are among them, unless they have a value for each row.
         """
         require_count(count=count)
@@ -284,7 +287,7 @@ class Learner:
         require_memory(
             f"{count:,} draws", 8 * count * posterior.layout.size, "take fewer", copies=2
         )
-        with seeded(derive_seed(self.seed, "sample", seed)), torch.no_grad():
+        with seeded(self._seed_for("sample", seed)), torch.no_grad():
             draws = self.model.constrain(posterior.sample(count), templates)
         unknown_sites = self.model.layout(templates).keys() - posterior.layout.keys()
         return {name: value for name, value in draws.items() if name not in unknown_sites}
@@ -305,7 +308,7 @@ class Learner:
         )
         self.model.widen(template, task)  # refuses a site that shrinks
         posterior, method = self._refined(template.head)
-        with seeded(derive_seed(self.seed, "generate", seed)):
+        with seeded(self._seed_for("generate", seed)):
             return generate(self.model, posterior, task, method)
 
     @exclusive
@@ -515,7 +518,7 @@ class Learner:
     def _take(self, state: State, model: Model) -> None:
         model = whole_view(model, state.schemas)
         model = with_scale(model, state.prior_scale).with_points(state.points)
-        vars(self).update(model=model, _state=state, _refinements={})  # no interrupt comes between
+        vars(self).update(model=model, _state=state, _refinements={}, _calls=0)  # all at once
 
     def _read_either_way(
         self, x: Any, y: Any, head: Any, data: Mapping[str, Any]
@@ -543,6 +546,13 @@ class Learner:
         if forgetting != 1 and self.heads and isinstance(prior, Gaussian):
             prior = discounted(self.model, prior, self._state.templates, forgetting)
         return pair_for(self.model, prior, task=len(self.history))
+
+    def _seed_for(self, purpose: str, seed: int | None) -> int:
+        """The user's, or else one that no other call since the learner began has had."""
+        if seed is not None:
+            return derive_seed(self.seed, purpose, seed or None)
+        self._calls += 1
+        return derive_seed(self.seed, purpose, len(self.history), self._calls)
 
     def _earlier(self, head: Head) -> Task | None:
         return next((other for other in self._state.templates if other.head == head), None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -67,7 +68,11 @@ class Prediction:
     def __getitem__(self, site: str) -> Prediction:
         if site not in self._sites:
             raise unknown("site", site, self._sites)
-        return self._sites[site]()
+        return drawing_from(self._sites[site](), self._seeds)
+
+    @cached_property
+    def _seeds(self) -> Iterator[int]:
+        return itertools.count()
 
     @property
     def sites(self) -> list[str]:
@@ -111,11 +116,15 @@ class Prediction:
             return self._importance(y)
 
     def sample(self, count: int, *, seed: int | None = None) -> Tensor:
-        """(count, N, …): new observations. Those of linearised rows are drawn independently."""
+        """(count, N, …): new observations, and others on each call unless it has the same `seed`.
+
+        Those of linearised rows are drawn independently.
+        """
         require_count(count=count)
         size = count * self.mean.numel() * self.mean.element_size()
         require_memory(f"{count:,} draws of these rows", size, "take fewer", copies=2)
-        with seeded(derive_seed("draws", seed)), torch.no_grad():
+        key = (next(self._seeds), "next") if seed is None else (seed or None,)
+        with seeded(derive_seed("draws", *key)), torch.no_grad():
             return torch.cat(list(self._draws(count)), 1)
 
     def quantile(self, q: Any) -> Tensor:
@@ -170,6 +179,12 @@ class _Deferred(Prediction):
     @property
     def classes(self) -> list[Label] | None:  # type: ignore[override]
         return self._moments["classes"]
+
+
+def drawing_from(prediction: Prediction, seeds: Iterator[int]) -> Prediction:
+    """The prediction, whose `sample` now takes the next of these seeds unless it is given one."""
+    vars(prediction)["_seeds"] = seeds
+    return prediction
 
 
 def predict_sites(

@@ -55,3 +55,31 @@ def test_a_classifiers_variances_add_up_and_its_information_is_part_of_its_entro
     assert np.nanmin(share) > 0 and np.nanmax(share) <= 1
     assert np.nanmin(share[40:]) > share[:40].max()  # far from the data it is all the model's
     assert not learner.predict(x, method="mean").mutual_information.any()
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda learner, **seed: learner.sample(1, **seed)["bias"],
+        lambda learner, **seed: learner.generate(1, x=torch.ones(1, 3), **seed)["y"],
+        lambda learner, **seed: learner.predict(torch.ones(1, 3))["y"].sample(1, **seed),
+    ],
+)
+def test_each_call_draws_anew_and_the_learners_seed_decides_how(draw):
+    def draws():
+        learner = learn(linear_module(), bcl.Laplace(), linear_tasks(1))
+        found = [draw(learner), draw(learner)]
+        for _ in range(2):
+            learner.update(torch.zeros(1, 3), torch.zeros(1))
+            found.append(draw(learner))
+        assert draw(learner, seed=3).equal(draw(learner, seed=3))
+        return [float(one) for one in found], float(learner.posterior.variance["bias"].sqrt())
+
+    values, sd = draws()
+    assert np.diff(sorted(values)).min() > 0 and np.std(values[1:]) > sd / 4
+    assert draws()[0] == pytest.approx(values)
+
+
+def test_one_prediction_draws_anew_on_each_call():
+    prediction = learn(linear_module(), bcl.Laplace(), linear_tasks(1)).predict(torch.ones(1, 3))
+    assert not prediction.sample(2).equal(prediction.sample(2))

@@ -29,7 +29,7 @@ def score_class(
     """The metrics, how they were predicted, and the first sample, with a byte a pixel in hex."""
     prediction = learner.predict(task.test_data, draws=draws or IMPORTANCE_DRAWS)
     log_prob, ess = prediction.importance(task.test_x)
-    generated = learner.generate(SAMPLES, task.head)
+    generated = learner.generate(SAMPLES, task.head, seed=0)
     samples = generated.get("pixels", generated[prediction.sites[-1]]).flatten(1).float().cpu()
     judge = _judge(task.train.inputs, task.train.targets)
     verdicts = judge(samples).log_softmax(1)
