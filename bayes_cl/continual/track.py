@@ -11,6 +11,7 @@ from bayes_cl.models.base import SMALL
 from bayes_cl.posteriors import Particles, Posterior, Sites
 
 LEVELS = (0.05, 0.5, 0.95)
+MOST_SITES = 64
 _MOST = 64  # snapshots
 
 
@@ -33,7 +34,7 @@ class Track:
         return self if update % stride else self.with_snapshot(update, posterior, stride)
 
     def with_snapshot(self, update: int, posterior: Posterior, stride: int = 1) -> Track:
-        if not 0 < posterior.layout.size <= SMALL:
+        if not is_tracked(posterior):
             return self
         kept = [
             place for place, one in enumerate(self.updates) if one < update and not one % stride
@@ -47,6 +48,11 @@ class Track:
                 corner = tuple(map(slice, map(min, old.shape[1:], latest.shape)))
                 whole[:-1, *corner] = old[kept][:, *corner]
         return Track((*(self.updates[place] for place in kept), update), quantiles)
+
+
+def is_tracked(posterior: Posterior) -> bool:
+    """With more sites, as with many heads, a snapshot would cost more than an update of a few."""
+    return 0 < len(posterior.layout) <= MOST_SITES and posterior.layout.size <= SMALL
 
 
 def _quantiles(posterior: Posterior) -> Sites:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from bayes_cl.continual import Learner
-from bayes_cl.continual.track import LEVELS
+from bayes_cl.continual.track import LEVELS, MOST_SITES, is_tracked
 from bayes_cl.diagnostics.display import style
 from bayes_cl.diagnostics.display.axes import whole_ticks
 from bayes_cl.errors import InputError, unknown
@@ -39,7 +39,7 @@ def history(learner: Learner, sites: str | Sequence[str] | None = None) -> Figur
 
     Args:
         sites: latent sites, or entries such as "level[Oslo]"; each gets a panel. By default the six
-            smallest sites. A model of over 1,000 values has only its scores.
+            smallest sites. A model of over 1,000 values or 64 sites has only its scores.
     """
     if not isinstance(learner, Learner):
         raise InputError(f"this plot needs a Learner, not {type(learner).__name__}")
@@ -80,7 +80,7 @@ def _paths(learner: Learner) -> tuple[Sequence[int], dict[str, _Path]]:
     learner.template(learner.heads[-1] if learner.heads else None)  # says what is missing
     state = learner._state
     posterior = state.past.posterior
-    if not 0 < posterior.layout.size <= SMALL:
+    if not is_tracked(posterior):
         return (), {}
     track = state.track.with_snapshot(len(state.history) - 1, posterior)
     with seeded(0), torch.no_grad():
@@ -119,7 +119,9 @@ def _constrained(learner: Learner, quantiles: Sites) -> Sites:
 
 def _chosen(name: str, paths: dict[str, _Path]) -> _Path:
     if not paths:
-        raise InputError(f"sites are tracked only in a posterior of at most {SMALL:,} values")
+        raise InputError(
+            f"only a posterior of at most {SMALL:,} values in {MOST_SITES} sites is tracked"
+        )
     options = paths | {
         entry: path._replace(entries={entry: values})
         for path in paths.values()
