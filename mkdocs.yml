@@ -22,9 +22,9 @@ validation:
 nav:
   - index.md
   - Tutorials: [tutorial-hierarchy.md, tutorial-network.md, tutorial.md]
-  - Schemes: [auto.md, schemes.md, vcl.md, laplace.md, adf.md, smc.md, owm.md, coresets.md, streaming.md, revising.md]
-  - Your models and data: [models.md, programs.md, dependent.md, latents.md, networks.md, numpyro.md, tables.md, sklearn.md]
-  - Experiments: [compare.md, sweeps.md, reports.md]
+  - Schemes: [auto.md, schemes.md, vcl.md, laplace.md, adf.md, smc.md, nuts.md, owm.md, coresets.md, revising.md]
+  - Your models and data: [models.md, programs.md, dependent.md, latents.md, networks.md, tables.md, sklearn.md]
+  - Experiments: [compare.md]
   - Diagnostics: [checks.md, audit.md, arviz.md, pruning.md, gotchas.md]
-  - Figures: [reproduce.md, calibration.md, benchmarks.md]
+  - Figures: [results-streaming.md, reproduce.md, calibration.md, benchmarks.md]
   - Reference: [api.md, limits.md, checkpoints.md, changelog.md, architecture.md]

@@ -1,4 +1,4 @@
-"""A sweep's TOML file, checked. docs/sweeps.md describes it."""
+"""A sweep's TOML file, checked. docs/compare.md describes it."""
 
 from __future__ import annotations
 
