@@ -69,12 +69,14 @@ class Hierarchical(Sparse):
     Attributes:
         remembered: the likelihood of all the rows so far, unless the learner keeps them.
         evidence: their log marginal likelihood.
+        volume: the search's last `Volume`, which spares the next one most of its differences.
         debts: for the check, what `remembered` is estimated to get wrong.
         skews: for each skewed entry, its standardised quantiles at `LEVELS`.
     """
 
     remembered: tuple[Remembered, ...] = ()
     evidence: float = 0.0
+    volume: tuple[np.ndarray, ...] = ()
     debts: Sites = field(default_factory=dict)
     skews: dict[int, Tensor] = field(default_factory=dict)
 

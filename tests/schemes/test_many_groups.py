@@ -317,3 +317,19 @@ def test_a_mean_field_finds_the_scale_and_is_told_to_be_too_narrow():
     assert abs(own[0] - mean) < sd / 2
     assert own[1] == pytest.approx((2 * 2000) ** -0.5, rel=0.2)  # as if the effects were known
     assert learner.history[0].check.sd_ratio == pytest.approx(own[1] / sd, rel=0.05)
+
+
+@pytest.mark.parametrize(("items", "cause"), [(40, "multiply or scale"), (8, "'d' scales other")])
+def test_effects_that_multiply_each_other_are_not_trusted(items, cause):
+    def program(g, h, y=None):
+        tau = pyro.sample("tau", dist.LogNormal(-1.0, 0.1))
+        d = pyro.sample("d", dist.LogNormal(0.0, tau).expand([items]).to_event(1))
+        skill = pyro.sample("skill", dist.Normal(0.0, 1.0).expand([1000]).to_event(1))
+        pyro.sample("y", dist.Normal(d[h] * skill[g], 1.0), obs=y)
+
+    data = grouped(1000, sd=1.0)
+    rows = {"g": data["g"], "h": np.arange(3000) % items, "y": data["y"] - 1}
+    with pytest.raises(bcl.InputError, match=cause):
+        fitted(bcl.from_pyro(program), rows, scheme=bcl.Auto())
+    with pytest.raises(bcl.InferenceWarning, match=cause):  # as warnings are errors here
+        fitted(bcl.from_pyro(program), rows)

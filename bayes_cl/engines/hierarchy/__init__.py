@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayes_cl.engines.hierarchy.effects import NotSparse, Reading
-from bayes_cl.engines.hierarchy.marginal import Marginal, Mode, find_mode
+from bayes_cl.engines.hierarchy.marginal import Marginal, Mode, Volume, find_mode
 from bayes_cl.engines.hierarchy.memory import Memory, as_remembered
 from bayes_cl.engines.hierarchy.pattern import FEW
 from bayes_cl.engines.hierarchy.pieces import Run, Sum
@@ -23,12 +23,25 @@ from bayes_cl.posteriors import Gaussian, Layout, Posterior, Sites
 from bayes_cl.posteriors.hierarchy import Hierarchical, Remembered
 from bayes_cl.task import Task, merge_by_head
 
+_FEW_SCALES = 4  # so many are each well known, and may be maximised with their prior's sites
+
 
 class Found(NamedTuple):
     mode: Mode
     runs: list[Run]
     memories: list[Memory]
     sites: list[str]  # those that were integrated out
+
+    def unsuited(self, reading: Reading) -> str:
+        """Why Laplace's integral may be far off, by more than a check at its mode can show."""
+        for name in reading.linked:
+            if name not in self.sites and reading.entries[name].size > _FEW_SCALES:
+                return f"{name!r} scales other effects, and has a fitted prior of its own"
+        for run in () if self.mode.look.is_gaussian else self.runs:
+            if lanes := run.saddles(self.mode.look.point):
+                one, other = (reading.named(run.places[lane.entries[0]])[0] for lane in lanes)
+                return f"the effects in {one!r} and in {other!r} multiply or scale each other"
+        return ""
 
 
 def has_many(model: Model, tasks: Sequence[Task]) -> bool:
@@ -62,15 +75,17 @@ def remembered_in(prior: Gaussian) -> Sequence[Remembered]:
 def search(
     reading: Reading,
     remembered: Sequence[Remembered],
-    near: Sites,
+    previous: Posterior,
     integrate: Sequence[str] | None = None,
 ) -> Found:
-    """For the declared priors, times what is remembered, times the rows."""
+    """For the declared priors, times what is remembered, times the rows; from `previous`."""
     shares = np.ones(reading.size)
     for own in remembered:
         if foreign := own.centre.keys() - reading.layout.keys():
             raise NotSparse(f"site {min(foreign)!r} is another head's, whose rows are gone")
         shares[reading.corner(own.centre)] -= own.priors
+    near, own_precision = previous.mean, precision_of(previous)
+    volume = Volume(*own_precision.volume) if own_precision and own_precision.volume else None
     start = reading.embedded({n: near[n] for n in reading.layout if n in near}, reading.origin)
     for _ in range(2):  # a term may be flat at the start, and not at the mode
         runs, sites = reading.sparse(shares, integrate, start)
@@ -79,7 +94,7 @@ def search(
         first = Marginal(Sum([*runs, *memories]), effects, reading.eps).look(start)
         if first is None:
             raise NotSparse(f"no mode of {', '.join(sites)} was found, given the other sites")
-        mode = find_mode(first)
+        mode = find_mode(first, volume)
         if mode.look.is_whole:
             return Found(mode, runs, memories, sites)
         start = mode.look.point

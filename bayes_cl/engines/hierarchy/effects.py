@@ -120,8 +120,12 @@ class Reading:
             is_scale = name not in self._unbounded and name in parents and own.size <= FEW
             return own.size > 1 and not is_scale and not np.isin(own, scales).any()
 
-        linked = self.schema.parents.keys() | self.spreads.keys()
-        return [name for name in self.layout if name in linked and is_effect(name)]
+        return [*filter(is_effect, self.linked)]
+
+    @property
+    def linked(self) -> list[str]:
+        """The sites whose priors read others, in either form."""
+        return [name for name in self.layout if name in self.schema.parents or name in self.spreads]
 
     def sparse(
         self, shares: ndarray, sites: Sequence[str] | None, near: ndarray
@@ -172,4 +176,4 @@ class Reading:
                 sds = np.where(self.marked([site]), 0.3 / 3 ** (point // 2), 1e-3)
                 yield partial(run.termwise.slopes, random.normal(near, sds)[run.places])
 
-        return find_lanes(trials(), len(run.places), own[self.entries[site]], self.eps)
+        return find_lanes(trials(), len(run.places), own[self.entries[site]])

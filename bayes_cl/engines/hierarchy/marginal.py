@@ -25,8 +25,8 @@ _NEAR = 1e-2  # a squared step in sds, after which no look is needed
 _INNER_NEAR = 1e-4
 _MOST_LOOKS = 80
 _MOST_FAILURES = 8
-_MOST_DIFFERENCED = 24
-_STALE = 0.05  # the change in H_φφ's diagonal after which V's curvature is found again
+_MOST_DIFFERENCED = 48
+_STALE = 0.05  # the share of a precision by which V's curvature may be out of date
 
 
 class Marginal:
@@ -66,6 +66,7 @@ class Marginal:
             while gain > 0.1 and not self.density.value(point + step) > local.value - rounding:
                 step, gain = step / 2, gain / 2
             point = point + step
+            del local  # before the next, which is as large
         return None
 
     def _factor(self, entries: ndarray) -> tuple[Factor | None, bool]:
@@ -174,17 +175,6 @@ class Look:
     def moved(self, change: ndarray) -> ndarray:
         return self.point + self.step + change @ self.follow
 
-    def volume_curvature(self) -> ndarray:
-        """Minus V's Hessian."""
-        steps = self.steps
-        rows = np.zeros((len(steps),) * 2)
-        for entry in np.flatnonzero(steps):
-            change = np.diag(steps)[entry]
-            if near := self.marginal.look(self.moved(change), math.inf):
-                rows[entry] = (self.slope - near.slope) / steps[entry]
-        visited = rows.any(1)
-        return (rows + rows.T) / (1 + np.outer(visited, visited))
-
     def precision(self, curvature: ndarray) -> sparse.csr_array:
         """H, with its block of φ such that the marginal of φ has this curvature."""
         size, others = len(self.point), self.marginal.others
@@ -194,51 +184,85 @@ class Look:
         return symmetric(size, self.marginal.density.ends, self.local.entries) + rows + rows.T
 
 
+class Volume(NamedTuple):
+    """Minus V's Hessian (P, P); and ∇V and H's diagonal where each of its rows was found."""
+
+    curvature: ndarray
+    slope: ndarray
+    steepness: ndarray
+
+    def stale(self, look: Look, variances: ndarray) -> ndarray:
+        """The rows whose error may show in these variances.
+
+        In the log of a scale, a group's share of the curvature moves at most twice as far as its
+        share of the slope.
+        """
+        rates = np.maximum(2, abs(self.curvature.diagonal()) / (abs(self.slope) + 1e-300))
+        errors = rates * abs(look.slope - self.slope) * variances
+        is_far = abs(look.steepness - self.steepness) > 5 * _STALE * self.steepness
+        return (errors > _STALE) | is_far
+
+    def renewed(self, look: Look, chosen: ndarray) -> Volume:
+        steps, rows = look.steps, np.zeros_like(self.curvature)
+        for entry in np.flatnonzero(steps * chosen):
+            if near := look.marginal.look(look.moved(np.diag(steps)[entry]), math.inf):
+                rows[entry] = (look.slope - near.slope) / steps[entry]
+        visited = rows.any(1)
+        kept = self.curvature * np.outer(~chosen, ~chosen)
+        return Volume(
+            kept + (rows + rows.T) / (1 + np.outer(visited, visited)),
+            np.where(chosen, look.slope, self.slope),
+            np.where(chosen, look.steepness, self.steepness),
+        )
+
+
 class Mode(NamedTuple):
     """The last look, and from there the step in φ to the mode and the curvature of ℓ."""
 
     look: Look
     change: ndarray
     curvature: ndarray
+    volume: Volume
     converged: bool
 
 
-def find_mode(best: Look, tilt: ndarray | float = 0.0) -> Mode:
-    """Of ℓ(φ) + tilt·φ, by Newton's steps within a radius."""
-    marginal = best.marginal
-    volume, differenced = best.volume_curvature(), best.steepness
-    radius, failures = 1.0, 0
+def find_mode(best: Look, volume: Volume | None = None, tilt: ndarray | float = 0.0) -> Mode:
+    """Of ℓ(φ) + tilt·φ, by Newton's steps within a radius. `volume` is from an earlier search."""
+    marginal, zeros = best.marginal, np.zeros(len(best.marginal.others))
+    if volume is None or len(volume.slope) != len(zeros):
+        volume = Volume(np.diag(zeros), zeros, zeros).renewed(best, zeros == 0)
+    working, radius, failures = volume.curvature, 1.0, 0
     for _ in range(_MOST_LOOKS):
-        curvature, sound = _positive(best.schur + volume, best.steepness)
+        curvature, sound = _positive(best.schur + working, best.steepness)
         change = np.linalg.solve(curvature, best.gradient + tilt)
         gain = change @ (best.gradient + tilt)
         if gain < _NEAR or failures >= _MOST_FAILURES / 2:
-            if (abs(best.steepness - differenced) > _STALE * differenced).any():
-                volume, differenced, failures = best.volume_curvature(), best.steepness, 0
+            stale = volume.stale(best, np.linalg.inv(curvature).diagonal())
+            if stale.any() or working is not volume.curvature:
+                volume = volume.renewed(best, stale)
+                working, failures = volume.curvature, 0
                 continue
             if gain < _NEAR or failures >= _MOST_FAILURES:
                 break
         # ℓ is nearly linear in the log of a scale that is far off, where a step goes too far.
-        reach = abs(change * (best.steps > 0)).max(initial=1e-9)
+        moving = best.steps > 0
+        reach = abs(change * moving).max(initial=1e-9)
         change *= min(1, radius / reach) * 0.3**failures
         trial = marginal.look(best.moved(change))
         fall = best.value - trial.value - (tilt * change).sum() if trial else math.inf
         if trial is None or not fall < 4 * marginal.rounding(best.value) + _NEAR / 10:
             failures += 1
             continue
-        missed = best.slope - trial.slope - volume @ change
-        moving = best.steps > 0
-        missed, along = missed * moving, missed @ (change * moving)
-        if (
-            abs(along) > 0.01 * np.linalg.norm(missed) * np.linalg.norm(change * moving)
-            and gain > 1
+        missed = (best.slope - trial.slope - working @ change) * moving
+        along = missed @ change
+        if gain > 1 and abs(along) > 0.01 * np.linalg.norm(missed) * np.linalg.norm(
+            change * moving
         ):
-            volume = volume + np.outer(missed, missed) / along
-            differenced = differenced * (gain < 100)
+            working = working + np.outer(missed, missed) / along
         radius = 1.0 if failures else radius * (1.5 if reach > radius else 1)
         best, failures = trial, 0
     converged = bool(sound and gain < 10 * _NEAR)
-    return Mode(best, change * converged, curvature, converged)
+    return Mode(best, change * converged, curvature, volume, converged)
 
 
 def _positive(matrix: ndarray, scale: ndarray) -> tuple[ndarray, bool]:

@@ -228,14 +228,15 @@ def remember(
     local = fresh.expand(at)
     border = fresh.products(at, units(others, len(at)))
     for scales in _candidates(reading, rows, memories, look, local.gradient, border):
-        if found := _borne_out(Gauge(reading, scales, at), rows, at, local.value):
+        gauge = Gauge(reading, scales, at)
+        if found := _borne_out(gauge, rows, at, local.value):
             break
     assert found is not None
     height, count = found
     slope = local.gradient + local.pull(look.shares[: len(local.entries)])
     matrix = symmetric(len(at), fresh.ends, local.entries)
     value = local.value
-    same = [one for one in memories if one.own.scales == scales and not one.own.priors]
+    same = [one for one in memories if one.own.scales is scales]
     for one in same:
         old, gamma = one.expand(at), one.gauge.at(at[one.scales])
         value, slope = value + old.value, slope + old.gradient
@@ -244,7 +245,7 @@ def remember(
         border += one.products(at, units(others, len(at))) if len(others) else 0
     border[:, others] /= 2
     edge = sparse.csr_array(units(others, len(at))).T @ sparse.csr_array(border)
-    free = Gauge(reading, scales, at).free
+    free = gauge.free
     only = sparse.diags_array(free.astype(float))
     curvature = Sparse.of(only @ (matrix + edge + edge.T) @ only)
     centre = reading.by_site(at)
@@ -270,7 +271,7 @@ def _candidates(
     along, across = gradient[effects], border[:, effects]
     lengths = np.linalg.norm(across, axis=1) * np.linalg.norm(along)
     noises = np.setdiff1d(look.marginal.others[abs(across @ along) > 0.999 * lengths], spreads)
-    earlier = [one.own.scales for one in memories]
+    earlier = [one.own.scales for one in memories if not one.own.priors]
     yield from (one for one in earlier if one.noise and (one.spreads or not len(spreads)))
     probe = _made_up(reading)
     linked = (
@@ -299,10 +300,11 @@ def _borne_out(
             return None
         mixing = gauge.matrix(gamma)
         same = np.where(gauge.free, mixing @ far, at)
-        slope = sum(run.gradient(far) for run in rows) * gauge.free
-        error = slope - gamma[0] * (mixing.T @ sum(run.gradient(same) for run in rows))
-        if not np.linalg.norm(error) <= tolerance * np.linalg.norm(slope):
-            return None
+        if not seen:
+            slope = sum(run.gradient(far) for run in rows) * gauge.free
+            error = slope - gamma[0] * (mixing.T @ sum(run.gradient(same) for run in rows))
+            if not np.linalg.norm(error) <= tolerance * np.linalg.norm(slope):
+                return None
         here, there = (sum(run.value(point) for run in rows) for point in (same, far))
         seen.append(there - gamma[0] * here)
         expected.append([1 - gamma[0], np.log(gamma[0]) / 2])

@@ -23,6 +23,7 @@ from bayes_cl.posteriors.elimination import apart
 
 FEW = 32  # so many entries, or columns of a site, can be taken one by one
 _BASE = 128  # an index is read by digits, which float32 can tell apart
+_ROUNDING = 4e-5  # of a slope. Some densities round to float32 whatever they are given.
 _MOST_ROUNDS = 150
 _PATIENCE = 12  # random subsets in a row that may settle next to no term
 
@@ -66,11 +67,9 @@ def columns(entries: ndarray) -> ndarray:
     return np.moveaxis(entries, np.argmax(entries.shape), -1).reshape(-1, max(entries.shape))
 
 
-def find_lanes(
-    trials: Iterable[Slopes], size: int, entries: ndarray, eps: float
-) -> list[Lane] | None:
+def find_lanes(trials: Iterable[Slopes], size: int, entries: ndarray) -> list[Lane] | None:
     """The cheapest lanes for one site's `entries`, or None if terms read too many of them."""
-    if (reads := _reads(trials, size, entries, eps)) is None:
+    if (reads := _reads(trials, size, entries)) is None:
         return None
     ways = [entries.reshape(1, -1), columns(entries), entries.reshape(-1, 1)]
     best: list[Lane] = []
@@ -138,7 +137,7 @@ class Pattern(NamedTuple):
 
 
 def _reads(
-    trials: Iterable[Slopes], size: int, entries: ndarray, eps: float
+    trials: Iterable[Slopes], size: int, entries: ndarray
 ) -> tuple[int, ndarray, ndarray] | None:
     """The number of terms, and the term and the entry of each reading.
 
@@ -147,7 +146,7 @@ def _reads(
     random = np.random.default_rng(0)
     read, unknown = None, None
     for slopes in trials:
-        known, left = _peeled(slopes, size, entries, max(1e-10, 300 * eps), random)
+        known, left = _peeled(slopes, size, entries, random)
         read = abs(known) if read is None else read + abs(known)
         unknown = left if unknown is None else np.intersect1d(unknown, left)
         if not len(unknown):
@@ -159,7 +158,7 @@ def _reads(
 
 
 def _peeled(
-    slopes: Slopes, size: int, entries: ndarray, tolerance: float, random: np.random.Generator
+    slopes: Slopes, size: int, entries: ndarray, random: np.random.Generator
 ) -> tuple[sparse.csr_array, ndarray]:
     """The slopes (terms, entries) that were found at one point, and the terms that have more."""
     count = entries.size
@@ -176,7 +175,7 @@ def _peeled(
     def peel(known: sparse.csr_array, seen: ndarray, moves: ndarray) -> tuple[Any, ndarray]:
         """With the terms that have one unknown reading among these; and those that have more."""
         left = seen - (known @ moves.T).T
-        noise = tolerance * (abs(known) @ moves[0] + abs(left[0]))
+        noise = _ROUNDING * (abs(known) @ moves[0] + abs(left[0]))
         terms = np.flatnonzero((abs(left[:2]) > noise).any(0))
         left, noise = left[:, terms], noise[terms]
         with np.errstate(all="ignore"):

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy import ndarray
 
-from bayes_cl.engines.hierarchy.pattern import Pattern
+from bayes_cl.engines.hierarchy.pattern import Lane, Pattern
 from bayes_cl.models.programs.termwise import Termwise
 
 
@@ -86,6 +86,24 @@ class Run:
     def products(self, at: ndarray, directions: ndarray) -> ndarray:
         own = self.termwise.products(at[self.places], self.weights, directions[:, self.places])
         return self._whole(-own, directions)
+
+    def saddles(self, at: ndarray) -> list[Lane]:
+        """Two lanes in which the terms are saddles, as when one effect scales the other; or none.
+
+        A term that is concave, or that reads the effects through one linear predictor, is none.
+        """
+        lanes = [lane for lane in self.pattern.lanes for _ in range(lane.width)]
+        if len(lanes) < 2:
+            return []
+        bends = self.termwise.bends(at[self.places], self.weights, self.pattern.directions).bends
+        pairs = zip(*np.triu_indices(len(lanes)), strict=True)
+        each = dict(zip(pairs, self._weighted(bends), strict=True))
+        for (one, other), across in each.items():
+            along = each[one, one] * each[other, other]
+            is_saddle = (0.99 * across**2 > along) & (across**2 > -0.01 * along) & (across != 0)
+            if is_saddle.sum() > 0.05 * np.count_nonzero(across):
+                return [lanes[one], lanes[other]]
+        return []
 
     def _weighted(self, terms: ndarray) -> ndarray:
         return np.where(self.weights != 0, terms, 0) * self.weights

@@ -101,5 +101,5 @@ class Quadrature:
                     left,
                 )
             tilt = mode.curvature @ change - look.gradient
-            mode = find_mode(look, tilt)
+            mode = find_mode(look, mode.volume, tilt)
         return mode, here, left

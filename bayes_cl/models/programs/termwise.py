@@ -21,7 +21,7 @@ class Bends(NamedTuple):
     Attributes:
         gradient: of their weighted sum.
         bends: (pairs, terms), uᵀ∇²f v for the pairs of directions in the order of `triu_indices`.
-        pull: from weights of that shape, the gradient of the weighted sum of `bends`.
+        pull: from weights of that shape, the gradient of the weighted sum of `bends`; once.
     """
 
     terms: ndarray

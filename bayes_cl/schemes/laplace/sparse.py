@@ -68,7 +68,15 @@ def update(
     previous = prior.split(prior.new)[1] if last is None else last
     before = precision_of(previous)
     remembered = [own.faded(forgetting) for own in remembered_in(prior)]
-    mode, runs, memories, sites = search(reading, remembered, previous.mean, integrate)
+    mode, runs, memories, sites = found = search(reading, remembered, previous, integrate)
+    doubts = []
+    if cause := "" if integrate else found.unsuited(reading):
+        if last is not None:
+            raise NotSparse(cause)
+        text = f"{cause}, so Laplace's integral may be far off, and no check shows how far"
+        doubts.append(
+            Doubt(f"{text}. Compare it with bcl.NUTS() on some of the groups", "unsuited")
+        )
 
     zeros = np.zeros(reading.size)
     others = mode.look.marginal.others
@@ -87,7 +95,6 @@ def update(
     debts = debts.aged(look, runs)
     check = as_check(reading, mode, missing, debts, own.means * (last is None), own.sds)
 
-    doubts = []
     if not mode.converged:
         text = f"the search for a mode has not converged, with {', '.join(sites)} integrated out"
         doubts.append(Doubt(f"{text}; there may be none", NOT_CONVERGED))
@@ -107,6 +114,7 @@ def update(
         look.precision(mode.curvature),
         remembered=memory,
         evidence=float(evidence),
+        volume=tuple(mode.volume),
         debts=debts.kept(reading, look, missing) if last is None else {},
         skews={entry: torch.from_numpy(own) for entry, own in skews.items()},
     )

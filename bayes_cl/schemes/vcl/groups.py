@@ -44,11 +44,11 @@ def marginals(target: Target) -> Marginals | None:
     if not reading.hierarchical:
         return None
     try:
-        near = target.prior.split(target.prior.new)[1].loc
-        mode = search(reading, remembered_in(target.prior), near).mode
+        near = target.prior.split(target.prior.new)[1]
+        found = search(reading, remembered_in(target.prior), near)
     except (NotSparse, InputError):
         return None
-    if not mode.converged:
+    if not (mode := found.mode).converged or found.unsuited(reading):
         return None
     precision = Sparse.of(mode.look.precision(mode.curvature))
     mean = torch.from_numpy(mode.look.moved(mode.change) + mode.look.skew)

@@ -46,12 +46,12 @@ class TorchTermwise:
         for place, move in enumerate(moves):
             second = _linearised(_pulled(*first, move, graph=True), point, first[1])
             each += [_pulled(*second, other, graph=True) for other in moves[place:]]
-        bends = torch.stack(each)
+        graph = [torch.stack(each)]  # it is most of an update's memory, so `pull` lets it go
 
         def pull(shares: ndarray) -> ndarray:
-            return _array(_pulled(bends, point, self._tensor(shares)))
+            return _array(_pulled(graph.pop(), point, self._tensor(shares)))
 
-        return Bends(_array(terms), _array(first[0]), _array(bends), pull)
+        return Bends(_array(terms), _array(first[0]), _array(graph[0]), pull)
 
     @torch.enable_grad()
     def _run(self, at: ndarray) -> tuple[Tensor, Tensor]:
