@@ -17,7 +17,7 @@ from bayes_cl.errors import InputError, require_count, unknown
 from bayes_cl.memory import require_memory
 from bayes_cl.models.base import Model, Moments
 from bayes_cl.models.mixtures import MIXTURES, information_share
-from bayes_cl.posteriors import Posterior
+from bayes_cl.posteriors import Gaussian, Posterior
 from bayes_cl.posteriors.particles import systematic_resample
 from bayes_cl.randomness import derive_seed, seeded
 from bayes_cl.task import Label, Task
@@ -223,7 +223,9 @@ def predict(
 ) -> Prediction:
     """Of the site in focus, drawing from torch's global generator."""
     if draws is None:
-        draws = quick_draws(model.layout([task]).size, method)
+        is_sparse = isinstance(posterior, Gaussian) and posterior.structure == "sparse"
+        size = model.layout([task]).size
+        draws = max(quick_draws(size, method), 200 * is_sparse)  # a row reads few of its values
     mixture = MIXTURES[method](model, posterior, task, method, draws)
     weights = mixture.log_weights.exp()
 

@@ -19,7 +19,7 @@ from bayes_cl.engines.hierarchy.pattern import FEW
 from bayes_cl.engines.hierarchy.pieces import Run, Sum
 from bayes_cl.models import Model
 from bayes_cl.models.programs.program import Program
-from bayes_cl.posteriors import Gaussian, Layout, Posterior, Sites
+from bayes_cl.posteriors import Gaussian, Layout, Posterior
 from bayes_cl.posteriors.hierarchy import Hierarchical, Remembered
 from bayes_cl.task import Task, merge_by_head
 

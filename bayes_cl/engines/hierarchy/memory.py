@@ -291,7 +291,8 @@ def _borne_out(
         return value, 0.0
     tolerance = gauge.reading.eps**0.45
     random = np.random.default_rng(0)
-    seen, expected = [], []
+    seen: list[float] = []
+    expected = []
     for size in (1, -1, 0.5):
         far = at.copy()
         far[gauge.entries] += size * random.uniform(0.3, 0.7, len(gauge.entries))
