@@ -169,6 +169,12 @@ def _label(cell: Any, row: int) -> Label:
 
 def _conform(values: Tensor, example: Tensor, name: str, roles: Roles) -> Tensor:
     outcome = name in roles.outcomes
+    if (values.shape[1:], values.dtype, values.device) == (
+        example.shape[1:],
+        example.dtype,
+        example.device,
+    ):
+        return values
     shape = tuple(example.shape[1:])
     if name in roles.padding and values.dim() > 1:
         shape = (values.shape[1], *shape[1:])

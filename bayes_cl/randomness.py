@@ -6,14 +6,16 @@ import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
+from numpy.random import mtrand
 
 # The generators, Pyro's handlers and a module's swapped-in weights belong to the whole process.
 _TURN = threading.RLock()
 _ENDINGS: list[ExitStack] = []  # that of the outermost turn, while there is one
+_LENT: list[np.random.MT19937] = []  # one for each `seeded` that is open
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -55,17 +57,33 @@ def derive_seed(*keys: object) -> int:
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators, which Pyro and users' code draw from, and then restore them."""
     with own_turn():
-        python_state = random.getstate()
-        numpy_state = np.random.get_state()
-        devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+        cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+        cpu, python = torch.default_generator.get_state(), random.getstate()
+        # Copying NumPy's state takes longer than all else, so a spare generator takes its place.
+        # Only a normal value that the user's has in hand would be lost by that.
+        numpy: Any = None if _LENT else np.random.get_state(legacy=False)
+        bits = mtrand.get_bit_generator()
+        depth = len(_LENT)
         try:
-            with torch.random.fork_rng(devices):
-                random.seed(seed)
-                np.random.seed(seed % 2**32)
-                torch.default_generator.manual_seed(seed)
-                if devices:
-                    torch.cuda.manual_seed_all(seed)
-                yield
+            _LENT.append(_spare(depth))
+            mtrand.set_bit_generator(_LENT[-1])
+            np.random.seed(seed % 2**32)
+            random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+            if cuda:
+                torch.cuda.manual_seed_all(seed)
+            yield
         finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+            del _LENT[depth:]
+            mtrand.set_bit_generator(bits)
+            if numpy and numpy["has_gauss"]:
+                np.random.set_state(numpy)
+            random.setstate(python)
+            torch.default_generator.set_state(cpu)
+            if cuda:
+                torch.cuda.set_rng_state_all(cuda)
+
+
+@functools.cache
+def _spare(depth: int) -> np.random.MT19937:
+    return np.random.MT19937(0)

@@ -39,6 +39,9 @@ class Span:
         apart = fixed_length and values.dim() == 2 and values.shape[1] <= _MOST_ENTRIES
         table = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
         table = table if apart else table.reshape(-1, 1)
+        if len(table) == 1 and math.isfinite(table.sum()):
+            row = table[0].astype(float)
+            return cls(row, row, row == np.rint(row), 1)
         low, high = table.min(0).astype(float), table.max(0).astype(float)
         if not np.isfinite([low, high]).all():
             low = table.min(0, where=np.isfinite(table), initial=np.inf).astype(float)
@@ -114,7 +117,7 @@ def spanning(spans: Spans, tasks: Iterable[Task]) -> Spans:
     spans = dict(spans)
     for task in tasks:
         own = spans[task.head] = dict(spans.get(task.head, {}))
-        for batch in task.batches(4096):
+        for batch in [task] if type(task) is Task and len(task) <= 4096 else task.batches(4096):
             for name, values in batch.rows.items():
                 if values.numel():
                     span = Span.of(values, name not in batch.roles.padding)

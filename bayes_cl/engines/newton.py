@@ -19,6 +19,8 @@ from bayes_cl.models.density import Density
 from bayes_cl.models.density.engine import Array, Engine, Expansion, LogDensity
 
 NEAR = 1e-4  # a gain that is too small for a line search to see
+_EXACT = 1e-14  # a gain whose step leaves an error as small as float64's rounding
+_SHORT = 1.0  # a gain below which a step is tried whole, with no line search
 _SHORTER = 0.3  # the share of a failed step that is tried next
 _MOST_FAILURES = 10
 _SHARES = np.array([0, *0.5 ** np.arange(30)])
@@ -148,44 +150,59 @@ def conditional_mode(
         near = (gain < NEAR) & (jitter < 1e-6)
         last = gain < xp.clip(xp.clip(tolerance[1] * xp.abs(here.value), 0, NEAR), tolerance[0])
         last = last | (near & (gain >= best.gain))  # a program may round its own terms to float32
+        short = (gain < _SHORT) & (jitter < 1e-6)
         share = engine.cond(
-            near | last | ~xp.isfinite(here.value + gain),
+            short | last | ~xp.isfinite(here.value + gain),
             lambda: xp.ones_like(gain),
             lambda: _best_share(density, point, step),
         )
         last = last | (share == 0)
         peak = Peak(here, root, log_volume)
-        return Look(point, here.value, share * step, gain, jitter, share > 0, last, peak)
+        sure = (share > 0) & (near | ~short)
+        return Look(point, here.value, share * step, gain, jitter, sure, last, peak)
 
     return climb(engine, look, Peak.unseen(engine, start), most)
 
 
-def find_mode(density: Density, start: Tensor) -> tuple[Tensor, bool]:
-    """A local maximum (size,), and whether the search converged."""
+class Mode(NamedTuple):
+    """A local maximum (size,). `expansion` is the last look's, if that is as good as one there."""
+
+    point: Tensor
+    converged: bool
+    expansion: Expansion | None = None
+
+
+def find_mode(density: Density, start: Tensor) -> Mode:
     size = len(start)
-    tolerance = torch.finfo(start.dtype).eps ** 1.25
+    tolerance = max(torch.finfo(start.dtype).eps ** 1.25, _EXACT)
     free = torch.ones_like(start, dtype=torch.bool)
 
-    def from_(point: Tensor, most: int) -> tuple[Tensor, bool, bool]:
-        mode, converged, usable = density.run(_joint_mode, point, free, tolerance, most)
-        return mode.to(start), bool(converged), bool(usable)
+    def from_(point: Tensor, most: int) -> Mode:
+        mode, gain, converged, there = density.run(_joint_mode, point, free, tolerance, most)
+        if not (gain < math.inf or size > _FEW_VALUES):
+            _require_possible(density, start)
+        return Mode(mode.to(start), bool(converged), there if gain < 10 * tolerance else None)
 
     if size <= (_FEW_COMPILED_VALUES if density.compiles() else _FEW_VALUES):
-        mode, converged, usable = from_(start, 100)
-        if converged or (usable and size <= _FEW_VALUES):
-            return mode, converged
+        found = from_(start, 100)
+        if found.converged or size <= _FEW_VALUES:
+            return found
+    _require_possible(density, start)
+    return from_(_quasi_newton(density, start), 15)
+
+
+def _require_possible(density: Density, start: Tensor) -> None:
     if not density.log_prob(start[None]).isfinite():
         raise DivergenceError(
             "the log density is not finite at the starting point; check the scale of the data"
         )
-    return (start, False) if size <= _FEW_VALUES else from_(_quasi_newton(density, start), 15)[:2]
 
 
 def _joint_mode(
     density: LogDensity, start: Array, free: Array, tolerance: Array, most: Array
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, Array, Array, Expansion]:
     found = conditional_mode(density, start, free, (tolerance, tolerance), most)
-    return found.end(density.engine), found.converged, found.value > -math.inf
+    return found.end(density.engine), found.gain, found.converged, found.kept.expansion
 
 
 def _best_share(density: LogDensity, point: Array, step: Array) -> Array:

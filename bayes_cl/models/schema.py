@@ -21,12 +21,14 @@ class RowSite:
         support: in words; None for a deterministic site.
         sources: the rows of data that an observed value is made from.
         column: the one of them that it equals, or None if it is a transform.
+        discrete: whether it is known to observe counts or labels.
     """
 
     name: str
     support: str | None = None
     sources: tuple[str, ...] = ()
     column: str | None = None
+    discrete: bool = False
 
     @property
     def observed(self) -> bool:

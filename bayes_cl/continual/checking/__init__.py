@@ -1,6 +1,7 @@
 """How an update checks itself: `signs` estimates its errors, `anchors` notes where the earlier
 fits lay, and `advice` puts it all in words."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -18,7 +19,11 @@ from bayes_cl.pasts.carried import discounted
 from bayes_cl.posteriors import Gaussian, Sites
 from bayes_cl.schemes import Info, Scheme, traits_of
 from bayes_cl.schemes.base import NOT_CONVERGED, Check, worst_site
-from bayes_cl.task import Task, groupings_of
+from bayes_cl.task import Task, count_rows, groupings_of
+
+_FEW_ROWS = 8
+_SPREAD = 32  # of the slight updates, one in so many is checked
+_SLIGHT = 0.25  # nats. No mean has then moved by 0.71 sd, and no sd has changed by 30%.
 
 
 def checked(
@@ -37,13 +42,16 @@ def checked(
     symmetric = model.anatomy(tasks).hidden_layers  # no Gaussian is near such a posterior
     if not traits.aims_at_posterior or symmetric or posterior.layout.size > SMALL:
         return info, anchors
+    updates = _stood_for(prior, tasks, posterior, anchors)
+    if not updates:
+        return info, anchors
     try:
         if traits.target:
             target = traits.target(model, prior, tasks)
         else:
             target = Target(model, discounted(model, prior, tasks, traits.forgetting), tasks)
-        earlier = Anchors.read(target, anchors, traits.forgetting)
-        errors, joined = signs.estimate(target, posterior, earlier)
+        earlier = Anchors.read(target, anchors, traits.forgetting**updates)
+        errors, joined = signs.estimate(target, posterior, earlier, updates)
     except Exception as error:  # the update itself is sound, and must not be lost
         failure = f"the update could not be checked: {error!r}. Try bcl.Learner(..., check=False)"
         return replace(info, warnings=(*info.warnings, Doubt(failure, "unchecked"))), anchors
@@ -55,6 +63,30 @@ def _advised(info: Info, check: Check, scheme: Scheme, structure: str) -> Info:
     explained = any(doubt.kind == NOT_CONVERGED for doubt in info.doubts)
     doubts = () if explained else advise(check, scheme, structure)
     return replace(info, check=check, warnings=info.warnings + doubts)
+
+
+def _stood_for(prior: Gaussian, tasks: Sequence[Task], posterior: Gaussian, anchors: Sites) -> int:
+    """How many updates this one's check stands for; 0 if it is left to another.
+
+    A few rows among many, which have hardly moved the posterior, cannot have added much error.
+    """
+    rows = count_rows(tasks)
+    if rows >= _FEW_ROWS or any(task.weights is not None for task in tasks):
+        return 1
+    if (
+        not anchors
+        or posterior.structure != prior.structure
+        or prior.new
+        or prior.layout != posterior.layout
+    ):
+        return 1
+    if max(float(own[0].max()) for own in anchors.values()) < _SPREAD * rows:
+        return 1
+    change = abs(posterior.log_normaliser - prior.log_normaliser)
+    for layout, loc, precision in posterior.parts():
+        move = loc - layout.flatten(prior.loc)
+        change += float(move @ precision.matvec(move)) / 2
+    return _SPREAD * (random.randrange(_SPREAD) == 0) if change < _SLIGHT else 1
 
 
 def _worst(target: Target, errors: signs.Errors) -> Check:

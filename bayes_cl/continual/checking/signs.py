@@ -44,8 +44,10 @@ class Errors(NamedTuple):
     inherited: Tensor
 
 
-def estimate(target: Target, posterior: Gaussian, anchors: Anchors) -> tuple[Errors, Anchors]:
-    """The posterior's errors, and the anchors with the target's rows added."""
+def estimate(
+    target: Target, posterior: Gaussian, anchors: Anchors, times: int = 1
+) -> tuple[Errors, Anchors]:
+    """The posterior's errors, and the anchors with the target's rows added so many times."""
     loc = target.layout.flatten(posterior.loc)
     own = Full(posterior.dense_precision(target.layout))
     root = own.root if posterior.structure == "full" else _correlated(target, loc, own).root
@@ -77,7 +79,7 @@ def estimate(target: Target, posterior: Gaussian, anchors: Anchors) -> tuple[Err
         inherited.nan_to_num(_HOPELESS).clamp_max(_HOPELESS),
     )
     involved = (gradients != 0).any(0)
-    return errors, anchors.joined(rows * involved, loc)
+    return errors, anchors.joined(times * rows * involved, loc)
 
 
 def _moments(plus: Tensor, minus: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

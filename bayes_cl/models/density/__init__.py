@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -87,8 +88,11 @@ class Density:
 
     def quadratic(self) -> Quadratic:
         """All but `terms`, with a dense matrix."""
-        carried = Quadratic.of(self.prior, self.layout, self.model.device)
-        return self.tilt.plus(carried) if self.tilt else carried
+        return self.tilt.plus(self._carried) if self.tilt else self._carried
+
+    @cached_property
+    def _carried(self) -> Quadratic:
+        return Quadratic.of(self.prior, self.layout, self.model.device)
 
     def log_prob(self, flat: Tensor) -> Tensor:
         return self._known(flat)[0] + self._in_parts(self.terms.value, flat)
@@ -138,6 +142,8 @@ class Density:
 
     def initial(self) -> Tensor:
         network = self.model.network
+        if not (self.new or network or self.model.is_neural):
+            return self.layout.flatten(self.prior.loc)
         if network and NOISE in self.new and all(map(_has_constant_target, self.tasks)):
             # The noise tends to 0, and the weights' precision, which is carried on, to infinity.
             cause = (

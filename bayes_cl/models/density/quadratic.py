@@ -23,8 +23,11 @@ class Quadratic(NamedTuple):
     def of(cls, gaussian: Gaussian, layout: Layout, device: torch.device) -> Quadratic:
         """The Gaussian's log density, which is flat along the sites that it lacks."""
         zeros = torch.zeros(layout.size, dtype=torch.float64, device=device)
-        centre = layout.flatten(layout.unflatten(zeros) | gaussian.loc).to(zeros)
         level = zeros.new_tensor(gaussian.log_normaliser)
+        if [block.sites for block in gaussian.blocks] == [tuple(layout)]:  # nothing need be placed
+            centre, matrix = layout.flatten(gaussian.loc), gaussian.blocks[0].precision.dense()
+            return cls(centre.to(zeros), level, zeros, matrix.to(zeros))
+        centre = layout.flatten(layout.unflatten(zeros) | gaussian.loc).to(zeros)
         return cls(centre, level, zeros, gaussian.dense_precision(layout).to(zeros))
 
     def value_and_grad(self, flat: Array) -> tuple[Array, Array]:

@@ -217,6 +217,14 @@ class Evaluation:
             {name: run.row_parameters(site) for name, site in run.observed.items()},
         )
 
+    def is_finite(self) -> Array:
+        """Whether each observed site has finite terms, and they lie along all the rows."""
+        terms = [self.first.log_prob(site) for site in self.first.observed.values()]
+        total = sum(one.sum() for one in terms) + self.first.zeros(())
+        return self.kind.xp.isfinite(total) & all(
+            one.shape[:1] == (self.first.count,) for one in terms
+        )
+
     def rerun(self, constrained: Arrays) -> None:
         """The program's own code again, at these `values`, with no transform and no density."""
         for choice in self._choices():

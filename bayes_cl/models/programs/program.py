@@ -59,6 +59,7 @@ class Program(Model):
             self.signature, self.runner, self.requirement, rows, constants, labels, self.is_neural
         )
         self._focus: str | None = None
+        self._reads_blanks: dict[tuple, bool] = {}  # by structure, site and blanks, as traced
 
     @abstractmethod
     def runner(self, dtype: torch.dtype) -> Runner: ...
@@ -334,7 +335,11 @@ class Program(Model):
         """A prediction must not move with the placeholders of rows that were left out."""
         if not task.roles.blank:
             return
-        theta = one_draw(self.structure(task).trial_point())
+        structure = self.structure(task)
+        key = structure.padded or structure, self._focus, task.roles.blank
+        if not self._reads_blanks.get(key, True):
+            return
+        theta = one_draw(structure.trial_point())
 
         def predicted(rows: Rows) -> Tensor:
             with seeded(0):
@@ -355,6 +360,11 @@ class Program(Model):
                     continue  # they are indices, or are checked
                 if not same:
                     raise InputError(f"to predict {self._focus!r}, the program needs {name}")
+        is_plain = not (self.is_neural or structure.call.local or task.roles.dependence)
+        if is_plain and key not in self._reads_blanks and expected.isfinite().all():
+            call, point = self._call(task, self._site(task)), structure.trial_point()
+            read = structure.runner.provenance(Evaluation.moments, call, point, task.peek(2).rows)
+            self._reads_blanks[key] = any(one & {*task.roles.blank} for one in read)
 
     def _own(self, theta: Sites, task: Task) -> Sites:
         """The task's sites, each whole. Entries that `theta` lacks are drawn from their priors."""

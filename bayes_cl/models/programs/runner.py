@@ -38,6 +38,9 @@ class Runner(Protocol):
         is that is made from the data.
         """
 
+    def admits(self, call: Call, point: Sites, rows: Rows) -> bool:
+        """A quick sign that a strict `report` would show nothing amiss. It may raise too."""
+
     def provenance(self, read: Read, call: Call, point: Sites, rows: Rows) -> Any:
         """`read`, with each array replaced by the rows and the "=sites" that it is made from."""
 

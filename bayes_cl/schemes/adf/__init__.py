@@ -81,7 +81,8 @@ class ADF:
         warnings = hierarchy_warnings(model, tasks, structure)
         if structure == "full":
             require_dense(target.layout.size)
-        if structure == "full" and target.is_gaussian():
+        counts = any(site.discrete for site in model.schema(tasks).row_sites.values())
+        if structure == "full" and not counts and target.is_gaussian():
             mode = target.mode()[0]
             posterior = sharpened(target, target.layout.unflatten(mode), "full")[0]
             method = "the exact closed form"

@@ -280,6 +280,11 @@ class JaxTerms(Terms):
     def unfilled(self, structures: Sequence[Structure]) -> list[Part]:
         """A part for each, with no rows. A prior counts in the first that has its site."""
         growth = self.model.growth
+        first = structures[0]
+        is_whole = len(structures) == 1 and [*first.layout.items()] == [*self.layout.items()]
+        if is_whole and not (growth or self.shares):  # as in most small updates
+            order, none = torch.arange(self.layout.size), torch.zeros(self.layout.size).double()
+            return [Part(order, order, none, first.template.rows, _floats(first, ()))]
         places = growth.join(self.layout.unflatten(torch.arange(self.layout.size)))
         shares = {
             name: torch.full(shape, self.shares.get(name, 0.0), dtype=torch.float64)
@@ -338,11 +343,14 @@ class JaxTerms(Terms):
         each[-1] += room - chunks
 
         def chunked(structure: Structure, own: int) -> Any:
-            flat = padded_rows(groups[structure], own * size)
-            floats = _floats(structure, (own,))
-            return *jax.tree.map(lambda values: values.unflatten(0, (own, size)), flat), floats
+            rows, weights = padded_rows(groups[structure], own * size)
+            rows = {
+                name: values.reshape(own, size, *values.shape[1:]) for name, values in rows.items()
+            }
+            return rows, weights.view(own, size), _floats(structure, (own,))
 
-        rows, weights, floats = jax.tree.map(_joined, *map(chunked, groups, each))
+        pieces = list(map(chunked, groups, each))
+        rows, weights, floats = jax.tree.map(_joined, *pieces) if pieces[1:] else pieces[0]
         return part._replace(rows=rows, floats=floats, weights=weights, chunks=torch.tensor(chunks))
 
     def _expanded(self, at: Tensor) -> Expansion:
@@ -404,7 +412,7 @@ def _kind(structure: Structure) -> Any:
 
 
 def _joined(*pieces: Tensor) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+    return torch.cat(pieces)
 
 
 def _weightless(part: Part) -> Part:

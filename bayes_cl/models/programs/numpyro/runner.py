@@ -53,10 +53,17 @@ class NumPyroRunner:
             return self._padded_report(call.room, call, point, rows, strict)
         if self._may_pass_floats(call) and _kind(call) not in self.compiler.takes_floats:
             self.compiler.takes_floats[_kind(call)] = self._takes_floats(call, point, rows)
-        error, report = self.run(_report, call, point, rows, brief=True)
+        error, report = self.run(_checked, call, point, rows, read=Evaluation.report, brief=True)
         if strict and (message := jax.tree.map(Tensor.numpy, error).get()):
             raise IndexError(message)  # JAX would clamp it in silence
         return report
+
+    def admits(self, call: Call, point: Sites, rows: Rows) -> bool:
+        if room := call.room:
+            call, point = call.padded(), room.padded(point, math.nan)
+        rows = {name: padded(values) for name, values in rows.items()}
+        error, finite = self.run(_checked, call, point, rows, read=Evaluation.is_finite, brief=True)
+        return bool(finite) and not jax.tree.map(Tensor.numpy, error).get()
 
     def provenance(self, read: Read, call: Call, point: Sites, rows: Rows) -> Any:
         with jax.enable_x64(self.dtype == torch.float64):
@@ -143,8 +150,11 @@ class NumPyroRunner:
 
     def _takes_floats(self, call: Call, point: Sites, rows: Rows) -> bool:
         """Whether the program gives the same with arrays for them. It may branch on one."""
-        fixed, tree = jax.tree.flatten(self.run(_report, call, point, rows, brief=True)[1])
-        static, arguments = (_report, None, call.outline()), (call.floats, point, rows)
+        read = Evaluation.report
+        fixed, tree = jax.tree.flatten(
+            self.run(_checked, call, point, rows, read=read, brief=True)[1]
+        )
+        static, arguments = (_checked, read, call.outline()), (call.floats, point, rows)
         with suppress(Exception):
             report = self.compiler.call(_given, static, self.dtype, *arguments, brief=True)[1]
             return all(map(agree, fixed, tree.flatten_up_to(report)))
@@ -164,17 +174,19 @@ def _is_brief(seeds: Tensor, rows: Rows) -> bool:
     return len(seeds) * len(next(iter(rows.values()))) <= 2**14  # as draws from a prior are
 
 
-def _report(call: Call, point: Arrays, rows: Arrays) -> Any:
-    def read(evaluation: Evaluation) -> tuple[Any, Report]:
+def _checked(read: Read, call: Call, point: Arrays, rows: Arrays) -> Any:
+    """Any index that is out of range, and `read`."""
+
+    def both(evaluation: Evaluation) -> tuple[Any, Any]:
         # NumPyro's own transforms and densities index out of range on purpose, as for LKJ.
         program = tracing.without_wrapping(
             lambda rows, values: replace(evaluation, rows=rows).rerun(values),
             call.constants.values(),
         )
         check = checkify.checkify(program, checkify.index_checks)
-        return check(rows, evaluation.values())[0], evaluation.report()
+        return check(rows, evaluation.values())[0], read(evaluation)
 
-    return evaluate(read, call, point, rows)
+    return evaluate(both, call, point, rows)
 
 
 def _each(read: Read, call: Call, theta: Arrays, seeds: Array, rows: Arrays) -> Any:

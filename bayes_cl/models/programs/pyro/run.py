@@ -144,6 +144,12 @@ class PyroRunner:
         return self.once(Evaluation.report, call, point, rows)
 
     @torch.no_grad()
+    def admits(self, call: Call, point: Sites, rows: Rows) -> bool:
+        return bool(
+            tracing.without_wrapping(partial(self.once, Evaluation.is_finite), call, point, rows)
+        )
+
+    @torch.no_grad()
     def provenance(self, read: Read, call: Call, point: Sites, rows: Rows) -> Any:
         return tracing.provenance(partial(self.once, read), call, point, rows)
 

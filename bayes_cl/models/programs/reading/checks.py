@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from contextlib import suppress
+
 import torch
 from torch import Tensor
 
@@ -16,6 +19,7 @@ from bayes_cl.posteriors import Sites
 from bayes_cl.posteriors.growth import Growth
 from bayes_cl.task import Rows, Task
 
+_FEW_ROWS = 8
 FAR = (30.0, -30.0, 1e6, -1e6)  # unconstrained values at which a latent bound is out of the way
 
 
@@ -36,6 +40,26 @@ def check_rows(structure: Structure, task: Task) -> None:
                 f"site {site.name!r} observes only some of the rows", "Mask the others"
             )
     _check_support(structure, stretched, origins, point, whole)
+
+
+def are_plainly_good(structure: Structure, task: Task) -> bool:
+    """Whether a few rows would pass `check_rows`, at a third of its cost. False proves nothing."""
+    schema = structure.schema
+    if (
+        len(task) >= _FEW_ROWS
+        or schema.local
+        or schema.discrete
+        or schema.imputed
+        or schema.penalties
+    ):
+        return False
+    if not all(math.isfinite(values.sum()) for values in task.rows.values()):
+        return False
+    with suppress(Exception):
+        return structure.runner.admits(
+            structure.call, structure.usual_point, _with_usable_blanks(task)
+        )
+    return False
 
 
 def check_continuation(

@@ -120,7 +120,8 @@ class Reader:
         shown = structure.padded or structure
         due = shown not in self._independent or seen >= 2 * task.roles.checked
         with self.explaining(task):
-            checks.check_rows(structure, task)
+            if shown not in self._independent or not checks.are_plainly_good(structure, task):
+                checks.check_rows(structure, task)
             if due and not task.roles.blank:
                 if found := dependence(structure, task):
                     raise found.refusal()
@@ -265,6 +266,10 @@ class Reader:
     def _cast(self, task: Task, device: torch.device) -> Task:
         """Whole numbers become floats, unless the program can take them only as they are."""
         roles.require_finite_constants(task)
+        is_wide = type(task) is Task and dtypes.float_dtype(task) == torch.float64
+        known = is_wide and task.roles.checked and self._structures.get(self._key(task))
+        if known and task.weights is None and known.zero.device == device:
+            return task  # it is like one that came from here, and no wider dtype is left
         failure: Exception = ValueError("no dtype suits it")
         tried = []
         for kept in self._ways_to_keep(task, device):

@@ -121,6 +121,8 @@ def possible_counts(task: Task) -> Iterator[Task]:
 
 def with_ranges(task: Task) -> Task:
     """The task, with the ranges of its indices joined to those of earlier tasks."""
+    if all(values.dtype != torch.long for values in task.rows.values()):
+        return task
     ranges = dict(task.roles.ranges)
     others = {*task.roles.blank, *too_long(task)}
     for name, values in task.rows.items():

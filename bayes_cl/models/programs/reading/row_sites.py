@@ -26,7 +26,8 @@ def row_sites(trials: Trials) -> dict[str, RowSite]:
             own = sources(trials, name)
             column = next((source for source in own if _is_column(trials, name, source)), None)
             outcome = name.removesuffix("_observed")
-            site = RowSite(name, str(sketch.outcomes[name]), own, column)
+            support = sketch.outcomes[name]
+            site = RowSite(name, str(support), own, column, bool(support.is_discrete))
             sites[outcome if outcome in sketch.imputed else name] = site
         elif name in sketch.derived and trials.follows_its_row(name):
             sites[name] = RowSite(name)

@@ -80,6 +80,11 @@ class Structure:
     def trial_point(self, scale: float = 0.1) -> Sites:
         return trial_point(self.layout, self.zero, scale)
 
+    @cached_property
+    def usual_point(self) -> Sites:
+        """`trial_point`, for readers that leave it as it is."""
+        return self.trial_point()
+
     def report(self, point: Sites, rows: Rows, strict: bool = False) -> Report:
         own = {name: point[name] for name in self.layout}
         return self.runner.report(self.call, own, rows, strict)
