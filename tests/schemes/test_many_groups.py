@@ -86,7 +86,10 @@ def never_dense(monkeypatch):
 )
 def test_the_scale_of_many_groups_is_the_marginals(ppl, scheme, centred, never_dense):
     data = grouped(2000)
-    learner = fitted(one_way(ppl, centred), *batches(data, 2), scheme=scheme)
+    early = data["g"] < 1500
+    first, second = ({k: data[k][own] for k in "gy"} for own in (early, ~early))
+    batches = first | {"n": 1500}, second | {"n": 2000}
+    learner = fitted(one_way(ppl, centred), *batches, scheme=scheme)
     assert_near(learner.posterior, one_way_truth(data))
     assert learner.posterior.structure == "sparse"
     assert learner.stored == (0 if isinstance(scheme, bcl.Laplace) else 6000)

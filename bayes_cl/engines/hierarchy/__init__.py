@@ -54,7 +54,8 @@ def has_many(model: Model, tasks: Sequence[Task]) -> bool:
 
 def read(model: Model, tasks: Sequence[Task]) -> Reading:
     """Of whole sites: growth only adds rows and columns to a sparse matrix."""
-    assert isinstance(model, Program)
+    if not isinstance(model, Program):
+        raise NotSparse("it is not a program")
     return Reading(model.growing(Layout({}), tasks), merge_by_head(tasks))
 
 

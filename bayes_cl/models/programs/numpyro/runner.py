@@ -97,11 +97,7 @@ class NumPyroRunner:
         return self.run(_terms, call, *arguments, read=read)[: len(flat)]
 
     def termwise(self, call: Call, rows: Rows) -> JaxTermwise:
-        count = call.count(rows)
-        terms = Layout(dict(call.shapes)).size + count
-        room = self.room_for(count)
-        rows = {name: padded(values, room) for name, values in rows.items()}
-        return JaxTermwise(self.run, call, rows, terms, room - count)
+        return JaxTermwise(self.run, call, rows, self.room_for(call.count(rows)))
 
     def squared_scores(self, call: Call, flat: Tensor, rows: Rows, weights: Tensor) -> Tensor:
         return self.run(_squared_scores, call, flat, rows, weights)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -14,46 +13,58 @@ from jax import Array
 from numpy import ndarray
 
 from bayes_cl.models.programs.call import Call
+from bayes_cl.models.programs.numpyro.bridge import padded
 from bayes_cl.models.programs.numpyro.run import evaluate, unflatten
 from bayes_cl.models.programs.run import Arrays
 from bayes_cl.models.programs.termwise import Bends, every_term
+from bayes_cl.posteriors import Layout
 from bayes_cl.task import Rows
 
 
-@dataclass(frozen=True)
 class JaxTermwise:
-    run: Callable[..., Any]  # as `NumPyroRunner.run`
-    call: Call
-    rows: Rows
-    count: int  # of the terms, without the padding
-    padding: int
+    """The rows are padded to `length`, and plates that grow to their room. Padding has no weight.
+
+    Args:
+        run: as `NumPyroRunner.run`.
+    """
+
+    def __init__(self, run: Callable[..., Any], call: Call, rows: Rows, length: int) -> None:
+        room = call.room
+        every = np.arange(Layout(dict(call.shapes)).size)
+        self.sources = room.sources.numpy() if room else every
+        self.places = room.places.numpy() if room else every
+        self.real = np.append(self.places, len(self.sources) + np.arange(call.count(rows)))
+        self.count = len(self.sources) + length
+        self.none = np.zeros(len(self.real))
+        rows = {name: padded(values, length) for name, values in rows.items()}
+        self.run, self.given = run, (call.padded() if room else call, rows)
 
     def terms(self, at: ndarray) -> ndarray:
-        return self._run(_along, at, np.zeros(self.count), at)[0][: self.count]
+        return self._run(_along, at, self.none, at)[0][self.real]
 
     def gradient(self, at: ndarray, weights: ndarray) -> ndarray:
-        return self._run(_along, at, weights, at)[1]
+        return self._run(_along, at, weights, at)[1][self.places]
 
     def slopes(self, at: ndarray, directions: ndarray) -> ndarray:
-        weights = np.zeros(self.count)
-        return np.array([self._run(_along, at, weights, v)[2][: self.count] for v in directions])
+        return np.array([self._run(_along, at, self.none, v)[2][self.real] for v in directions])
 
     def products(self, at: ndarray, weights: ndarray, directions: ndarray) -> ndarray:
-        return np.array([self._run(_along, at, weights, v)[3] for v in directions])
+        return np.array([self._run(_along, at, weights, v)[3][self.places] for v in directions])
 
     def bends(self, at: ndarray, weights: ndarray, directions: ndarray) -> Bends:
         terms, gradient, bends = self._run(_second_order, at, weights, directions)
         return Bends(
-            terms[: self.count],
-            gradient,
-            bends[:, : self.count],
-            lambda shares: self._run(_pull, at, shares, directions),
+            terms[self.real],
+            gradient[self.places],
+            bends[:, self.real],
+            lambda shares: self._run(_pull, at, shares, directions)[self.places],
         )
 
     def _run(self, function: Any, at: ndarray, weights: ndarray, directions: ndarray) -> Any:
-        weights = np.concatenate([weights, np.zeros((*weights.shape[:-1], self.padding))], -1)
-        given = map(torch.from_numpy, (at, weights, directions))
-        found = self.run(function, self.call, self.rows, *given, brief=self.count < 2**14)
+        wide = np.zeros((*weights.shape[:-1], self.count))
+        wide[..., self.real] = weights
+        given = map(torch.from_numpy, (at[self.sources], wide, directions.take(self.sources, -1)))
+        found = self.run(function, *self.given, *given, brief=self.count < 2**14)
         return jax.tree.map(lambda values: values.double().numpy(), found)
 
 
