@@ -36,7 +36,7 @@ class _Continual(BaseEstimator):
         scheme: Scheme | None = None,
         *,
         hidden: Sequence[int] = (),
-        prior_scale: float | str = 1.0,
+        prior_scale: float | str | None = None,
         model: Model | None = None,
         coreset: Coreset | None = None,
         random_state: Any = None,
@@ -91,7 +91,7 @@ class ContinualClassifier(ClassifierMixin, _Continual):
     Args:
         scheme: any scheme. By default `Laplace()`.
         hidden: the widths of ReLU layers. With none, the model is softmax regression.
-        prior_scale: the prior sd of each weight, or "fan_in".
+        prior_scale: the prior sd of each weight, or "fan_in". By default as in `from_module`.
         model: your own model instead of that network. It sees each label as its place in the
             order of arrival, and takes new ones only if it ends in a `GrowingLinear`.
         coreset: rows to keep; one of `bayes_cl.coresets`.
@@ -170,7 +170,7 @@ class ContinualRegressor(RegressorMixin, _Continual):
     Args:
         scheme: any scheme. By default `Laplace()`.
         hidden: the widths of ReLU layers. With none, the model is linear.
-        prior_scale: the prior sd of each weight, or "fan_in".
+        prior_scale: the prior sd of each weight, or "fan_in". By default as in `from_module`.
         noise: the sd of the noise, in the units of y. By default it is inferred.
         normalize_y: whether the network sees y standardised by the first task's mean and sd.
         model: your own model instead of that network. It sees y as it is.
@@ -188,7 +188,7 @@ class ContinualRegressor(RegressorMixin, _Continual):
         scheme: Scheme | None = None,
         *,
         hidden: Sequence[int] = (),
-        prior_scale: float | str = 1.0,
+        prior_scale: float | str | None = None,
         noise: float | None = None,
         normalize_y: bool = True,
         model: Model | None = None,

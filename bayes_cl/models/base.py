@@ -25,7 +25,7 @@ from bayes_cl.models.moments import Moments as Moments
 from bayes_cl.models.networks.anatomy import Anatomy
 from bayes_cl.models.networks.layers import Hook
 from bayes_cl.models.networks.likelihoods import Likelihood
-from bayes_cl.models.networks.priors import Scale
+from bayes_cl.models.networks.priors import Prior, Scale
 from bayes_cl.models.programs.call import Signature
 from bayes_cl.models.schema import Schema
 from bayes_cl.posteriors import Block, Gaussian, Layout, Posterior, Sites
@@ -254,7 +254,12 @@ class NetworkModel(Model):
 
     module: nn.Module
     likelihood: Likelihood
-    keeps_weights: bool  # whether the prior is centred on the module's own values
+    prior: Prior
+
+    @property
+    def keeps_weights(self) -> bool:
+        """Whether the prior is centred on the module's own values."""
+        return self.prior.keeps_weights
 
     @property
     def network(self) -> NetworkModel:

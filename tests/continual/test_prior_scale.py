@@ -81,3 +81,24 @@ def test_inverse_fan_in_narrows_only_the_layers_with_many_inputs():
     sds = {name: float(v.mean().sqrt()) for name, v in net.gaussian_prior([task]).variance.items()}
     expected = {"0": 0.1, "2": 0.5, "4": 1.0}
     assert sds == pytest.approx({name: expected[name[0]] for name in sds})
+
+
+@pytest.mark.parametrize("scheme", [bcl.Laplace(), bcl.OWM(), bcl.SMC(particles=200)])
+@pytest.mark.parametrize(("x_unit", "y_unit"), [(1, 1e3), (1e-3, 1)])
+def test_with_no_prior_given_a_line_is_found_in_any_units(scheme, x_unit, y_unit):
+    x, y = X[:, :1] * x_unit, (3 + 2 * X[:, 0] + 0.1 * X[:, 1]) * y_unit
+    learner = bcl.Learner(
+        bcl.from_module(nn.Linear(1, 1).double(), bcl.likelihoods.Gaussian()), scheme
+    )
+    assert learner.update(x, y).details["prior_scale"] >= 1000
+    least_squares = torch.linalg.lstsq(torch.cat([x, x**0], 1), y).solution
+    expected = float(least_squares[0] * x_unit + least_squares[1])
+    sd = 0.1 * y_unit * (2 / 30) ** 0.5
+    assert float(learner.predict([[x_unit]]).mean) == pytest.approx(expected, abs=sd / 2)
+
+
+def test_ordinary_units_and_a_given_scale_are_left_alone():
+    assert bcl.Learner(model(None), bcl.Laplace()).update(X, Y).details["prior_scale"] == 1
+    learner = bcl.Learner(model(1.0), bcl.Laplace())
+    learner.update(X, 1000 * Y)
+    assert learner.model.prior_scale == 1

@@ -34,12 +34,12 @@ class _Features(nn.Module):
 
 def _one_output(device: str, told: bool = True) -> Model:
     network = nn.Sequential(_Features(told), nn.Linear(_UNITS, 1))
-    return from_module(network.to(device), Bernoulli())
+    return from_module(network.to(device), Bernoulli(), 1.0)
 
 
 def _heads(device: str) -> Model:
     network = MultiHead(_Features(told=False).to(device), lambda: nn.Linear(_UNITS, 1).to(device))
-    return from_module(network, Bernoulli())
+    return from_module(network, Bernoulli(), 1.0)
 
 
 _WITH_HEADS = Preset(

@@ -27,6 +27,7 @@ from bayes_cl.models.networks.heads import MultiHead
 from bayes_cl.models.networks.layers import Hook, Intercept, Layer, Operation
 from bayes_cl.models.networks.likelihoods import Likelihood
 from bayes_cl.models.networks.priors import (
+    AROUND_WEIGHTS,
     Prior,
     Scale,
     erasure_warning,
@@ -49,7 +50,7 @@ def from_module(
     likelihood: Likelihood,
     prior_scale: Scale = None,
     select: Selector = None,
-    prior_mean: str = "zero",
+    prior_mean: str | None = None,
 ) -> ModuleModel:
     """Put independent N(prior_mean, prior_scale²) priors on a module's parameters.
 
@@ -69,6 +70,8 @@ def from_module(
             `named_parameters()`, a list of these, or a predicate. By default, all that have
             `requires_grad`.
         prior_mean: "zero", or "weights" for the module's own values, to keep what it has learnt.
+            If neither is given, the first update centres the prior on weights that look trained,
+            or widens that of a small linear model to the data's units.
     """
     return ModuleModel(module, likelihood, Prior(prior_mean, prior_scale), select)
 
@@ -89,7 +92,6 @@ class ModuleModel(NetworkModel):
         self.module = copy.deepcopy(module)
         self.likelihood = likelihood
         self.prior = prior
-        self.keeps_weights = prior.keeps_weights
         self.select = select
         self.has_heads = isinstance(module, MultiHead)
         self._required = required_inputs(module.body if isinstance(module, MultiHead) else module)
@@ -122,7 +124,8 @@ class ModuleModel(NetworkModel):
 
     def with_prior_scale(self, scale: Scale) -> ModuleModel:
         model = copy.copy(self)
-        model.prior = replace(self.prior, scale=scale)
+        keeps = scale == AROUND_WEIGHTS
+        model.prior = Prior("weights") if keeps else replace(self.prior, scale=scale)
         return model
 
     def with_points(self, points: Mapping[Head, Sites]) -> ModuleModel:

@@ -21,6 +21,7 @@ _LEAST_WEIGHTS = 30  # fewer may fit by chance, and the data soon outweigh their
 _FEW_INPUTS = 64  # a layer with no more than these keeps an sd of 1 under "inverse_fan_in"
 _BY_SHAPE = ("fan_in", "inverse_fan_in")
 RULES = (*_BY_SHAPE, "evidence", "evidence_by_layer")
+AROUND_WEIGHTS = "around the trained weights"  # what an open prior may get in place of a scale
 
 Scale = float | str | Mapping[str, float | str] | None
 
@@ -29,16 +30,21 @@ Scale = float | str | Mapping[str, float | str] | None
 class Prior:
     """`from_module` says what `prior_mean` and `prior_scale` mean."""
 
-    mean: str = "zero"
+    mean: str | None = None
     scale: Scale = None
 
     def __post_init__(self) -> None:
-        require_choice("prior_mean", self.mean, "zero", "weights")
+        require_choice("prior_mean", self.mean, None, "zero", "weights")
         require_scale(self.scale)
 
     @property
     def keeps_weights(self) -> bool:
         return self.mean == "weights"
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the user has left it to the first update. Until then it is N(0, 1)."""
+        return self.mean is None and self.scale is None
 
     def loc(self, value: Tensor) -> Tensor:
         return value if self.keeps_weights else torch.zeros_like(value)

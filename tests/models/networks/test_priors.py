@@ -73,7 +73,26 @@ def test_a_new_head_does_not_restart_a_pretrained_body():
 @pytest.mark.parametrize("head", [None, 0])
 def test_a_prior_around_zero_warns_once_and_only_of_a_trained_module(trained, head):
     net = pretrained() if trained else mlp(64, 50, 10)
-    model = bcl.from_module(net, Categorical()) if head is None else with_heads(net)
+    zero = {"prior_mean": "zero"}
+    model = bcl.from_module(net, Categorical(), **zero) if head is None else with_heads(net, **zero)
     history = learn(model, bcl.Laplace(epochs=1), [(*FEW, head)] * 2).history
     warned = [any('prior_mean="weights"' in one for one in info.warnings) for info in history]
     assert warned == [trained, False]
+
+
+@pytest.mark.parametrize("trained", [True, False])
+def test_with_no_prior_given_trained_weights_are_kept(trained, tmp_path):
+    net = pretrained() if trained else mlp(64, 50, 10)
+    learn(bcl.from_module(net, Categorical()), bcl.Laplace(epochs=20), [FEW]).save(
+        tmp_path / "file"
+    )
+    learner = bcl.Learner.load(tmp_path / "file", bcl.from_module(net, Categorical()))
+    assert learner.history[0].details["prior_scale"] == (
+        "around the trained weights" if trained else 1
+    )
+    settings = {"prior_mean": "weights"} if trained else {"prior_scale": 1.0}
+    named = learn(
+        bcl.from_module(net, Categorical(), **settings), bcl.Laplace(epochs=20), [FEW] * 2
+    )
+    learner.update(*FEW)
+    assert_close(learner.posterior.mean, named.posterior.mean)
