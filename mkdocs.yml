@@ -26,5 +26,5 @@ nav:
   - Your models and data: [models.md, programs.md, dependent.md, latents.md, networks.md, tables.md, sklearn.md]
   - Experiments: [compare.md]
   - Diagnostics: [checks.md, audit.md, arviz.md, pruning.md, gotchas.md]
-  - Figures: [results-streaming.md, reproduce.md, calibration.md, benchmarks.md]
+  - Results: [results-streaming.md, results-programs.md, results-networks.md, results-speed.md]
   - Reference: [api.md, limits.md, checkpoints.md, changelog.md, architecture.md]
