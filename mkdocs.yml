@@ -1,5 +1,6 @@
 site_name: bayes_cl
 theme: readthedocs
+hooks: [.ci/public_names.py]
 plugins:
   - search
   - mkdocstrings:
@@ -7,7 +8,8 @@ plugins:
         python:
           options:
             show_root_heading: true
-            show_root_full_path: false
+            show_root_full_path: true
+            separate_signature: true
             show_source: false
             heading_level: 3
 markdown_extensions:
@@ -21,10 +23,10 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - Tutorials: [tutorial-hierarchy.md, tutorial-network.md, tutorial.md]
-  - Schemes: [auto.md, schemes.md, vcl.md, laplace.md, adf.md, smc.md, nuts.md, owm.md, coresets.md, revising.md]
-  - Your models and data: [models.md, programs.md, dependent.md, latents.md, networks.md, tables.md, sklearn.md]
-  - Experiments: [compare.md]
-  - Diagnostics: [checks.md, audit.md, arviz.md, pruning.md, gotchas.md]
+  - Tutorials: [tutorial-weekly.md, tutorial-network.md]
+  - Learning: [models.md, auto.md, revising.md, checkpoints.md]
+  - Your models and data: [programs.md, dependent.md, latents.md, networks.md, tables.md, sklearn.md]
+  - Schemes: [schemes.md, vcl.md, laplace.md, adf.md, smc.md, nuts.md, owm.md, coresets.md]
+  - Judging a result: [compare.md, checks.md, audit.md, arviz.md, pruning.md, gotchas.md]
   - Results: [results-streaming.md, results-programs.md, results-networks.md, results-speed.md]
-  - Reference: [api.md, limits.md, checkpoints.md, changelog.md, architecture.md]
+  - Reference: [api.md, limits.md, changelog.md, architecture.md]
