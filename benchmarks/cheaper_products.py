@@ -2,6 +2,9 @@
 
 It times the four products of a 784-100 layer on MNIST, which are most of that step's products.
 A whole step would gain less.
+
+Neither is an option of VCL. On an AMD EPYC with no bfloat16 instructions those products take 17
+times as long. 30% of the inputs can be skipped, but gathering the rest takes 1.2 times as long.
 """
 
 import argparse
