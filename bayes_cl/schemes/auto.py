@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from bayes_cl.engines.hierarchy import has_many, is_exact, read
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL
 from bayes_cl.pasts.coresets import Weighted
@@ -15,6 +16,8 @@ from bayes_cl.schemes.nuts.sampling import Sampling
 from bayes_cl.schemes.owm import OWM
 from bayes_cl.schemes.vcl import VCL
 from bayes_cl.task import Task
+
+_SLOW_TO_SAMPLE = 300  # values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +60,8 @@ class Auto:
             return Choice(Laplace(forgetting=forgetting), "the model is a network")
         if size > SMALL:
             return Choice(SparseLaplace(forgetting=forgetting), "values are too many to sample")
+        if size > _SLOW_TO_SAMPLE and has_many(model, tasks) and is_exact(read(model, tasks)):
+            return Choice(SparseLaplace(forgetting=forgetting), "the groups' effects are Gaussian")
         sampling = Sampling(forgetting=forgetting)
         if has_classes:
             return Choice(sampling, "a new class changes the likelihood of every row")

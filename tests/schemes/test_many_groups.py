@@ -183,7 +183,7 @@ def test_the_hessian_and_its_slope_are_autograds(program, effects, dtype):
     model = bcl.from_pyro(program)
     task = bcl.Learner(model).read(None, None, None, mixed(200, dtype))
     reading = read(model, [task])
-    runs, sites = reading.sparse(np.ones(reading.size), None, reading.origin)
+    runs, sites = reading.sparse(np.ones(reading.size), reading.origin)
     assert sites == effects
     at = np.random.default_rng(0).normal(0, 0.5, reading.size)
     density, dense = Sum(runs), bcl.Target(model, bcl.posteriors.Gaussian(), [task])
@@ -336,3 +336,26 @@ def test_effects_that_multiply_each_other_are_not_trusted(items, cause):
         fitted(bcl.from_pyro(program), rows, scheme=bcl.Auto())
     with pytest.raises(bcl.InferenceWarning, match=cause):  # as warnings are errors here
         fitted(bcl.from_pyro(program), rows)
+
+
+@pytest.mark.parametrize(("binary", "way"), [(False, "SparseLaplace"), (True, "Sampling")])
+def test_some_hundred_groups_are_sampled_unless_their_integral_is_exact(binary, way):
+    data, model = grouped(400), one_way(PYRO, binary=binary)
+    task = bcl.Learner(model).read(None, None, None, data | {"y": 1.0 * (data["y"] > 1)})
+    assert type(bcl.Auto().choose(model, [task]).scheme).__name__ == way
+
+
+def test_heads_share_their_groups():
+    def program(g, y=None, head=None):
+        tau = pyro.sample("tau", dist.HalfNormal(2.0))
+        a = pyro.sample("a", dist.Normal(0.0, tau).expand([1200]).to_event(1))
+        level = pyro.sample(f"level {head}", dist.Normal(0.0, 5.0))
+        pyro.sample("y", dist.Normal(level + a[g], 1.0), obs=y)
+
+    first, second = ({"g": one["g"], "y": one["y"]} for one in batches(grouped(1200), 2))
+    heads = first | {"head": 0}, second | {"y": second["y"] + 2, "head": 1}
+    posterior = fitted(bcl.from_pyro(program), *heads, scheme=bcl.Auto()).posterior
+    for name, truth in {"level 0": 1, "level 1": 3, "tau": np.log(0.5)}.items():
+        assert abs(posterior.mean[name] - truth) < 4 * posterior.variance[name].sqrt() < 0.3
+    with pytest.raises(bcl.InputError, match="'level 0' is another head's"):
+        fitted(bcl.from_pyro(program), *heads)

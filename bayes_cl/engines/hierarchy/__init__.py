@@ -59,6 +59,19 @@ def read(model: Model, tasks: Sequence[Task]) -> Reading:
     return Reading(model.growing(Layout({}), tasks), merge_by_head(tasks))
 
 
+def is_exact(reading: Reading) -> bool:
+    """Whether it is a sparse hierarchy whose effects are Gaussian, given the other sites."""
+    try:
+        runs, sites = reading.sparse(np.ones(reading.size), reading.origin)
+    except NotSparse:
+        return False
+    moved = reading.origin + np.random.default_rng(0).normal(size=reading.size) * reading.marked(
+        sites
+    )
+    entries = (Sum(runs).expand(at).entries for at in (reading.origin, moved))
+    return bool(reading.hierarchical) and np.array_equal(*entries)
+
+
 def precision_of(belief: Posterior) -> Hierarchical | None:
     blocks = belief.blocks if isinstance(belief, Gaussian) else ()
     return next((own for _, own in blocks if isinstance(own, Hierarchical)), None)
@@ -87,9 +100,11 @@ def search(
         shares[reading.corner(own.centre)] -= own.priors
     near, own_precision = previous.mean, precision_of(previous)
     volume = Volume(*own_precision.volume) if own_precision and own_precision.volume else None
+    # One batch may not show that a site is non-centred.
+    earlier = [site for own in remembered for site in own.scales.effects]
     start = reading.embedded({n: near[n] for n in reading.layout if n in near}, reading.origin)
     for _ in range(2):  # a term may be flat at the start, and not at the mode
-        runs, sites = reading.sparse(shares, integrate, start)
+        runs, sites = reading.sparse(shares, start, integrate, earlier)
         effects = reading.marked(sites)
         memories = [Memory(reading, own, effects) for own in remembered]
         first = Marginal(Sum([*runs, *memories]), effects, reading.eps).look(start)

@@ -128,15 +128,19 @@ class Reading:
         return [name for name in self.layout if name in self.schema.parents or name in self.spreads]
 
     def sparse(
-        self, shares: ndarray, sites: Sequence[str] | None, near: ndarray
+        self,
+        shares: ndarray,
+        near: ndarray,
+        sites: Sequence[str] | None = None,
+        earlier: Sequence[str] = (),
     ) -> tuple[list[Run], list[str]]:
-        """The pieces, and the effects: these sites; or the hierarchical and the large ones."""
+        """The pieces, and the effects: `sites`; or the hierarchical, `earlier` and large ones."""
         if self.schema.local:
             raise NotSparse(f"each row has a latent of its own, {next(iter(self.schema.local))!r}")
         for name in sites or ():
             require_choice("site", name, *self.layout)
         runs = self.runs(shares)
-        needed = self.hierarchical if sites is None else sites
+        needed = [*self.hierarchical, *earlier] if sites is None else sites
         large = [name for name, own in self.entries.items() if own.size > FEW and sites is None]
         lanes = {}
         for name in (name for name in self.layout if name in needed or name in large):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from bayes_cl.engines.hierarchy import has_many, read
+from bayes_cl.engines.hierarchy import has_many, precision_of, read
 from bayes_cl.engines.hierarchy.effects import NotSparse
 from bayes_cl.engines.target import Target
 from bayes_cl.errors import Doubt, InputError, require_choice, require_positive
@@ -158,12 +158,14 @@ class Laplace(ModeSearch):
         joint = self.integrate is not None and not self.integrate
         if joint or self.covariance == "full" or not has_many(model, tasks):
             return None
+        if not isinstance(prior, Gaussian):  # `target` says what is wrong
+            return None
         reading = read(model, tasks)
         small = model.is_small(tasks)
         try:
             if self.covariance or self.curvature_weight != 1:
                 raise NotSparse("covariance= and curvature_weight= need a dense matrix")
-            if not isinstance(prior, Gaussian) or (small and not reading.hierarchical):
+            if small and not (precision_of(prior) or reading.hierarchical):
                 return None
             posterior, info = sparse.update(reading, prior, self.integrate, self.forgetting)
         except NotSparse as reason:
