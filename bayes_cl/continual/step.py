@@ -54,7 +54,7 @@ def advance(
     info = replace(info, warnings=tuple(doubts))
     if lesson.faded != 1:
         info = replace(info, details=info.details | {"forgetting": lesson.faded})
-    if lesson.old and not (start and lesson.faded == 1):  # it is that of the old rows too
+    if lesson.old and not (any(start.values()) and lesson.faded == 1):  # it is the old rows' too
         info = replace(info, evidence=None, evidence_kind=None)
     with seeded(derive_seed(seed, "latents")):
         info = with_latents_told(info, whole, model.growth.join(posterior.mean), scheme, tasks)

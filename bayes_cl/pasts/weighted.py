@@ -71,7 +71,7 @@ class WeightedRows(Kept):
         rows = Reserve.of(self.rows, self.working).rows(WORKING)
         lesson = Kept(self.posterior, self.held, rows, self.base).lesson(model, tasks, forgetting)
         require_reducible(model, lesson.tasks)
-        return lesson
+        return lesson._replace(last=None)  # it was fitted to other rows, with another evidence
 
     def absorb(
         self, model: Model, lesson: Lesson, posterior: Posterior, coreset: Coreset | None
