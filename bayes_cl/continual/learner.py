@@ -21,9 +21,10 @@ from bayes_cl.arguments import Arguments
 from bayes_cl.continual import checkpoints
 from bayes_cl.continual.loop import learn, next_turn
 from bayes_cl.continual.prior_scale import choose_scale, with_scale
-from bayes_cl.continual.refit import predict_ahead, read_either_way
+from bayes_cl.continual.refit import predict_ahead, read_either_way, steps_ahead
 from bayes_cl.continual.revising.merging import merged, require_mergeable, templates_of
 from bayes_cl.continual.revising.retraction import without
+from bayes_cl.continual.series import followed
 from bayes_cl.continual.spans import spanning
 from bayes_cl.continual.state import State
 from bayes_cl.continual.step import advance, without_forgetting
@@ -210,7 +211,10 @@ class Learner:
                 learnt = state.past.posterior.mean if index else None
                 model = model.network.with_statistics(task, learnt)
             turn = next_turn(model, self._state, task.template(), self.coreset, self.retractable)
-            past, info = learn(model, choice, state, task, turn, seed, self.check)
+            fit = partial(learn, model, choice, state, turn=turn, seed=seed, check=self.check)
+            task, past, info = (
+                followed(model, task, rows, fit) if model.series else (task, *fit(task))
+            )
             digests = state.digests
             if self.check and not task.roles.dependence and is_plain(model, [task]):
                 digests, again = repeats.noted(digests, task, index, info.score)
@@ -269,17 +273,27 @@ class Learner:
         posterior, default = self._refined(task.head)
         seed, method = derive_seed(self.seed, "predict"), method or default
         if task.roles.dependence:
-            found = predict_ahead(self.model, self.scheme, self._state, task, method, seed)
+            found = predict_ahead(self.model, self.scheme, self._state, task, method, draws, seed)
         else:
             found = predict_sites(self.model, posterior, task, method, draws, seed)
         return drawing_from(found, itertools.count(self._seed_for("predict", None)))
+
+    def forecast(self, steps: int, /, *, draws: int | None = None, **inputs: Any) -> Prediction:
+        """The next rows of a series. Its draws are whole paths, each with its own parameters.
+
+        Args:
+            inputs: the program's other arrays, with a row for each step.
+        """
+        require_count(steps=steps)
+        return self.predict(draws=draws, **steps_ahead(self.template(), steps, inputs))
 
     @exclusive
     def sample(self, count: int, *, seed: int | None = None) -> Sites:
         """{site: (count, *shape)}: draws of `posterior` in the model's own, constrained space.
 
         Each call gives new ones, unless it has the `seed` of another.
-        Deterministic sites are among them, unless they have a value for each row.
+        Deterministic sites are among them, unless they have a value for each row. A series that is
+        kept has the smoothed path of its state too.
         """
         require_count(count=count)
         posterior = self.posterior
@@ -288,7 +302,10 @@ class Learner:
             f"{count:,} draws", 8 * count * posterior.layout.size, "take fewer", copies=2
         )
         with seeded(self._seed_for("sample", seed)), torch.no_grad():
-            draws = self.model.constrain(posterior.sample(count), templates)
+            theta = posterior.sample(count)
+            draws = self.model.constrain(theta, templates)
+            if self.model.series:
+                draws |= self.model.series.paths(theta, templates[0])
         unknown_sites = self.model.layout(templates).keys() - posterior.layout.keys()
         return {name: value for name, value in draws.items() if name not in unknown_sites}
 

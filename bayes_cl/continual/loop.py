@@ -30,12 +30,14 @@ def learn(
         info = Info("nothing: only the coreset has changed", state.method)
         return replace(past, held=lesson.held), info
     posterior, info, anchors = advance(model, scheme, lesson, seed, check)
-    if task.roles.dependence:
+    if task.roles.dependence and not model.series:
         info = with_own_evidence(info, state.history)
     info = watched(
         model, scheme, past.posterior, lesson, posterior, info, state.history, seed, check
     )
     turn = turn._replace(is_wary=turn.is_wary or is_surprise(info))
+    if model.series and not traits.keeps_rows:  # its state has seen the batch for good
+        turn = turn._replace(window=0)
     lesson = lesson._replace(anchors=anchors, turn=turn)
     absorbed, account = past.absorb(model, lesson, posterior, coreset)
     if account.again:

@@ -1,20 +1,24 @@
 """Structure makes a model quick; without it, all the rows are kept and fitted together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import torch
 
 from bayes_cl.arguments import Arguments
+from bayes_cl.continual.series import continued
 from bayes_cl.continual.state import State
 from bayes_cl.continual.step import advance
 from bayes_cl.continual.suitability import can_refit, chosen
 from bayes_cl.errors import InputError, warn
 from bayes_cl.models import Model
 from bayes_cl.models.prediction import Prediction, predict_sites
+from bayes_cl.models.programs.call import ITEM, SITE_VALUE
 from bayes_cl.models.programs.program import Program
-from bayes_cl.models.programs.reading.failures import SEVERAL_SETS, Unstructured
+from bayes_cl.models.programs.reading.failures import SEVERAL_SETS, NoFilter, Unstructured
 from bayes_cl.models.programs.reading.trials import TRIAL, repeated
 from bayes_cl.models.programs.whole.ahead import Ahead
 from bayes_cl.models.programs.whole.data import Data
@@ -37,6 +41,8 @@ def read_either_way(
     given: Callable[[], Arguments],
 ) -> tuple[Model, Task]:
     """A batch as rows of their own if the program allows, and else joined to the earlier ones."""
+    if model.series:
+        return _read_on(model.series, scheme, coreset, state, by_rows)
     if isinstance(model, Whole) or not isinstance(model, Program) or model.is_neural:
         return model, by_rows()
     refits = can_refit(scheme, coreset)
@@ -52,6 +58,17 @@ def read_either_way(
     root = refusal.__cause__ if isinstance(refusal.__cause__, InputError) else refusal
     lack = root.cause if isinstance(root, Unstructured) else ""
     crashed = root.__cause__ is not None and not isinstance(root.__cause__, IndexError)
+    if not state.history and (series := model.as_series("a state passes from row to row")):
+        try:
+            task = series.read(given(), None)
+        except InputError:  # it has no loop; or else the refit's reading will say what is wrong
+            pass
+        else:
+            try:
+                return series, continued(series, scheme, coreset, task, None)
+            except NoFilter as error:
+                lack = f"the program is a series that no filter fits, since {error}"
+                refusal = Unstructured(lack, *root.args[1:2])
     kept = _all_rows(state)
     if lack and refits and kept is None:
         raise InputError(
@@ -71,6 +88,21 @@ def read_either_way(
         raise error if lack or (crashed and root is refusal) else refusal from None
 
 
+def _read_on(
+    series: Any, scheme: Scheme, coreset: Coreset | None, state: State, read: Callable[[], Task]
+) -> tuple[Model, Task]:
+    """A series goes on as one, unless these rows show that no filter fits it."""
+    task = read()
+    try:
+        return series, continued(series, scheme, coreset, task, state.templates[0])
+    except NoFilter as error:
+        lack = f"the program is a series that no filter fits, since {error}"
+    if not (can_refit(scheme, coreset) and (arguments := series.plain(task))):
+        raise Unstructured(lack, "Only this batch has shown it")
+    whole = Whole(series.program, lack)
+    return whole, whole.whole_reader.first(arguments, task.roles)
+
+
 def with_own_evidence(info: Info, history: Sequence[Info]) -> Info:
     """That of the last batch, from that of all the rows."""
     earlier = [one.evidence for one in history if one.evidence is not None]
@@ -79,12 +111,50 @@ def with_own_evidence(info: Info, history: Sequence[Info]) -> Info:
     return replace(info, evidence=info.evidence - sum(earlier))
 
 
+def steps_ahead(template: Task, steps: int, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a prediction of this many rows after the kept ones."""
+    if not template.roles.dependence:
+        raise InputError("the model's rows are independent, so it has no steps ahead; use predict")
+    data = Data.of(template)
+    roles, arguments = data.roles, {}
+    if given := inputs.keys() & {*roles.outcomes}:
+        raise InputError(f"{min(given)} is what a forecast gives, so leave it out")
+    for name, values in data.arrays.items():
+        if name in roles.outcomes:
+            arguments[name] = torch.full((steps, *values.shape[1:]), torch.nan)
+        elif name not in inputs and name.partition(ITEM)[0] not in inputs:
+            raise InputError(f"a forecast needs {name} for each step ahead")
+        elif name in inputs and np.shape(inputs[name])[:1] != (steps,):
+            raise InputError(f"{name} must have a row for each of the {steps} steps ahead")
+    sized = {name for grouping in roles.groupings for name in grouping.sizes}
+    for name in data.constants.keys() - {*roles.counts, *sized}:
+        if not name.startswith(SITE_VALUE):
+            arguments[name] = data.constants[name]
+    nested: dict[str, Any] = dict(inputs)
+    for name, value in arguments.items():
+        argument, is_item, key = name.partition(ITEM)
+        nested[argument] = (
+            {key: value, **nested.get(argument, {})} if is_item else nested.get(name, value)
+        )
+    return nested
+
+
 def predict_ahead(
-    model: Model, scheme: Scheme, state: State, joined: Task, method: str, seed: int
+    model: Model,
+    scheme: Scheme,
+    state: State,
+    joined: Task,
+    method: str,
+    draws: int | None,
+    seed: int,
 ) -> Prediction:
     """Of the rows that `joined` has after the kept ones."""
     posterior = state.past.posterior
     assert isinstance(model, Whole)
+    if model.series:
+        if method != "sampled":
+            raise InputError(f'a series is forecast by method="sampled", and not "{method}"')
+        return model.series.forecast(posterior, state.templates[0], joined, draws, seed)
     if not isinstance(posterior, Particles):
         raise InputError("rows that depend on each other are predicted only from particles")
     with seeded(seed):

@@ -84,7 +84,8 @@ def can_refit(scheme: Scheme, coreset: Coreset | None) -> bool:
 def require_latents_suit(model: Model, scheme: Scheme, coreset: Coreset | None, task: Task) -> None:
     name = type(scheme).__name__
     traits = traits_of(scheme)
-    if (reason := model.schema([task]).dependence) and not can_refit(scheme, coreset):
+    reason = model.schema([task]).dependence
+    if reason and not (model.series or can_refit(scheme, coreset)):
         raise Unstructured(reason)
     if points := list(model.initial_points(task)):
         if not traits.trains_points:

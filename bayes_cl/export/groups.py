@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -40,6 +41,7 @@ _CHAINS = (
     "and not how well weighted rows or a Gaussian stand for the past in it."
 )
 _RELIABLE_K = 0.7
+_TIME = "time"
 
 
 @seeded(0)  # even a trial run of the model draws from the generators
@@ -126,12 +128,17 @@ def to_arviz(
     names = RowNames.of(model, (tasks or templates)[0], [*shapes, *selection.indices])
     outer = {"task": list(snapshots)} if history else {}
     outer |= {names.dim: list(range(count_rows(tasks)))} if tasks else {}
+    paths = {}
+    if model.series and sites is None and not history:
+        paths, steps = model.series.timeline(templates[0])
+        outer |= {_TIME: list(steps)} if paths else {}
     labels = selection.labels(coords or {}, outer)
     if sites is not None:
         names = replace(names, derived={})
     markov = chain_shape(posteriors.values(), draws)
     chains, length = markov or (1, draws)
     plan = _Plan(model, templates, selection, tasks, names, chains * length, len(snapshots))
+    plan = replace(plan, paths=paths)
     plan.require_size(next(iter(example.values())).element_size(), log_likelihood, max_gib)
 
     arrays = _Arrays(chains, length, len(snapshots))
@@ -153,7 +160,7 @@ def to_arviz(
     if not model.schema(templates).improper:
         prior = _Arrays(1, draws, 1)
         seed = derive_seed(last.seed, "arviz", "prior")
-        replace(plan, draws=draws).fill(prior, 0, Gaussian(), "sampled", seed, False)
+        replace(plan, draws=draws, paths={}).fill(prior, 0, Gaussian(), "sampled", seed, False)
         for name, group in plan.datasets(prior, labels, history=False).items():
             groups[name.replace("posterior", "prior")] = group
     if tasks:
@@ -204,12 +211,14 @@ class _Plan:
     names: RowNames
     draws: int
     snapshots: int
+    paths: dict[str, tuple[int, tuple[int, ...]]] = field(default_factory=dict)  # of a series
 
     def require_size(self, item: int, pointwise: bool, max_gib: float) -> None:
         targets = sum(task.y.numel() * max(item, task.y.element_size()) for task in self.tasks)
         targets += len(self.names.derived) * count_rows(self.tasks) * item
         parts = {
             "parameters": (self.snapshots + 1) * self.selection.layout.size * item,
+            "paths": sum(math.prod(shape) for _, shape in self.paths.values()) * item,
             "predictions": (self.snapshots + 1) * targets,
             "log-likelihood": self.snapshots * count_rows(self.tasks) * item * pointwise,
         }
@@ -239,6 +248,9 @@ class _Plan:
                     model.constrain(theta, self.templates)
                 ).items():
                     arrays.put("posterior", site, part, slot, values)
+                if self.paths:
+                    for site, values in model.series.paths(theta, self.templates[0]).items():
+                        arrays.put("posterior", site, part, slot, values)
                 if tasks:
                     for site, values in simulate(
                         model, theta, tasks, method, posterior.mean
@@ -291,6 +303,9 @@ class _Plan:
     def _dims(self, group: str, name: str, count: int) -> list[str]:
         if group == "posterior" and name in self.selection.dims:
             return self.selection.dims[name]
+        if name in self.paths:
+            others = [f"{name}_dim_{axis}" for axis in range(count - 1)]
+            return [*others[: self.paths[name][0]], _TIME, *others[self.paths[name][0] :]]
         return self.names.dims(name, count)
 
 

@@ -44,6 +44,7 @@ class Model(ABC):
 
     device = torch.device("cpu")  # where a loaded checkpoint goes
     terms: Any = None  # its own subclass of a density's `Terms`, if its engine is not torch
+    series: Any = None  # the model itself, if it is a `Series`
     signature: Signature | None = None  # a program's arguments
     growth = Growth(Layout({}), Layout({}))  # which sites it holds in two parts; see `growing`
 

@@ -17,6 +17,7 @@ from bayes_cl.errors import InputError, require_count, unknown
 from bayes_cl.memory import require_memory
 from bayes_cl.models.base import Model, Moments
 from bayes_cl.models.mixtures import MIXTURES, information_share
+from bayes_cl.models.schema import RowSite
 from bayes_cl.posteriors import Gaussian, Posterior
 from bayes_cl.posteriors.particles import systematic_resample
 from bayes_cl.randomness import derive_seed, seeded
@@ -197,7 +198,13 @@ def predict_sites(
         with seeded(seed):  # every site meets the same draws
             return predict(model.focus(name, task), posterior, task, method, draws)
 
-    observables = model.schema([task]).row_sites
+    return by_site(model.schema([task]).row_sites, of, method)
+
+
+def by_site(
+    observables: Mapping[str, RowSite], of: Callable[[str], Prediction], method: str
+) -> Prediction:
+    """That of the one observed site, if there is one, with all the others by name."""
     sites = {name: partial(of, name) for name in observables}
     observed = [name for name, site in observables.items() if site.observed]
     if len(observed) == 1 and observables[observed[0]].column:
@@ -231,7 +238,7 @@ def predict(
 
     @torch.no_grad()
     def moments() -> dict[str, Any]:
-        chunks = [_mix(mixture.moments(batch), weights) for batch in task.batches(mixture.rows)]
+        chunks = [mix(mixture.moments(batch), weights) for batch in task.batches(mixture.rows)]
         mean, spread, noise, *probs = (torch.cat(parts) for parts in zip(*chunks, strict=True))
         found = {"mean": mean, "model_variance": spread, "noise_variance": noise}
         if not probs:
@@ -287,7 +294,7 @@ def quick_draws(size: int, method: str) -> int:
     return 200 if size <= 20_000 or method != "sampled" else 40
 
 
-def _mix(moments: Moments, weights: Tensor) -> list[Tensor]:
+def mix(moments: Moments, weights: Tensor) -> list[Tensor]:
     """Mean, model variance, noise variance and any probabilities: the law of total variance."""
 
     def average(values: Tensor) -> Tensor:

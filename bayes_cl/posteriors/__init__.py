@@ -1,6 +1,7 @@
 """What is believed: immutable values over named sites, in unconstrained space."""
 
 from bayes_cl.posteriors.chains import Chains
+from bayes_cl.posteriors.filtered import Filtered
 from bayes_cl.posteriors.gaussian import Block, Gaussian
 from bayes_cl.posteriors.layout import Layout, Sites
 from bayes_cl.posteriors.particles import Particles
@@ -13,6 +14,7 @@ __all__ = [
     "Block",
     "Chains",
     "Diagonal",
+    "Filtered",
     "Full",
     "Gaussian",
     "Kronecker",

@@ -14,6 +14,7 @@ from bayes_cl.schemes.laplace import Laplace
 from bayes_cl.schemes.laplace.sparse import SparseLaplace
 from bayes_cl.schemes.nuts.sampling import Sampling
 from bayes_cl.schemes.owm import OWM
+from bayes_cl.schemes.smc import SMC
 from bayes_cl.schemes.vcl import VCL
 from bayes_cl.task import Task
 
@@ -51,7 +52,7 @@ class Auto:
         size = model.layout(tasks).size
         has_classes = any(task.roles.classes for task in tasks)
         if reason := model.schema(tasks).dependence:
-            return Choice(Sampling(forgetting=forgetting), reason)
+            return Choice((SMC if model.series else Sampling)(forgetting=forgetting), reason)
         if model.is_neural:
             return Choice(VCL(forgetting=forgetting), "the program has networks or point estimates")
         if model.network and (anatomy.hidden_layers or size > SMALL):

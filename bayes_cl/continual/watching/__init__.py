@@ -45,7 +45,9 @@ def watched(
     has_own = info.evidence is not None and info.evidence_kind != "ELBO"
     is_slight = bool(before.layout) and len(task) < _FEW_ROWS and not task.roles.dependence
     is_sparse = info.details.get("covariance") == "sparse"  # its past is more than `before` shows
-    suffices = info.evidence_kind == "exact" or (has_own and (is_slight or is_sparse))
+    suffices = info.evidence_kind == "exact" or (
+        has_own and (is_slight or is_sparse or model.series)
+    )
     # Some priors and likelihoods cannot be drawn from.
     with suppress(InputError, NotImplementedError):
         if not suffices and traits_of(scheme).aims_at_posterior and is_plain(model, [task]):

@@ -33,9 +33,9 @@ def score(
     schema = model.schema([task])
     if not before.layout and (schema.improper or schema.penalties):
         return None
-    if schema.dependence:  # the task is all the rows
+    if schema.dependence and not lesson.prior.layout:  # the task is all the rows
         earlier = [Estimate(one.score, one.score_error or 0) for one in history if one.score]
-        if len(earlier) < len(history):
+        if len(earlier) < len(history) or (history and forgetting != 1):
             return None
         found = normaliser(density_after(model, Gaussian(), [task]), after)
         return Estimate(found.value - sum(one.value for one in earlier), found.error)

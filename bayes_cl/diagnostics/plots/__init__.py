@@ -19,6 +19,7 @@ from bayes_cl.diagnostics.plots.comparisons import (
     running,
 )
 from bayes_cl.diagnostics.plots.learners import history
+from bayes_cl.diagnostics.plots.series import fan
 from bayes_cl.diagnostics.pruning.plots import (
     ablation,
     incoming,
@@ -40,6 +41,7 @@ __all__ = [
     "contraction",
     "cost",
     "curves",
+    "fan",
     "history",
     "incoming",
     "matrices",

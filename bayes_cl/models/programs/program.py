@@ -68,6 +68,10 @@ class Program(Model):
     def _squared_scores(self, point: Sites, batch: Task) -> Sites:
         """Σₙ wₙ (∂ log p(rowₙ | θ) / ∂θ)², for the sites that the batch involves."""
 
+    def as_series(self, reason: str) -> Any:
+        """The `Series` that tries a filter on it, if its engine has any."""
+        return None
+
     def schema(self, tasks: Sequence[Task]) -> Schema:
         whole = Schema.join([structure.schema for structure in self.structures(tasks)])
         if not self.growth:

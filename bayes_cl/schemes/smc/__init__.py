@@ -27,11 +27,10 @@ from bayes_cl.schemes.shared.descent import OPTIONS, Descent
 from bayes_cl.schemes.shared.tempering import ess_fraction, largest_power
 from bayes_cl.schemes.smc.bridge import Bridge, Term
 from bayes_cl.schemes.smc.moves import move
+from bayes_cl.schemes.smc.series import SERIES_PARTICLES, Follower, Stage
 from bayes_cl.task import Task
 
 _MOST_STAGES = 500
-
-Stage = dict[str, float]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +38,7 @@ class SMC(Descent):
     """Reweight, resample and move.
 
     Attributes:
-        particles: how many. By default 1,000, or 200 for part of a network.
+        particles: how many. By default 1,000; or 200 for part of a network, and 2,048 for a series.
         ess: the fraction of effective particles that each tempering stage aims at.
         moves: the most Hamiltonian transitions in a stage. They stop once the particles have mixed.
         keep_data: True moves under all the data so far, and is exact in the limit. False stores
@@ -85,6 +84,8 @@ class SMC(Descent):
         earlier: Earlier | None = None,
     ) -> tuple[Particles, Info]:
         last = earlier.draws if earlier else prior
+        if model.series and self.keep_data:
+            return self._follow(model, last, tasks)
         select = self._selection(model, last, tasks)
         count = self.particles or (200 if select else 1000)
         if isinstance(last, Particles):
@@ -122,6 +123,28 @@ class SMC(Descent):
     def idle_options(self, model: Model, tasks: Sequence[Task]) -> dict[str, str]:
         fits_a_part = self._selection(model, Gaussian(), tasks)
         return {} if fits_a_part else dict.fromkeys(OPTIONS, "every site is sampled, none fitted")
+
+    def _follow(
+        self, model: Model, last: Posterior, tasks: Sequence[Task]
+    ) -> tuple[Particles, Info]:
+        self._selection(model, last, tasks)  # refuses a choice of layers
+        [task] = tasks
+        follower = Follower(model, task, last, self.forgetting)
+        count = self.particles or SERIES_PARTICLES
+        posterior, evidence, stages = follower.follow(count, self.ess, self.moves)
+        doubts = []
+        if stages and (distinct := posterior.distinct) < count / 2:
+            text = f"the particles have collapsed: {distinct} of {count} are distinct. Raise moves"
+            doubts.append(Doubt(text, "collapsed", size=count / 2 / distinct))
+        each = {name: [stage[name] for stage in stages] for name in (stages[0] if stages else ())}
+        return posterior, Info(
+            f"{len(posterior)} particles, each with a filter, moved under the whole series",
+            evidence=evidence,
+            evidence_kind=None if evidence is None else "SMC",
+            details={"effective": round(posterior.ess), "forgetting": self.forgetting, **each},
+            warnings=tuple(doubts),
+            note="keeps data",
+        )
 
     def _temper(self, bridge: Bridge, values: Sites, count: int, stages: list[Stage]) -> Sites:
         particles = bridge.start(values, count)

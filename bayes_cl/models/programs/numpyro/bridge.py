@@ -53,11 +53,13 @@ class Compiler:
 
     Attributes:
         takes_floats: by head and constants, whether the program's floats can be arguments.
+        surveys: of the program as a series, each with a compiler of its own.
     """
 
     def __init__(self) -> None:
         self._code: dict[tuple, OrderedDict[tuple, dict[tuple, Any]]] = {}  # by sites, by shapes
         self.takes_floats: dict[tuple, bool] = {}
+        self.surveys: dict[tuple, Any] = {}
 
     def __reduce__(self) -> tuple[type, tuple]:
         return Compiler, ()

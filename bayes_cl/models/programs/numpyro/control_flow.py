@@ -26,14 +26,16 @@ def setter(run: Run, flow: Message, names: set[str]) -> Callable[[Message], Arra
         name, fn = site["name"], site["fn"]
         names.add(name)
         support = run.support(fn)
+        shape = fn.shape(site["kwargs"].get("sample_shape", ()))
+        if support.is_discrete and run.sketching:  # a filter may yet sum it out
+            return jnp.zeros(shape, int)
         if support.is_discrete:
             raise InputError(
-                f"latent site {name!r} is discrete, and inside scan or cond it cannot be summed "
-                "out; sum it out in the program, with a factor"
+                f"latent site {name!r} is discrete, and inside scan or cond only a filter can sum "
+                "it out; sum it out in the program, with a factor"
             )
         transform = biject_to(support)
         if run.sketching:
-            shape = fn.shape(site["kwargs"].get("sample_shape", ()))
             return transform(jnp.zeros(transform.inverse_shape(shape)))
         if (steps := run.constrained.get(name, run.point.get(name))) is None:
             return None

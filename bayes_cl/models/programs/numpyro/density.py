@@ -401,7 +401,12 @@ def parted(structure: Structure) -> tuple[Call, dict[str, float]]:
 
 def _floats(structure: Structure, shape: tuple[int, ...]) -> dict[str, Tensor]:
     floats = parted(structure)[1]
-    return {name: torch.full(shape, one, dtype=torch.float64) for name, one in floats.items()}
+
+    def repeated(one: Any) -> Tensor:
+        values = one if isinstance(one, Tensor) else torch.tensor(one, dtype=torch.float64)
+        return values.expand((*shape, *values.shape))
+
+    return jax.tree.map(repeated, floats)
 
 
 def _kind(structure: Structure) -> Any:

@@ -12,6 +12,7 @@ from bayes_cl.models.programs.numpyro.density import JaxTerms
 from bayes_cl.models.programs.numpyro.latents import CompiledJoint
 from bayes_cl.models.programs.numpyro.runner import NumPyroRunner
 from bayes_cl.models.programs.program import Program
+from bayes_cl.models.programs.series.program import Series
 from bayes_cl.posteriors import Sites
 from bayes_cl.task import Task
 
@@ -54,6 +55,9 @@ class NumPyroProgram(Program):
     ) -> None:
         super().__init__(fn, rows, constants, labels)
         self.compiler = Compiler()
+
+    def as_series(self, reason: str) -> Series:
+        return Series(self, reason, self.compiler.surveys)
 
     def runner(self, dtype: torch.dtype) -> NumPyroRunner:
         return NumPyroRunner(dtype, self.compiler)

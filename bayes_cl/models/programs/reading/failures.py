@@ -40,6 +40,10 @@ class Unstructured(InputError):
         return ". ".join(filter(None, [*self.args, REMEDY]))
 
 
+class NoFilter(InputError):
+    """No filter fits the program. The message says why, unless it has no loop at all."""
+
+
 def is_about_tracing(error: BaseException) -> bool:
     return type(error).__name__ in _TRACED
 

@@ -137,7 +137,10 @@ def whole_view(model: Model, schemas: Sequence[Schema]) -> Model:
     reason = schemas[-1].dependence if schemas else ""
     if not reason or not isinstance(program, Program):
         return program
-    return model if isinstance(model, Whole) else Whole(program, reason)
+    if isinstance(model, Whole):
+        return model
+    series = program.as_series(reason)
+    return series if series and series.follows(schemas[0].template) else Whole(program, reason)
 
 
 def _all_terms(evaluation: Evaluation) -> Any:
