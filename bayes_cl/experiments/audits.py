@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from bayes_cl.arguments import Arguments
 from bayes_cl.continual import Learner
 from bayes_cl.continual.prior_scale import choose_scale, with_scale
 from bayes_cl.data.stream import StreamTask
@@ -16,6 +17,7 @@ from bayes_cl.diagnostics.auditing import Audit, Auditor
 from bayes_cl.diagnostics.auditing.result import EXACT
 from bayes_cl.errors import InputError, require_count, warn
 from bayes_cl.experiments.inputs.arms import name_arms
+from bayes_cl.experiments.inputs.named_data import as_learnt
 from bayes_cl.experiments.report.audit import audit_page
 from bayes_cl.experiments.storage import configuration
 from bayes_cl.experiments.storage.audit_folder import AuditFolder
@@ -51,7 +53,8 @@ def audit(
 ) -> Audit:
     """After each task, set each scheme's posterior against the truth on all the data so far.
 
-    The truth is the closed form, or else NUTS.
+    The truth is the closed form, or else NUTS. A series is judged by its parameters and evidence,
+    in the given order alone.
 
     Args:
         model: from `from_numpyro`, `from_pyro` or `from_module`, with at most 1,000 values.
@@ -109,9 +112,18 @@ class AuditPlan:
             raise InputError("there is no task to audit")
         self.held_out = all(test is not None for _, test in pairs)
         tests = [test for _, test in pairs] if self.held_out else []
-        read = read_batches(model, [*(task for task, _ in pairs), *tests])
-        self.tasks = read[: len(pairs)]
-        self.probes = read[len(pairs) :] or self.tasks
+        self.batches: list[Any] = []
+        try:
+            read = read_batches(model, [*(task for task, _ in pairs), *tests])
+            self.tasks = read[: len(pairs)]
+            self.probes = read[len(pairs) :] or self.tasks
+        except InputError:
+            self.batches = [task for task, _ in pairs]
+            if isinstance(self.batches[0], Task) or (found := _series(model, self.batches)) is None:
+                raise
+            if predictions_only:
+                raise InputError("the audit of a series judges its parameters alone") from None
+            (model, self.tasks), self.probes, orders = found, [], 1
         if points := list(model.initial_points(self.tasks[0])):
             raise InputError(
                 f"there is no exact posterior with a point estimate, as {points[0]!r} is"
@@ -184,6 +196,7 @@ class AuditPlan:
             self.probes,
             self.held_out,
             show_progress=progress,
+            batches=self.batches,
             **self.settings,
         )
         if out is None:
@@ -201,6 +214,17 @@ class AuditPlan:
     @cached_property
     def _own_model(self) -> configuration.ModelOnData:
         return configuration.ModelOnData(self.model, lambda: self.tasks)
+
+
+def _series(model: Any, batches: Sequence[Any]) -> tuple[Model, list[Task]] | None:
+    """If the model is one, its view through a filter, and all the rows after each batch."""
+    series, first = as_learnt(model, batches[0])
+    if not series.series:
+        return None
+    tasks = [series.finer(first) or first]
+    for batch in batches[1:]:
+        tasks.append(series.read(Arguments.of(batch, None, None, {}), tasks[-1]))
+    return series, tasks
 
 
 def _read(index: int, task: Any) -> tuple[Any, Task | None]:

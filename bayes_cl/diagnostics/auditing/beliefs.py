@@ -111,9 +111,8 @@ class Evaluator:
                 )
                 log_density = one.log_prob(probe.y)[None]
             parts.append((moments, log_density))
-        return Belief(
-            _array(flat), _array(values), _forecasts(parts), isinstance(posterior, Gaussian)
-        )
+        forecasts = _forecasts(parts) if parts else Forecasts(*[np.zeros((len(flat), 0))] * 5)
+        return Belief(_array(flat), _array(values), forecasts, isinstance(posterior, Gaussian))
 
     def particles(self, draws: Tensor) -> Particles:
         """Draws (…, size) as a posterior."""

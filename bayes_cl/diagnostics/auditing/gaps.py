@@ -27,7 +27,8 @@ def gaps(found: Summary, expected: Summary, parameters: bool) -> Gaps:
 
     Those of the weights only if `parameters`.
     """
-    result = _prediction_gaps(found.forecast, expected.forecast)
+    has_rows = expected.forecast.mean.size
+    result = _prediction_gaps(found.forecast, expected.forecast) if has_rows else {}
     if parameters:
         sd = spread(expected.values)
         result |= {

@@ -49,7 +49,8 @@ _STEP = "previous posterior × new likelihood"
 class Auditor:
     """One audit of prepared `tasks`.
 
-    Predictions are compared on rows of `probes`, which has a task for each.
+    Predictions are compared on rows of `probes`, which has a task for each. A series has none:
+    its `tasks` are all the rows so far, and the learners are given its `batches`.
     """
 
     model: Model
@@ -62,6 +63,7 @@ class Auditor:
     orders: int
     seed: int
     show_progress: bool = False
+    batches: Sequence[Any] = ()
     # keep(key, make, like=None) is make(), or what that gave before the audit was stopped; the two
     # agree, as each result has a seed of its own. A learner is read back with another `like` it.
     keep: Callable[..., Any] = field(default_factory=lambda: _make_anew)
@@ -85,7 +87,8 @@ class Auditor:
             self.probes = [probe[:: math.ceil(len(probe) / share)] for probe in self.probes]
             for index in range(len(self.tasks)):
                 begin(f"finding the truth after task {index}")
-                seen = merge_by_head(widened(self.model, self.tasks[: index + 1]))
+                first = index if self.batches else 0
+                seen = merge_by_head(widened(self.model, self.tasks[first : index + 1]))
                 probes = [self.probes[task] for task in self._known(seen)]
                 evaluator = Evaluator(
                     self.model, seen, widened(self.model, [*seen, *probes])[len(seen) :]
@@ -117,7 +120,7 @@ class Auditor:
             begin(f"running {name}")
             try:
                 learner = Learner(self.model, scheme, coreset, self.seed)
-                runs[name] = self._learn(learner, self.tasks, ("learner", name))
+                runs[name] = self._learn(learner, self.batches or self.tasks, ("learner", name))
             except InputError as error:
                 errors.append(error)
                 self._remarks[name] = [str(error)]
@@ -216,7 +219,7 @@ class Auditor:
 
         prior = before.carried if before else Gaussian()
         # Particles have no density.
-        if isinstance(posterior, Gaussian) and isinstance(prior, Gaussian):
+        if isinstance(posterior, Gaussian) and isinstance(prior, Gaussian) and not self.batches:
             held = [rows for rows in (before.memory if before else ()) if len(rows)]
             fresh = widened(self.model, [*evaluator.seen, *held, self.tasks[index]])
             fresh = merge_by_head(fresh[len(evaluator.seen) :])
@@ -314,6 +317,8 @@ class Auditor:
 
         `densities[1:]` give its noise.
         """
+        if not self.probes:
+            return []
         owners = np.concatenate([[t] * len(self.probes[t]) for t in self._known(evaluator.seen)])
         logs = np.log(np.clip(densities, 1e-300, None))
         scores = [logs[:, owners == task].mean(1) for task in range(index + 1)]
@@ -341,9 +346,9 @@ class Auditor:
     ) -> None:
         """Keep what the plots need: some draws and, with a single input, the predicted curve."""
         curve = None
-        probe = evaluator.probes[0]
+        probe = (evaluator.probes or evaluator.seen)[0]
         single = len(probe.inputs) == len(probe.outcomes) == probe.x[0].numel() == 1
-        if single and probe.x.is_floating_point() and probe.head is None:
+        if evaluator.probes and single and probe.x.is_floating_point() and probe.head is None:
             inputs = torch.cat([task.x for task in self.tasks])
             low = float(inputs.min())
             high = float(inputs.max())
@@ -366,9 +371,9 @@ def _make_anew(key: tuple, make: Callable[[], Any], like: Learner | None = None)
     return make()
 
 
-def _updated(learner: Learner, task: Task) -> Learner:
+def _updated(learner: Learner, task: Any) -> Learner:
     later = learner.snapshot()
-    later.update(caught_up(later, task))
+    later.update(caught_up(later, task) if isinstance(task, Task) else task)
     return later
 
 
