@@ -152,12 +152,12 @@ class SeriesReader(WholeReader):
                 f"row {int(outside.nonzero()[0]) - first} of the batch has a value of "
                 f"{' or '.join(own.form.outcomes)} that its site's distribution cannot give"
             )
-        if whole := [name for name in new if new[name].dtype == torch.long]:
-            # −1 is pandas' code for a missing category, which JAX would count from the end.
-            far = rows | {name: rows[name].where(rows[name] >= 0, -(2**30)) for name in whole}
-            error = own.runner.once(passes.out_of_range, call.having(rows=far), own.point)
-            if jax.tree.map(Tensor.numpy, error).get():
-                raise InputError(f"{' or '.join(whole)} holds an index that is out of range")
+        # −1 is pandas' code for a missing category, which JAX would count from the end.
+        whole = [name for name in rows if rows[name].dtype == torch.long]
+        far = rows | {name: rows[name].where(rows[name] >= 0, -(2**30)) for name in whole}
+        error = own.runner.once(passes.out_of_range, call.having(rows=far), own.point)
+        if jax.tree.map(Tensor.numpy, error).get():  # perhaps only in the padding
+            raise NoFilter("an index is out of range")
 
     def _check(self, data: Data, earlier: dict[str, int]) -> None:
         return
