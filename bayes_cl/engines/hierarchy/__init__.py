@@ -68,8 +68,8 @@ def is_exact(reading: Reading) -> bool:
     moved = reading.origin + np.random.default_rng(0).normal(size=reading.size) * reading.marked(
         sites
     )
-    entries = (Sum(runs).expand(at).entries for at in (reading.origin, moved))
-    return bool(reading.hierarchical) and np.array_equal(*entries)
+    here, there = (Sum(runs).expand(at).entries for at in (reading.origin, moved))
+    return bool(reading.hierarchical) and np.array_equal(here, there)
 
 
 def precision_of(belief: Posterior) -> Hierarchical | None:

@@ -21,6 +21,7 @@ from bayes_cl.engines.hierarchy.pieces import Piece, Run, diagonal
 
 _NODES, _WEIGHTS = roots_hermitenorm(8)
 _MOST_ROUNDS = 6
+_UNSEEN = 0.5  # where effects meet, the terms that Δ lacks, over Δ: as on the benchmark, by NUTS
 _MOST_LANES = 10  # for a site of which a row reads several entries
 
 
@@ -39,6 +40,7 @@ class Quadrature:
             run: [one for lane in run.pattern.lanes for one in lane.singly(_MOST_LANES)]
             for run in runs
         }
+        self.unseen = _UNSEEN * any(len(lanes) > 1 for lanes in self.lanes.values())
 
     def at(self, point: ndarray) -> Conditionals:
         size = len(point)
@@ -72,7 +74,7 @@ class Quadrature:
         return slope
 
     def corrected(self, mode: Mode) -> tuple[Mode, Conditionals, ndarray]:
-        """The mode of ℓ + Δ, and the part of ∇Δ that it has not taken in.
+        """The mode of ℓ + Δ, and the part of the true gradient that it may still lack.
 
         Each round holds ∇Δ still. Its change from round to round gives Δ's curvature on that line.
         """
@@ -82,7 +84,7 @@ class Quadrature:
             look = mode.look
             here = self.at(look.moved(0 * tilt))
             slope, place = self.slope(look, here), look.point[look.marginal.others]
-            left = slope - tilt
+            left = (1 + self.unseen) * slope - tilt
             if before is not None and (moved := place - before[0]) @ mode.curvature @ moved > 0.25:
                 missed, pull = before[1] - slope - bend @ moved, mode.curvature @ moved
                 length = pull @ moved
@@ -94,7 +96,7 @@ class Quadrature:
                 curvature = mode.curvature
             change = np.linalg.solve(curvature, look.gradient + slope)
             if not mode.converged or change @ curvature @ change < 0.25:
-                left = 0 * left if mode.converged else left
+                left = self.unseen * slope if mode.converged else left
                 return (
                     mode._replace(change=change * mode.converged, curvature=curvature),
                     here,

@@ -85,7 +85,7 @@ def update(
         quadrature = Quadrature(runs, memories)
         if last is None:
             own = quadrature.at(mode.look.moved(missing))
-            missing = quadrature.slope(mode.look, own)
+            missing = (1 + quadrature.unseen) * quadrature.slope(mode.look, own)
         else:
             mode, own, missing = quadrature.corrected(mode)
     look = mode.look
