@@ -305,7 +305,7 @@ def test_the_joint_mode_is_never_taken_unasked():
     with pytest.raises(bcl.InputError, match=r"at most 1,000.*too many entries of 'a'.*VCL"):
         fitted(model, rows, scheme=bcl.Auto())
     diagonal = bcl.Laplace(covariance="diagonal")
-    with pytest.raises(bcl.InputError, match="need a dense matrix"):
+    with pytest.raises(bcl.InputError, match="takes no covariance"):
         fitted(one_way(PYRO), data, scheme=diagonal)
     with pytest.warns(bcl.InferenceWarning):
         joint = fitted(one_way(PYRO), data, scheme=replace(diagonal, integrate=(), epochs=1))
@@ -359,3 +359,13 @@ def test_heads_share_their_groups():
         assert abs(posterior.mean[name] - truth) < 4 * posterior.variance[name].sqrt() < 0.3
     with pytest.raises(bcl.InputError, match="'level 0' is another head's"):
         fitted(bcl.from_pyro(program), *heads)
+
+
+def test_a_network_that_is_written_as_a_program_is_no_hierarchy():
+    def program(x, y=None):
+        first = pyro.sample("first", dist.Normal(0.0, 1.0).expand([60, 20]).to_event(2))
+        second = pyro.sample("second", dist.Normal(0.0, 1.0).expand([20]).to_event(1))
+        pyro.sample("y", dist.Normal((x @ first).tanh() @ second, 1.0), obs=y)
+
+    x, model = torch.randn(30, 60), bcl.from_pyro(program)
+    assert not read(model, [bcl.Learner(model).read(x, x[:, 0], None, {})]).hierarchical

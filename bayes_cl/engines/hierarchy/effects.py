@@ -105,8 +105,11 @@ class Reading:
             return np.any([run.gradient(at) for run in runs], 0)
 
         small = self.marked([name for name, own in self.entries.items() if own.size <= FEW])
-        idle = small & ~moved([])
-        found = {name: idle & moved([name]) & ~self.marked([name]) for name in vectors}
+        active = moved([])
+        idle = small & ~active
+        # A network's first layer also wakes the second, but is itself idle without it.
+        vectors_alone = [name for name in vectors if active[self.entries[name]].any()]
+        found = {name: idle & moved([name]) & ~self.marked([name]) for name in vectors_alone}
         return {name: np.flatnonzero(marks) for name, marks in found.items() if marks.any()}
 
     @cached_property

@@ -162,16 +162,18 @@ class Laplace(ModeSearch):
             return None
         reading = read(model, tasks)
         small = model.is_small(tasks)
+        advice = 'bcl.Laplace(covariance="full")'
         try:
             if self.covariance or self.curvature_weight != 1:
-                raise NotSparse("covariance= and curvature_weight= need a dense matrix")
+                advice = "bcl.Laplace()"
+                raise NotSparse("a sparse precision takes no covariance= and no curvature_weight=")
             if small and not (precision_of(prior) or reading.hierarchical):
                 return None
             posterior, info = sparse.update(reading, prior, self.integrate, self.forgetting)
         except NotSparse as reason:
             if small or not (effects := self.integrate or reading.hierarchical):
                 return None
-            raise _not_integrated(effects, str(reason), 'bcl.Laplace(covariance="full")') from None
+            raise _not_integrated(effects, str(reason), advice) from None
         idle = [name for name in OPTIONS if getattr(self, name) is not None and not small]
         text = "Laplace({}=…) has no effect here: a hierarchy is solved by Newton's method"
         doubts = tuple(Doubt(text.format(name), f"idle {name}") for name in idle)
