@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from bayes_cl.errors import InputError
 from bayes_cl.models.programs.call import SITE_VALUE, Call, Shape
 
@@ -171,7 +173,7 @@ class Run:
         """`plates` has each plate's name by its `dim`, which counts back from the event's."""
         events = len(fn.event_shape)
         own = (*fn.batch_shape, *fn.event_shape)
-        shape = tuple(self.xp.broadcast_shapes(own, value_shape))
+        shape = np.broadcast_shapes(own, value_shape)  # torch's would load SymPy
         axes = {len(shape) - events + dim: name for dim, name in plates.items()}
         while True:
             if isinstance(fn, self.dist.Independent):
@@ -220,7 +222,7 @@ class Run:
             # The engine may allow more, as it does NaN under `NanMaskedNormal`.
             valid = self._within(site) | self.xp.isfinite(self._unmasked(site))
         valid = valid if site.mask is None else valid | ~site.mask
-        return self.xp.broadcast_to(valid, self.xp.broadcast_shapes(valid.shape, site.shape))
+        return self.xp.broadcast_to(valid, np.broadcast_shapes(valid.shape, site.shape))
 
     def log_prior(self, site: Site) -> Array:
         """A latent site's log density and Jacobian, shared out over its unconstrained entries."""

@@ -167,7 +167,7 @@ def _given(function: Any, read: Read | None, call: Call, floats: Arrays, *argume
 
 
 def _is_brief(seeds: Tensor, rows: Rows) -> bool:
-    return len(seeds) * len(next(iter(rows.values()))) <= 2**14  # as draws from a prior are
+    return len(seeds) * len(next(iter(rows.values()))) <= 2**18  # as those of an export are
 
 
 def _checked(read: Read, call: Call, point: Arrays, rows: Arrays) -> Any:

@@ -193,7 +193,8 @@ class Reader:
             }
         with self.explaining(old):
             widened = self.structure(_resized(old, sizes, after.template))
-            checks.check_continuation(before, widened, after, ranges)
+            if after.padded is None or before.padded is not after.padded:  # else it is one program
+                checks.check_continuation(before, widened, after, ranges)
         return sizes
 
     def _is_size(self, name: str, old: object, template: Task) -> bool:
