@@ -4,6 +4,7 @@ Names load on first use, so that `bayes-cl --help` does not wait for torch.
 """
 
 import gc
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -116,13 +117,17 @@ def __getattr__(name: str) -> Any:
 
 def _load(module: str) -> Any:
     """Importing torch makes no garbage, yet a fifth of its time would go on looking for some."""
-    collects = gc.isenabled()
+    name = f"bayes_cl.{module}"
+    if name in sys.modules or not gc.isenabled():
+        return import_module(name)
     gc.disable()
     try:
-        return import_module(f"bayes_cl.{module}")
+        return import_module(name)
     finally:
-        if collects:
-            gc.enable()
+        if not gc.get_freeze_count():  # all that it made goes to the oldest generation, unscanned
+            gc.freeze()
+            gc.unfreeze()
+        gc.enable()
 
 
 def __dir__() -> list[str]:
