@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import scipy  # which loads its submodules on first use
 import torch
-from scipy.optimize import brentq
 from torch import Tensor
 
 from bayes_cl.models import Density
@@ -50,7 +50,7 @@ def bridge(below: Tensor, above: Tensor) -> Estimate:
         return float(up - down)
 
     low, high = map(float, both[both.isfinite()].aminmax())
-    value = brentq(balance, low - 50, high + 50, xtol=1e-6, maxiter=2000)
+    value = scipy.optimize.brentq(balance, low - 50, high + 50, xtol=1e-6, maxiter=2000)
     overlap = ((both - value).sigmoid() * (value - both).sigmoid()).sum()
     return Estimate(value, float((1 / overlap - 2 / len(below)).clamp_min(0).sqrt()))
 

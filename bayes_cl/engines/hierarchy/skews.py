@@ -10,8 +10,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # which loads its submodules on first use
 from numpy import ndarray
-from scipy.interpolate import PchipInterpolator
 from scipy.special import ndtr
 
 from bayes_cl.engines.hierarchy.marginal import Look, Mode
@@ -47,7 +47,8 @@ def with_skews(mode: Mode) -> tuple[Mode, dict[int, ndarray]]:
         # A normal's fall is taken out near the mode, where a cubic would flatten it.
         heights = np.array([points[place].height for place in places])
         normal = grid**2 / 2
-        rest = PchipInterpolator(places, heights + np.minimum(places**2, 4) / 2)(grid)
+        lifted = heights + np.minimum(places**2, 4) / 2
+        rest = scipy.interpolate.PchipInterpolator(places, lifted)(grid)
         mass = np.exp(rest - np.minimum(normal, 2) - heights.max())
         mass /= mass.sum()
         mean = mass @ grid

@@ -17,9 +17,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # which loads its submodules on first use
 import torch
 from scipy.linalg import lapack, solve_triangular
-from scipy.optimize import nnls
 from torch import Tensor
 
 from bayes_cl.errors import DivergenceError
@@ -174,7 +174,7 @@ def _nearest(gram: Tensor, weights: Tensor, kept: Tensor) -> Tensor:
     """(N,): the kept rows' weights by least squares, which is biased but beats a long walk."""
     root = _root(gram, kept)
     wanted = torch.linalg.solve_triangular(root, gram[kept] @ weights[:, None], upper=False)
-    solution = nnls(root.T.numpy(), wanted[:, 0].numpy(), maxiter=30 * len(root))[0]
+    solution = scipy.optimize.nnls(root.T.numpy(), wanted[:, 0].numpy(), maxiter=30 * len(root))[0]
     return torch.zeros_like(weights).masked_scatter(kept, torch.from_numpy(solution))
 
 

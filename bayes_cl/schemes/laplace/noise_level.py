@@ -11,8 +11,8 @@ where N(m, 1/λ) is the prior of s, and γ counts the parameters that this task'
 import math
 from collections.abc import Callable
 
+import scipy  # which loads its submodules on first use
 import torch
-from scipy.optimize import brentq
 
 from bayes_cl.engines.target import Target
 from bayes_cl.models.networks.curvature import linearise, rows_at_once
@@ -36,7 +36,7 @@ def with_marginal_noise(
         def slope(s: float, squares: float = squares, freedom: float = freedom) -> float:
             return squares * math.exp(-2 * s) - freedom - precision * (s - centre)
 
-        level = brentq(slope, -300, 300) if slope(-300) > 0 else -300
+        level = scipy.optimize.brentq(slope, -300, 300) if slope(-300) > 0 else -300
         point = point | {site: torch.full_like(point[site], level)}
         if abs(level - before) < 1e-3:
             break

@@ -2,8 +2,8 @@
 
 import math
 
+import scipy  # which loads its submodules on first use
 import torch
-from scipy.optimize import brentq
 from torch import Tensor
 
 
@@ -28,4 +28,4 @@ def largest_power(
     def surplus(log_power: float) -> float:  # under a wide prior the first power is tiny
         return ess_fraction(math.exp(log_power) * log_ratios, log_weights) - fraction
 
-    return math.exp(brentq(surplus, -740.0, math.log(most), xtol=1e-4))
+    return math.exp(scipy.optimize.brentq(surplus, -740.0, math.log(most), xtol=1e-4))
