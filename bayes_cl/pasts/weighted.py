@@ -161,7 +161,8 @@ class WeightedRows(Kept):
         fewest = 4 * posterior.layout.size
         due = max(self.thin_at, fewest) * (_PATIENCE if turn.is_wary and turn.window else 1)
         chosen = []
-        if new > (fewest if self.is_exact else coreset.room(new)) and not turn.is_wary:
+        # Within their room only an exact reduction is made, which no surprise can spoil.
+        if not turn.is_wary if new > coreset.room(new) else self.is_exact and new > fewest:
             chosen.append(turn.number)
         if count >= min(due, (coreset.budget or due) + 1):
             ledger = reserve.ledger.clone()

@@ -97,6 +97,21 @@ def test_time_passes_in_a_retracted_update(way):
     assert_is(learner.posterior, [TASKS[0], TASKS[2], TASKS[4]], [0.8**4, 0.8**2, 1.0])
 
 
+@pytest.mark.parametrize(
+    ("scheme", "tolerance"),
+    [(bcl.Laplace(), 1e-5), (bcl.OWM(), 1e-5), (bcl.NUTS(keep_data=False), 0.25)],
+)
+def test_heads_are_retracted_and_merged_apart(scheme, tolerance):
+    net = bcl.MultiHead(nn.Identity(), lambda: nn.Linear(3, 1).double())
+    model = bcl.from_module(net, bcl.likelihoods.Gaussian(0.5), 2.0)
+    tasks = [(*task, head) for task, head in zip(linear_tasks(rows=40), (0, 1, 1), strict=True)]
+    mean, covariance, _ = conjugate([tasks[2][:2]])
+    retracted = learn(model, scheme, tasks).retract(1)
+    for learner in (retracted, bcl.merge([learn(model, scheme, [one]) for one in tasks[::2]])):
+        gaps = learner.posterior.mean["heads.1.weight"][0] - mean[:3]
+        assert (gaps / covariance.diagonal()[:3].sqrt()).abs().max() < tolerance
+
+
 def test_the_history_keeps_its_numbers_and_records_the_retraction():
     learner = learn(linear_module(), bcl.Laplace(), TASKS[:3])
     before = tuple(learner.history)

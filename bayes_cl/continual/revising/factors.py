@@ -119,10 +119,14 @@ def _after(step: Step) -> Gaussian:
 
 
 def _factor(model: Model, step: Step, forgetting: float) -> tuple[Layout, Quadratic]:
-    after = _after(step)
-    layout, prior = _prior(model, as_gaussian(step.before), step.templates, after.loc, forgetting)
-    own = Quadratic.of(after.split(layout)[0], layout, model.device)
-    return layout, own.plus(prior.scaled(-1))
+    before, after = as_gaussian(step.before), _after(step)
+    own, prior = _prior(model, before, step.templates, after.loc, forgetting)
+    after = after.split(own)[0]
+    layout = after.layout
+    posterior = Quadratic.of(after, layout, model.device)
+    others = before.split(layout.keys() - own.keys())[0]  # heads that draws have joined to these
+    prior = _in_layout(prior, own, layout, {}, posterior.centre)
+    return layout, posterior.plus(prior.plus(Quadratic.of(others, layout, model.device)).scaled(-1))
 
 
 def _prior(

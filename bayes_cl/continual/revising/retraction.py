@@ -5,6 +5,7 @@ from dataclasses import replace
 from bayes_cl.continual.revising.factors import Share, error_of, revised
 from bayes_cl.continual.revising.refitting import refitted, require_factors, retractions
 from bayes_cl.continual.state import State
+from bayes_cl.continual.suitability import as_needed
 from bayes_cl.errors import InputError
 from bayes_cl.models import Model
 from bayes_cl.models.programs.whole.program import Whole
@@ -20,6 +21,7 @@ from bayes_cl.task import Task
 def without(
     model: Model, choice: Choice, state: State, update: int, turn: Turn, seed: int, check: bool
 ) -> tuple[State, Info]:
+    state = replace(state, past=as_needed(state.past, choice))
     past, is_all_held = _without_held(state, choice, update)
     info = Info("nothing: only the coreset has changed", state.method)
     if update not in past.apart and not is_all_held:
