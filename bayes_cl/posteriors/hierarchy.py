@@ -70,7 +70,7 @@ class Hierarchical(Sparse):
         remembered: the likelihood of all the rows so far, unless the learner keeps them.
         evidence: their log marginal likelihood.
         volume: the search's last `Volume`, which spares the next one most of its differences.
-        debts: for the check, what `remembered` is estimated to get wrong.
+        debts: for the check, what the marginal's gradient was estimated to lack for those rows.
         skews: for each skewed entry, its standardised quantiles at `LEVELS`.
     """
 

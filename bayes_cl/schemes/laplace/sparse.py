@@ -20,7 +20,7 @@ from bayes_cl.models.base import SMALL
 from bayes_cl.posteriors import Gaussian, Posterior
 from bayes_cl.posteriors.hierarchy import Hierarchical, Remembered
 from bayes_cl.schemes.base import NOT_CONVERGED, Info, Traits
-from bayes_cl.schemes.laplace.sparse_check import Debts, as_check
+from bayes_cl.schemes.laplace.sparse_check import as_check
 from bayes_cl.task import Task
 
 
@@ -91,8 +91,7 @@ def update(
     look = mode.look
     evidence = look.value + (mode.change @ look.gradient - np.linalg.slogdet(mode.curvature)[1]) / 2
     evidence += reading.size * math.log(2 * math.pi) / 2 + (0 if last is None else own.log_ratio)
-    debts = Debts.read(reading, before.debts if before and remembered else {}, forgetting)
-    debts = debts.aged(look, runs)
+    debts = forgetting * reading.embedded(before.debts if before and remembered else {}, zeros)
     check = as_check(reading, mode, missing, debts, own.means * (last is None), own.sds)
 
     if not mode.converged:
@@ -100,6 +99,7 @@ def update(
         doubts.append(Doubt(f"{text}; there may be none", NOT_CONVERGED))
     memory: tuple[Remembered, ...] = ()
     if last is None:
+        debts[others] += missing
         memory, linked = remember(reading, look, runs, memories)
         if not linked:
             site = next(iter(reading.spreads))
@@ -115,7 +115,7 @@ def update(
         remembered=memory,
         evidence=float(evidence),
         volume=tuple(mode.volume),
-        debts=debts.kept(reading, look, missing) if last is None else {},
+        debts=reading.by_site(debts) if debts.any() else {},
         skews={entry: torch.from_numpy(own) for entry, own in skews.items()},
     )
     mean = look.moved(mode.change) + (0 if last is None else look.skew)
