@@ -1,9 +1,11 @@
 """Scoring each batch before it is learnt, and programs that read their own columns."""
 
 import numpy as np
+import numpyro
 import pandas as pd
 import pytest
 import torch
+from numpyro.contrib.control_flow import scan
 from scipy.stats import multivariate_normal, norm
 from toy_runs import blobs, line_table, skip_reports
 
@@ -149,6 +151,19 @@ def test_rows_that_depend_on_each_other_meet_rows_that_do_not(tmp_path, monkeypa
 def test_scores_that_would_mislead_are_refused(names, options, message):
     with pytest.raises(bcl.InputError, match=message):
         compare(names, **options)
+
+
+def test_a_filter_does_not_hide_what_its_series_observes():
+    def walk(y):
+        def step(level, value):
+            level = numpyro.sample("level", numpyro.distributions.Normal(level))
+            return level, numpyro.sample("y", numpyro.distributions.Normal(level), obs=value)
+
+        scan(step, numpyro.sample("start", numpyro.distributions.Normal()), y)
+
+    models = [MODELS["squashed"], walk]
+    with pytest.raises(bcl.InputError, match="different values of y"):
+        bcl.compare(WEEKS[:1], model=models, evaluate="prequential")
 
 
 def test_programs_with_other_columns_hold_out_the_same_rows():

@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bayes_cl.arguments import Arguments
 from bayes_cl.columns import fold_name
 from bayes_cl.data import Stream
 from bayes_cl.errors import InputError
 from bayes_cl.experiments.inputs.named_data import as_learnt, scorable
 from bayes_cl.models.base import one_draw
 from bayes_cl.models.programs.program import Program
+from bayes_cl.models.programs.series.data import Held
+from bayes_cl.models.programs.whole.program import Whole
 from bayes_cl.randomness import seeded
 
 
@@ -78,10 +81,7 @@ class _Observed(NamedTuple):
 def _observed(program: Program, stream: Any) -> _Observed:
     first = stream[0]
     if first.given is not None:
-        view, task = as_learnt(program, first.given)
-        structure = view.structure(task)
-        found = structure.report(structure.trial_point(), task.rows).values
-        return _Observed(sorted(task.roles.outcomes), [_sorted(found.values())], dependent=True)
+        return _observed_in_order(program, first.given)
     sites = program.schema([first.batch]).row_sites
     scored = [name for name in sites if sites[name].observed] if first.prequential else [first.site]
     columns = first.batch.roles.outcomes if first.prequential else sites[first.site].sources
@@ -93,6 +93,20 @@ def _observed(program: Program, stream: Any) -> _Observed:
             parts = [found[name][0][scorable(program, theta, batch, name)] for name in scored]
         values.append(_sorted(parts))
     return _Observed(sorted(columns), values)
+
+
+def _observed_in_order(program: Program, batch: Any) -> _Observed:
+    view, task = as_learnt(program, batch)
+    columns = sorted(task.roles.outcomes)
+    if view.series:  # its filter hides the sites in one factor
+        if all(site.column for site in view.schema([task]).row_sites.values() if site.observed):
+            arrays = Held.of(task).data.arrays
+            return _Observed(columns, [_sorted(arrays[name] for name in columns)], dependent=True)
+        view = Whole(program, task.roles.dependence)
+        task = view.read(Arguments.of(batch, None, None, {}), None)
+    structure = view.structure(task)
+    found = structure.report(structure.trial_point(), task.rows).values
+    return _Observed(columns, [_sorted(found.values())], dependent=True)
 
 
 def _sorted(parts: Iterable[Tensor]) -> Tensor:
