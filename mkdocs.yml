@@ -23,7 +23,7 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - Tutorials: [tutorial-weekly.md, tutorial-network.md]
+  - Tutorials: [tutorial-weekly.md, tutorial-series.md, tutorial-network.md]
   - Learning: [models.md, auto.md, revising.md, checkpoints.md, speed.md]
   - Your models and data: [programs.md, hierarchies.md, dependent.md, latents.md, networks.md, tables.md, sklearn.md]
   - Schemes: [schemes.md, vcl.md, laplace.md, adf.md, smc.md, nuts.md, owm.md, coresets.md]
