@@ -176,7 +176,7 @@ def test_owm_revises_its_residuals_too(likelihood):
     tasks = [(x, (y > y.mean()).long() if is_classifier else y) for x, y in TASKS[:3]]
     right = learn(model, bcl.OWM(), tasks[::2])
     shards = [learn(model, bcl.OWM(), [task]) for task in tasks[::2]]
-    for found in (learn(model, bcl.OWM(), tasks).retract(1), bcl.merge(shards)):
+    for found in (learn(model, bcl.OWM(), tasks, retractable=3).retract(1), bcl.merge(shards)):
         torch.testing.assert_close(found.phi(), right.phi())
         weights = [
             one.posterior.mean["weight"] / one.posterior.state.get("weight/gain", 1)
@@ -234,7 +234,7 @@ def test_labels_are_aligned_and_new_groups_keep_their_prior(ppl, scheme, toleran
     both.update(WEEKS[2])
     assert_levels(both, WEEKS, tolerance)
     assert_levels(bcl.merge(shards[::-1]), WEEKS, tolerance)
-    streamed = learn(model, scheme, [[week] for week in WEEKS])
+    streamed = learn(model, scheme, [[week] for week in WEEKS], retractable=3)
     assert_levels(streamed.snapshot().retract(2), WEEKS[:2], tolerance)
     assert_levels(streamed.retract(1), WEEKS[::2], tolerance)
     assert streamed.predict(store=["Lima", "Riga"]).mean.isfinite().all()

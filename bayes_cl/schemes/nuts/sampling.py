@@ -34,7 +34,7 @@ from bayes_cl.schemes.nuts.starts import cold_start, warm_start
 from bayes_cl.task import Task
 
 WANTED_ESS = 2000
-_MOST_WEIGHED = 200  # values. Beyond them a posterior is seldom near enough to a Gaussian.
+_MOST_WEIGHED = 500  # values. Beyond them a posterior is seldom near enough to a Gaussian.
 _DISPERSION = 1.5  # of the starts, which must all lead to one mode
 _RESAMPLED = 4096
 _CHAINS = 8
