@@ -133,9 +133,12 @@ class SMC(Descent):
         count = self.particles or SERIES_PARTICLES
         posterior, evidence, stages = follower.follow(count, self.ess, self.moves)
         doubts = []
-        if stages and (distinct := posterior.distinct) < count / 2:
-            text = f"the particles have collapsed: {distinct} of {count} are distinct. Raise moves"
-            doubts.append(Doubt(text, "collapsed", size=count / 2 / distinct))
+        if (left := max((stage["correlation"] for stage in stages), default=0)) > 0.5:
+            text = (
+                f"the particles have not mixed: moves left a correlation of {left:.2f}. Raise "
+                "moves, or use NUTS()"
+            )
+            doubts.append(Doubt(text, "collapsed", size=2 * left))
         each = {name: [stage[name] for stage in stages] for name in (stages[0] if stages else ())}
         return posterior, Info(
             f"{len(posterior)} particles, each with a filter, moved under the whole series",

@@ -41,19 +41,31 @@ class Mixture(NamedTuple):
             own = cls(sizes / sizes.sum(), locs, torch.linalg.cholesky(scales))
         return own
 
-    def sample(self, count: int) -> Tensor:
-        size = self.locs.shape[1]
-        parts = torch.multinomial(self.shares, count, replacement=True)
-        normal = torch.randn(count, size + _FREEDOM).to(self.locs)
-        z = normal[:, :size] / normal[:, size:].square().mean(1, keepdim=True).sqrt()
-        return (self.locs[:, None] + z @ self.roots.mT)[parts, torch.arange(count)]
+    def proposed(self, points: Tensor, reach: float) -> tuple[Tensor, Tensor]:
+        """New places, and log q(the old) − log q(the new). A `reach` of 1 makes them independent.
 
-    def log_prob(self, points: Tensor) -> Tensor:
-        """Up to a constant."""
-        return self._joint(points).logsumexp(0)
+        Otherwise each point draws the Gaussian that it came from, and takes a Crank–Nicolson step
+        in that, which leaves q as it is (Cotter et al., 2013).
+        """
+        (count, size), joint = points.shape, self._joint(points)
+        is_fresh = reach == 1
+        odds = self.shares.expand(count, -1) if is_fresh else joint.softmax(0).T
+        own = torch.multinomial(odds, 1)[:, 0], torch.arange(count)
+        z = self._whitened(points)[own[0], :, own[1]]
+        spread = _FREEDOM + (0 if is_fresh else z.square().sum(1, keepdim=True))
+        chi = torch.randn(count, _FREEDOM + (0 if is_fresh else size)).to(z).square()
+        noise = torch.randn_like(z) * (spread / chi.sum(1, keepdim=True)).sqrt()
+        z = (1 - reach**2) ** 0.5 * z + reach * noise
+        moved = (self.locs[:, None] + z @ self.roots.mT)[own]
+        return moved, joint.logsumexp(0) - self._joint(moved).logsumexp(0)
+
+    def _whitened(self, points: Tensor) -> Tensor:
+        """(K, size, S)."""
+        gaps = (points - self.locs[:, None]).mT
+        return torch.linalg.solve_triangular(self.roots, gaps, upper=False)
 
     def _joint(self, points: Tensor) -> Tensor:
-        z = torch.linalg.solve_triangular(self.roots, (points - self.locs[:, None]).mT, upper=False)
+        """(K, S), up to a constant."""
         heights = self.shares.log() - self.roots.diagonal(0, 1, 2).log().sum(1)
-        power = (_FREEDOM + points.shape[1]) / 2
-        return heights[:, None] - power * (z.square().sum(1) / _FREEDOM).log1p()
+        distances = self._whitened(points).square().sum(1)
+        return heights[:, None] - (_FREEDOM + points.shape[1]) / 2 * (distances / _FREEDOM).log1p()

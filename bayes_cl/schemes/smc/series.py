@@ -6,7 +6,6 @@ the series. That happens ever more seldom, so a row's cost does not grow with th
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,15 +18,16 @@ from bayes_cl.posteriors.particles import systematic_resample
 from bayes_cl.schemes.shared.tempering import ess_fraction, largest_power
 from bayes_cl.schemes.smc.bridge import Bridge, Term
 from bayes_cl.schemes.smc.mixture import Mixture
-from bayes_cl.schemes.smc.moves import move
 from bayes_cl.task import Task
 
 Stage = dict[str, float]
 
 SERIES_PARTICLES = 2048
 _MOST_STAGES = 500
-_LEFT_BEHIND = 0.25  # the share of particles that may stay where resampling put them
-_LEAST_ACCEPTANCE = 0.15  # below it no mixture fits, and the moves are Hamiltonian
+_FORGOTTEN = 0.25  # the correlation with the starting points at which moving stops
+_ACCEPTANCE = 0.25  # below it, proposals come nearer
+_REPLAYS_A_MOVE = 32  # about the cost of one of the Hamiltonian transitions that `moves` counts
+_REFIT = 4  # replays
 
 
 class _Cloud(NamedTuple):
@@ -55,7 +55,7 @@ class Follower:
             self.last = None
         if self.last and self.last.filter != self.name:
             self.last = self._refiltered(self.last)
-        self.start = None if self.last else self._bridge()
+        self.start = None if self.last else Bridge(series, Gaussian(), [Term(task, 0.0, 1.0)], ())
 
     def follow(
         self, count: int, ess: float, moves: int
@@ -133,50 +133,32 @@ class Follower:
         new = self.forgetting * old + terms
         return _Cloud(flat, prior + old, (new - old).where(old.isfinite(), -math.inf), new, beliefs)
 
-    def _move(self, cloud: _Cloud, power: float, most: int) -> tuple[_Cloud, Stage]:
-        """Independent proposals, which need no gradient, and leave no trace of where they began."""
-        stayed = torch.ones(len(cloud.flat), dtype=torch.bool)
-        rates: list[float] = []
-        for proposed, correction in _proposals(cloud.flat, 2 * most):
+    def _move(self, cloud: _Cloud, power: float, moves: int) -> tuple[_Cloud, Stage]:
+        """Independent proposals, or nearer ones if too few are accepted. None needs a gradient.
+
+        Each half's mixture is fitted to the other half, since a proposal that has seen a particle
+        drives it away too readily. Resampling leaves copies side by side, and so in one half.
+        """
+        start = cloud.flat
+        reach, is_local = 1.0, False
+        for replay in range(_REPLAYS_A_MOVE * moves):
+            halves = cloud.flat.chunk(2)
+            if replay % _REFIT == 0:
+                mixtures = [Mixture.fitted(half) for half in halves[::-1]]
+            offers = [q.proposed(half, reach) for q, half in zip(mixtures, halves, strict=True)]
+            proposed, correction = map(torch.cat, zip(*offers, strict=True))
             offer = self._replayed(proposed)
-            gain = offer.at(power) - cloud.at(power) + correction(cloud.flat)
+            gain = offer.at(power) - cloud.at(power) + correction
             accepted = torch.rand_like(gain).log() < gain
             both = zip(offer, cloud, strict=True)
             cloud = _Cloud(*(a.where(accepted.view(-1, *[1] * (a.dim() - 1)), b) for a, b in both))
-            stayed &= ~accepted
-            rates.append(float(accepted.double().mean()))
-            if (left := float(stayed.double().mean())) < _LEFT_BEHIND:
-                return cloud, {"acceptance": rates[-1], "correlation": left, "replays": len(rates)}
-            if rates[-1] < _LEAST_ACCEPTANCE:
+            rate = float(accepted.double().mean())
+            correlation = float((cloud.flat == start).all(1).double().mean())
+            if is_local:  # the slowest value's, which an average would hide
+                travel = (cloud.flat - start).square().mean(0) / (start.var(0) + cloud.flat.var(0))
+                correlation = max(correlation, 1 - float(travel.nan_to_num().min()))
+            if correlation < _FORGOTTEN:
                 break
-        target = (self.start or self._bridge()).at(power)
-        moved = move(target, cloud.flat, self.layout.size**-0.25, most, last=power == 1)
-        stage = {"acceptance": moved.acceptance, "correlation": moved.correlation}
-        return self._replayed(moved.particles), stage | {"replays": len(rates) + moved.gradients}
-
-    def _bridge(self) -> Bridge:
-        terms = [Term(self.task, 0.0, 1.0)]
-        if self.last:
-            terms.append(
-                Term(self.series.until(self.task, self.last.rows), 1 / self.forgetting, 0.0)
-            )
-        return Bridge(self.series, Gaussian(), terms, self.layout if self.last else ())
-
-
-def _proposals(flat: Tensor, count: int) -> Iterator[tuple[Tensor, Any]]:
-    """Draws, and a function that gives log q(the present particles) − log q(the draws).
-
-    Each half's mixture is fitted to the other half, since a proposal that has seen a particle
-    drives it away too readily. Resampling leaves copies side by side, and so in one half.
-    """
-    halves = flat.chunk(2)
-    mixtures = [Mixture.fitted(half) for half in halves[::-1]]
-
-    def log_prob(points: Tensor) -> Tensor:
-        return torch.cat(
-            [q.log_prob(own) for q, own in zip(mixtures, points.chunk(2), strict=True)]
-        )
-
-    for _ in range(count):
-        draws = torch.cat([q.sample(len(own)) for q, own in zip(mixtures, halves, strict=True)])
-        yield draws, lambda present, draws=draws: log_prob(present) - log_prob(draws)
+            reach = min(reach * math.exp(2 * (rate - _ACCEPTANCE)), 1.0)
+            is_local |= reach < 1
+        return cloud, {"acceptance": rate, "correlation": correlation, "replays": replay + 1}

@@ -17,6 +17,7 @@ import bayes_cl as bcl
 from bayes_cl.models.programs.series.linearity import AFFINE, CONSTANT, OTHER, degrees
 from bayes_cl.posteriors import Filtered
 from bayes_cl.schemes.base import Traits
+from bayes_cl.schemes.smc.mixture import Mixture
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=30)
@@ -69,8 +70,10 @@ def assert_moments(draws, mean, variance, slack=1):
 
 
 def test_smoothing_that_reads_its_data_by_index_is_statsmodels_ets():
+    prior = dist.Beta(1, 1)  # in float32, which must not fail the trial
+
     def program(y):
-        gain = sample("gain", dist.Beta(2, 2))
+        gain = sample("gain", prior)
 
         def step(level, t):
             sample("obs", dist.Normal(level, 1.5))
@@ -312,6 +315,17 @@ def test_a_program_that_no_filter_fits_is_left_to_the_refit(mean, why):
         bcl.Learner(bcl.from_numpyro(program), bcl.Laplace()).update(y=Y[:4])
 
 
+@pytest.mark.parametrize("reach", [1.0, 0.5])
+def test_moves_from_a_poor_mixture_leave_a_skewed_target_as_it_is(reach):
+    target = torch.distributions.Gumbel(torch.zeros(2).double(), 1.0)
+    points, mixture = target.sample((DRAWS,)), Mixture.fitted(2 * torch.randn(99, 2).double())
+    for _ in range(30):
+        offers, correction = mixture.proposed(points, reach)
+        gain = (target.log_prob(offers) - target.log_prob(points)).sum(1) + correction
+        points = offers.where((torch.rand(DRAWS).log() < gain)[:, None], points)
+    assert_moments(points, np.euler_gamma, np.pi**2 / 6)
+
+
 def test_linearity_is_read_off_the_code():
     def results(x, c):
         affine = jnp.roll(x, 1).at[0].set(c[0] * x.sum() + 1) / c, jnp.where(c > 0, x, c) @ c
@@ -319,3 +333,11 @@ def test_linearity_is_read_off_the_code():
 
     found = degrees(results, jnp.ones(2), jnp.ones(2))(True, False)
     assert found == (CONSTANT, (AFFINE,) * 2, (OTHER,) * 4)
+
+
+def test_an_audit_judges_the_parameters_and_the_evidence(tmp_path):
+    batches = [{"y": part} for part in np.split(GAPS, [17])]
+    found = bcl.audit(LEVEL, ["smc"], batches, draws=400, out=tmp_path, progress=False).frame
+    last = found[(found.after_task == 1) & (found.source != "family")].set_index("metric").value
+    assert last["mean_error"].abs().max() < 0.25
+    assert np.allclose(last["log_evidence"], exact_level(GAPS)[2], atol=0.15)

@@ -148,12 +148,6 @@ class Series(Whole):
         draws = {name: theta[name] for name in structure.layout}
         return in_parts(partial(own.runner.passes, passes.smoothed, call), draws, together)
 
-    def until(self, task: Task, rows: int) -> Task:
-        held = Held.of(task)
-        data = held.data.with_arrays({name: one[:rows] for name, one in held.data.arrays.items()})
-        weights = None if held.notes.weights is None else held.notes.weights[:rows]
-        return held._replace(data=data).noting(weights=weights).task()
-
     def faded(self, task: Task, rows: int, factor: float) -> Task:
         """With the terms of the first rows to this power. The state still follows all of them."""
         held = Held.of(task)

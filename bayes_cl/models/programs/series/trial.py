@@ -154,7 +154,8 @@ def _reads_new_state(filter: Grid, seed: Array, number: Array) -> Array:
 def _same(one: Array, other: Array) -> Array:
     if one.size != other.size:
         return jnp.array(False)
-    return jnp.allclose(1.0 * one.ravel(), 1.0 * other.ravel(), 1e-7, 1e-9, equal_nan=True)
+    # A distribution that was made outside the program rounds in float32.
+    return jnp.allclose(1.0 * one.ravel(), 1.0 * other.ravel(), 1e-6, 1e-4, equal_nan=True)
 
 
 def with_columns(form: Any, trial: Trial) -> Any:
