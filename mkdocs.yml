@@ -25,7 +25,7 @@ nav:
   - index.md
   - Tutorials: [tutorial-weekly.md, tutorial-series.md, tutorial-network.md]
   - Learning: [models.md, auto.md, revising.md, checkpoints.md, speed.md]
-  - Your models and data: [programs.md, hierarchies.md, dependent.md, latents.md, networks.md, tables.md, sklearn.md]
+  - Your models and data: [programs.md, hierarchies.md, dependent.md, series.md, latents.md, networks.md, tables.md, sklearn.md]
   - Schemes: [schemes.md, vcl.md, laplace.md, adf.md, smc.md, nuts.md, owm.md, coresets.md]
   - Judging a result: [compare.md, checks.md, audit.md, arviz.md, pruning.md, gotchas.md]
   - Results: [results-streaming.md, results-programs.md, results-networks.md, results-speed.md]
