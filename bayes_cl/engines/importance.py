@@ -117,10 +117,9 @@ def importance_sample(
         log_mixture = torch.cat([log_mixture.logaddexp(proposal.log_prob(draws)), mixed])
         draws, log_probs = torch.cat([draws, batch]), torch.cat([log_probs, own])
         weighed = Weighed(draws, log_probs - log_mixture)
-        reached = weighed.least_ess
-        if reached >= ess and (k := pareto_k(weighed.log_weights.cpu())) < _MOST_K:
+        if weighed.least_ess >= ess and (k := pareto_k(weighed.log_weights.cpu())) < _MOST_K:
             return weighed._replace(draws=draws.to(starts)), k
-        if reached < (ess * count / _MOST_BATCHES if count > _ADAPTATIONS else 1):
+        if weighed.ess < (ess * count / _MOST_BATCHES if count > _ADAPTATIONS else 1):
             return None
         proposal = proposal.towards(weighed)
     return None

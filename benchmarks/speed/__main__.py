@@ -1,6 +1,6 @@
 """An update beside a refit, a bare filter and an earlier version, as ratios of CPU times.
 
-    python benchmarks/speed [--before CHECKOUT] [--seeds 3] [PART…]
+    python benchmarks/speed [PART…] [--before CHECKOUT] [--seeds 0 1 2]
 
 Each job runs in a new process. The cache of compiled code starts empty for each part.
 """
@@ -103,9 +103,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--before", help="a checkout of an earlier version")
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     options = parser.parse_args()
-    for seed in range(options.seeds):
+    for seed in options.seeds:
         for name in options.parts:
             with tempfile.TemporaryDirectory() as cache:
                 os.environ["XDG_CACHE_HOME"] = cache

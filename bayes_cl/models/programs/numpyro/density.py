@@ -256,11 +256,11 @@ class JaxTerms(Terms):
     def value(self, flat: Tensor) -> Tensor:
         if 1 < len(flat) <= _FEW_DRAWS:
             return self.value_and_grad(flat)[0]
-        return self._total(Traced.log_prob, padded(flat), times=_TIMES)[: len(flat)].to(flat)
+        return self._total(Traced.log_prob, padded(flat), repeats=True)[: len(flat)].to(flat)
 
     def value_and_grad(self, flat: Tensor) -> tuple[Tensor, Tensor]:
         draws = padded(flat, 32 if 16 < len(flat) <= 32 else None)
-        value, gradient = self._total(Traced.value_and_grad, draws, times=_TIMES)
+        value, gradient = self._total(Traced.value_and_grad, draws, repeats=True)
         return value[: len(flat)].to(flat), gradient[: len(flat), : self.layout.size].to(flat)
 
     def on_minibatch(self, step: Step, at: Tensor) -> Tensor:
@@ -373,13 +373,12 @@ class JaxTerms(Terms):
             calls = tuple(map(Call.padded, calls))
         return calls, parts
 
-    def _total(self, read: Callable[..., Any], *arguments: Tensor, times: int = 1) -> Any:
+    def _total(self, read: Callable[..., Any], *arguments: Tensor, repeats: bool = False) -> Any:
         total = None
         arguments = tuple(pad(one, (0, self._spare)) if self._spare else one for one in arguments)
+        width = _TIMES * len(arguments[0]) if repeats else max(arguments[0].shape)
         for piece in self._pieces():
-            found = piece._enter(
-                piece._padded, read, None, *arguments, width=times * max(arguments[0].shape)
-            )
+            found = piece._enter(piece._padded, read, None, *arguments, width=width)
             total = found if total is None else jax.tree.map(torch.add, total, found)
         return total
 
