@@ -30,7 +30,7 @@ def test_a_spec_gives_its_scheme(spec, scheme):
         (parse_scheme, "vcl:epochs=2,epochs=3", "twice"),
         (parse_scheme, "vcl:epochs=many", "whole number"),
         (parse_scheme, "vcl:local=no", "true or false"),
-        (parse_scheme, "vcl:kl_weight=none", "needs a number"),
+        (parse_scheme, "vcl:beta2=none", "needs a number"),
         (parse_scheme, "absent.py:Mine", "no file absent.py"),
         (parse_scheme, "mine.py", "mine.py:name"),
         (parse_coreset, "kcenter:4", "did you mean k-center"),

@@ -32,6 +32,7 @@ _PRIOR_DRAWS = 2**15
 _RELIABLE_DIMENSIONS = 50
 _MOST_SKIPPED = 0.01  # of the rows
 _STREAMED_ROWS = 1024
+_DRAWN = 0.75  # more learns sooner, and less ends better
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +90,7 @@ class ADF:
             evidence = float(target.log_prob(mode[None])) - posterior.log_normaliser
             details["skipped"] = 0
         else:
-            row_filter = _choose_filter(target, structure)
+            row_filter = _choose_filter(target, structure, self.passes)
             method = row_filter.method
             with torch.no_grad():
                 log_masses = [
@@ -140,11 +141,12 @@ class RowFilter(Protocol):
     def details(self) -> dict[str, int]: ...
 
 
-def _choose_filter(target: Target, structure: str) -> RowFilter:
+def _choose_filter(target: Target, structure: str, passes: int) -> RowFilter:
     model = target.model
     anatomy = model.anatomy(target.tasks)
     dense = model.network if anatomy.relu_network else None
     full = structure == "full"
+    drawn = _DRAWN if passes == 1 else 0.0  # further passes tell the units apart, and end better
     if structure == "kronecker":
         if not dense or anatomy.hidden_layers or dense.likelihood.sites:
             raise InputError(
@@ -157,7 +159,7 @@ def _choose_filter(target: Target, structure: str) -> RowFilter:
             from bayes_cl.schemes.adf.network import NetworkFilter  # loads JAX
 
             return NetworkFilter(
-                dense, _asymmetric(target) if anatomy.hidden_layers else target.prior
+                dense, _asymmetric(target, drawn) if anatomy.hidden_layers else target.prior
             )
         if anatomy.hidden_layers:
             raise InputError(
@@ -170,15 +172,32 @@ def _choose_filter(target: Target, structure: str) -> RowFilter:
             'module of dense layers and ReLUs, with covariance="diagonal"; '
             "freeze any other layers with select="
         )
-    prior = _asymmetric(target) if anatomy.hidden_layers else _matched_prior(target, full)
+    prior = _asymmetric(target, drawn) if anatomy.hidden_layers else _matched_prior(target, full)
     return GaussianFilter(model, prior, full)
 
 
-def _asymmetric(target: Target) -> Gaussian:
-    """The prior with new weights centred on the module's own: equal units would stay equal."""
+def _asymmetric(target: Target, share: float) -> Gaussian:
+    """The prior with new weights centred on the module's own: equal units would stay equal.
+
+    Those are lost in the noise of a wide prior. So in a hidden layer, a share of the variance beyond
+    1 / inputs is drawn once and for all: N(m, v) is the mixture of N(m + √d·ε, v − d) over ε.
+    """
     start = target.layout.unflatten(target.initial())
     weights = {name: value for name, value in start.items() if value.dim()}
-    return Gaussian(target.prior.loc | weights, target.prior.blocks)
+    prior = Gaussian(target.prior.loc | weights, target.prior.blocks)
+    anatomy = target.model.anatomy(target.tasks)
+    last = [link.layer for link in anatomy.readouts]
+    for layer in anatomy.layers:
+        if layer not in last and layer.weight in target.new:
+            own, rest = prior.split(layer.sites)
+            least = 1 / weights[layer.weight][0].numel()
+            drawn = {name: share * (v - least).clamp_min(0) for name, v in own.variance.items()}
+            if any(one.any() for one in drawn.values()):
+                prior = rest | Gaussian.from_diagonal(
+                    {name: torch.normal(own.loc[name], d.sqrt()) for name, d in drawn.items()},
+                    {name: 1 / (own.variance[name] - d) for name, d in drawn.items()},
+                )
+    return prior
 
 
 def _matched_prior(target: Target, full: bool) -> Gaussian:

@@ -40,6 +40,7 @@ from bayes_cl.schemes.vcl.convergence import (
 from bayes_cl.schemes.vcl.groups import marginals
 from bayes_cl.schemes.vcl.schedules import SCHEDULES, Schedule, adjusted
 from bayes_cl.schemes.vcl.starts import STARTS, prior_metric, starting_guide
+from bayes_cl.schemes.vcl.underfitting import TEMPERED, ignores_rows
 from bayes_cl.task import Task
 
 _MOST_ROUNDS = 5
@@ -60,7 +61,8 @@ class VCL:
         anneal: let both rates fall to zero over the second half of the steps.
         beta2: Adam's memory of squared gradients.
         samples: draws in a step.
-        kl_weight: tempering. Below 1 the data count for more than Bayes' rule gives them.
+        kl_weight: tempering. Below 1 the data count for more than Bayes' rule gives them. Left
+            out, it is 1, unless a classifier's mean field would then ignore a task of few rows.
         start: "previous" (the last posterior), "previous-means" (with its wide variances made
             small again), "maximum-likelihood" (as "previous", but new sites start from a plain
             fit), "fresh" (small random means) or "mode" (the Laplace approximation).
@@ -83,7 +85,7 @@ class VCL:
     anneal: bool = True
     beta2: float = 0.99
     samples: int | None = None
-    kl_weight: float = 1.0
+    kl_weight: float | None = None
     start: str | None = None
     initial_variance: float = INITIAL_VARIANCE
     precondition: bool = True
@@ -112,7 +114,7 @@ class VCL:
         return Traits(
             forgetting=self.forgetting,
             takes_weights=not (self.reference or self.guide or self.covariance == "kronecker"),
-            aims_at_posterior=self.kl_weight == 1,
+            aims_at_posterior=self.kl_weight in (None, 1),
             trains_points=True,
             idle_options=self.idle_options,
         )
@@ -135,6 +137,10 @@ class VCL:
             fit = self._fit_groups(target, groups.start)
         else:
             fit = self._fit(target)
+        may_temper = plain and self.kl_weight is None and _is_large_classifier(target)
+        if may_temper and ignores_rows(target, fit.posterior):
+            fit = replace(self, kl_weight=TEMPERED)._fit(target)
+        kl_weight = fit.plan.kl_weight
         advice = more_epochs("VCL", tasks, fit.plan.batch_size, len(fit.losses))
         unfinished = tuple(fault.advising(advice) for fault in fit.warnings)
         tail = fit.losses[-max(1, len(fit.losses) // 20) :]
@@ -142,11 +148,11 @@ class VCL:
         return fit.posterior, Info(
             f"{self.covariance} Gaussian {how}",
             evidence=-float(tail.mean()),
-            evidence_kind="ELBO" if self.kl_weight == 1 else "tempered ELBO",
+            evidence_kind="ELBO" if kl_weight == 1 else "tempered ELBO",
             details={
                 "covariance": self.covariance,
                 "path": fit.path,
-                "kl_weight": self.kl_weight,
+                "kl_weight": kl_weight,
                 "forgetting": self.forgetting,
                 "steps": len(fit.losses),
                 **{name: getattr(fit.plan, name) for name in _REPORTED},
@@ -277,7 +283,7 @@ class VCL:
             scale_lr=self.scale_lr or schedule.scale_lr.at(steps),
             samples=self.samples or schedule.samples,
             metric=metric,
-            kl_weight=self.kl_weight,
+            kl_weight=self.kl_weight or 1.0,
             anneal=self.anneal,
             beta2=self.beta2,
         )
@@ -298,7 +304,14 @@ class VCL:
 
     def _tempered(self, target: Target) -> Target:
         """What the guide approximates. SVI itself weights the KL, not the rows."""
-        return target.weighted(1 / self.kl_weight)
+        return target.weighted(1 / (self.kl_weight or 1))
+
+
+def _is_large_classifier(target: Target) -> bool:
+    model, tasks = target.model, target.tasks
+    if model.network is None or model.is_small(tasks) or is_regression(target):
+        return False
+    return model.anatomy(tasks).hidden_layers
 
 
 def _keeps_weights(model: Model) -> bool:

@@ -1,0 +1,53 @@
+"""Whether a classifier's mean field has ignored its rows.
+
+To fit a row it must narrow every weight that the row uses, one by one. With few rows that costs
+more KL than they repay, and the ELBO's optimum stays near the prior.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from bayes_cl.engines.target import Target
+from bayes_cl.posteriors import Gaussian, Sites
+from bayes_cl.schemes.shared.descent import Descent
+from bayes_cl.task import count_rows
+
+TEMPERED = 0.1  # the kl_weight of a second fit
+_FEW_ROWS = 100  # on more, a mode that fits far better than the guide has mostly fitted noise
+_LEAST_GAIN = 0.8  # of the mode's
+_DRAWS = 32
+
+
+def ignores_rows(target: Target, guide: Gaussian) -> bool:
+    """Whether it gains much less on a guess than the mode does, under the same prior."""
+    if count_rows(target.tasks) > _FEW_ROWS:
+        return False
+    own, guess = _scores(target, guide.sample(_DRAWS))
+    if own - guess > _LEAST_GAIN * -guess:  # no score is above zero
+        return False
+    mode = Descent().descend(target)
+    best = _scores(target, {name: one[None] for name, one in mode.items()})[0]
+    return own - guess < _LEAST_GAIN * (best - guess)
+
+
+@torch.no_grad()
+def _scores(target: Target, theta: Sites) -> tuple[float, float]:
+    """The rows' log predictive density; and that of a guess, which does not see a row's inputs."""
+    network = target.model.network
+    assert network is not None
+    own = guess = 0.0
+    for task in target.tasks:
+        rows = task.peek(_FEW_ROWS)
+        outputs, likelihood = network.outputs(theta, rows), network.likelihood.over(rows.y)
+        turned = [
+            likelihood.log_prob(outputs.roll(by, 1), theta, rows.y) for by in range(len(rows))
+        ]
+        own += _mixed(turned[0])
+        guess += _mixed(torch.cat(turned))
+    return own, guess
+
+
+def _mixed(log_probs: Tensor) -> float:
+    return float((log_probs.logsumexp(0) - math.log(len(log_probs))).sum())
