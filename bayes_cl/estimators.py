@@ -22,10 +22,12 @@ from bayes_cl.models.networks import likelihoods
 from bayes_cl.models.networks.heads import GrowingLinear
 from bayes_cl.models.networks.module import from_module
 from bayes_cl.models.prediction import Prediction
-from bayes_cl.pasts.coresets import Coreset
+from bayes_cl.pasts.coresets import Coreset, Random
 from bayes_cl.randomness import seeded
 from bayes_cl.schemes import Laplace, Scheme
 from bayes_cl.task import Roles, Task, as_task
+
+_KEPT_ROWS = 1000  # a Gaussian alone cannot teach a new class that the earlier rows are not its own
 
 
 class _Continual(BaseEstimator):
@@ -61,9 +63,11 @@ class _Continual(BaseEstimator):
         else:
             seed = int(check_random_state(self.random_state).randint(2**31 - 1))
             model = self.model or self._network(task.x.shape[1], likelihood, seed)
-            learner = Learner(
-                model, Laplace() if self.scheme is None else self.scheme, self.coreset, seed
-            )
+            coreset = self.coreset
+            if self.scheme is None and coreset is None and task.roles.classes:
+                coreset = Random(budget=_KEPT_ROWS)
+            scheme = Laplace() if self.scheme is None else self.scheme
+            learner = Learner(model, scheme, coreset, seed)
         learner.update(*([task] if task.roles.classes else [task.x, task.y]))
         self.learner_ = learner  # only now, so that a first fit that fails leaves it unfitted
         return self
@@ -89,7 +93,7 @@ class ContinualClassifier(ClassifierMixin, _Continual):
     """A Bayesian classifier whose posterior after one `partial_fit` is the prior of the next.
 
     Args:
-        scheme: any scheme. By default `Laplace()`.
+        scheme: any scheme. By default `Laplace()`, with a coreset of 1,000 real rows.
         hidden: the widths of ReLU layers. With none, the model is softmax regression.
         prior_scale: the prior sd of each weight, or "fan_in". By default as in `from_module`.
         model: your own model instead of that network. It sees each label as its place in the
