@@ -260,7 +260,7 @@ def test_forgetting_fades_the_rows_terms_and_not_the_state():
     assert_near_exact(learner, 0.12, GAPS, np.repeat([1 / 8, 1 / 4, 1 / 2, 1], [16, 1, 5, 8]))
 
 
-def test_laplace_carries_the_state_and_no_row(tmp_path):
+def test_laplace_carries_the_state_and_few_rows_and_is_audited(tmp_path):
     def program(y):  # θ and the state are jointly Gaussian, so it is exact
         slope = sample("slope", dist.Normal(0, 1))
 
@@ -281,6 +281,10 @@ def test_laplace_carries_the_state_and_no_row(tmp_path):
     evidence = stats.multivariate_normal.logpdf(rest, None, marginal)
     assert sum(info.evidence for info in learner.history) == pytest.approx(evidence)
     assert learner.template().roles.seen <= 4  # the rows that the lag reads
+    batches = [{"y": part} for part in np.split(Y, [16])]
+    found = bcl.audit(learner.model, ["laplace"], batches, out=tmp_path, progress=False).frame
+    last = found[found.after_task == 1].set_index("metric").value
+    assert np.allclose(last["log_evidence"], evidence) and last["mean_error"].abs().max() < 1e-6
 
 
 def test_what_would_take_rows_out_is_refused_by_name():
@@ -333,11 +337,3 @@ def test_linearity_is_read_off_the_code():
 
     found = degrees(results, jnp.ones(2), jnp.ones(2))(True, False)
     assert found == (CONSTANT, (AFFINE,) * 2, (OTHER,) * 4)
-
-
-def test_an_audit_judges_the_parameters_and_the_evidence(tmp_path):
-    batches = [{"y": part} for part in np.split(GAPS, [17])]
-    found = bcl.audit(LEVEL, ["smc"], batches, draws=400, out=tmp_path, progress=False).frame
-    last = found[(found.after_task == 1) & (found.source != "family")].set_index("metric").value
-    assert last["mean_error"].abs().max() < 0.25
-    assert np.allclose(last["log_evidence"], exact_level(GAPS)[2], atol=0.15)
