@@ -167,7 +167,10 @@ class AuditPlan:
             for task in (*self.tasks, *self.probes)
         ]
         data += [[one.labels] for one in groupings_of(self.tasks) if one.labels]
-        arms = {name: [arm.scheme, arm.coreset] for name, arm in self.arms.items()}
+        arms = {
+            name: [configuration.as_run(arm.scheme, self.model, self.tasks, 0), arm.coreset]
+            for name, arm in self.arms.items()
+        }
         return {
             "data": configuration.digest(configuration.describe(data)),
             "arms": configuration.describe(arms),

@@ -288,7 +288,9 @@ class Comparison:
             Learner(own.model, arm.scheme, arm.coreset)  # refuses what is no scheme or coreset
             if not isinstance(arm.model, Network | None):  # which its settings describe whole
                 self.own_models[name] = own
-            settings = {"scheme": arm.scheme, "coreset": arm.coreset, "draws": arm.draws}
+            rows = 0 if arm.coreset else min(len(task.train) for task in self.streams[name])
+            scheme = configuration.as_run(arm.scheme, own.model, own.tasks(), rows)
+            settings = {"scheme": scheme, "coreset": arm.coreset, "draws": arm.draws}
             described[name] = configuration.describe(settings) | {"model": facts}
         return described
 

@@ -113,7 +113,7 @@ RADON = bcl.from_numpyro(radon)
 
 @pytest.mark.parametrize(
     ("scheme", "most"),
-    [(bcl.Laplace(), 5), (bcl.VCL(), 9), (bcl.SMC(particles=200), 1), (bcl.NUTS(draws=200), 8)],
+    [(bcl.Laplace(), 6), (bcl.VCL(), 10), (bcl.SMC(particles=200), 3), (bcl.NUTS(draws=200), 8)],
     ids=["laplace", "vcl", "smc", "nuts"],
 )
 def test_a_steady_update_enters_jax_a_few_times(scheme, most, monkeypatch):

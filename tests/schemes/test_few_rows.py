@@ -41,10 +41,11 @@ def test_adf_keeps_up_with_one_pass_of_adam():
 
 def test_vcl_tempers_small_batches_unless_it_is_told_not_to():
     learner, accuracy = streamed(bcl.VCL(), 90, 15)
-    assert accuracy > plain(90, passes=20) - MARGIN
+    untempered, without = streamed(bcl.VCL(kl_weight=1), 90, 15)
+    assert accuracy > max(without, plain(90, passes=1)) + MARGIN
     first = learner.history[0]
     assert (first.details["kl_weight"], first.evidence_kind) == (0.1, "tempered ELBO")
-    assert streamed(bcl.VCL(kl_weight=1), 15, 15)[0].history[0].evidence_kind == "ELBO"
+    assert untempered.history[0].evidence_kind == "ELBO"
 
 
 def test_vcl_does_not_temper_a_larger_task():

@@ -111,7 +111,9 @@ def test_groups_arrive_in_a_numpyro_program():
 
     group = np.repeat(np.arange(4), 5)
     y = np.random.default_rng(0).normal(group)
-    learner = bcl.Learner(bcl.from_numpyro(groups), bcl.NUTS(), bcl.coresets.Weighted())
+    learner = bcl.Learner(
+        bcl.from_numpyro(groups), bcl.NUTS(), bcl.coresets.Weighted(), retractable=0
+    )
     learner.update(group=group[:10], size=2, y=y[:10])
     info = learner.update(group=group[10:], size=4, y=y[10:])
     design = np.column_stack([np.eye(4)[group], np.ones(20)])

@@ -11,7 +11,7 @@ from bayes_cl.errors import InputError
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL
 from bayes_cl.pasts import Lesson
-from bayes_cl.posteriors import Posterior
+from bayes_cl.posteriors import Particles, Posterior
 from bayes_cl.randomness import derive_seed, seeded
 from bayes_cl.schemes import Info, Scheme, traits_of
 from bayes_cl.task import Task
@@ -48,9 +48,11 @@ def watched(
     suffices = info.evidence_kind == "exact" or (
         has_own and (is_slight or is_sparse or model.series)
     )
+    is_point = isinstance(after, Particles) and len(after) == 1
     # Some priors and likelihoods cannot be drawn from.
     with suppress(InputError, NotImplementedError):
-        if not suffices and traits_of(scheme).aims_at_posterior and is_plain(model, [task]):
+        has_spread = traits_of(scheme).aims_at_posterior and not is_point
+        if has_spread and not suffices and is_plain(model, [task]):
             with seeded(derive_seed(seed, "score")):
                 found = score(model, scheme, before, lesson, after, history)
             if found is None:

@@ -112,7 +112,7 @@ def as_learnt(program: Program, batch: Any) -> tuple[Any, Task]:
     """A first batch as `Learner(program)` reads it, and the view of the program that takes it."""
     given = partial(Arguments.of, batch, None, None, {})
     return read_either_way(
-        program, Auto(), None, State(), lambda: read_batches(program, [batch])[0], given
+        program.by_rows, Auto(), None, State(), lambda: read_batches(program, [batch])[0], given
     )
 
 

@@ -28,6 +28,7 @@ def _vcl(epochs: int) -> VCL:
         batch_size=_BATCH_SIZE,
         lr=1e-3,
         scale_lr=0.045 / epochs,
+        kl_weight=1.0,
     )
 
 

@@ -20,12 +20,18 @@ def _priors(scheme: Scheme, *scales: float) -> dict[str, Arm]:
 
 
 _NARROW = Network(prior_scale=0.1)
-_REFINE = VCL(start="previous", epochs=20, lr=0.01, scale_lr=0.003)
-_SLOW_VARIANCES = VCL(start="previous-means", epochs=20, lr=0.01, scale_lr=0.001)
-_FRESH = VCL(start="fresh", epochs=60, batch_size=1024, lr=0.01, scale_lr=0.0015)
+_PAPERS = VCL(kl_weight=1.0)
+_REFINE = replace(_PAPERS, start="previous", epochs=20, lr=0.01, scale_lr=0.003)
+_SLOW_VARIANCES = replace(_PAPERS, start="previous-means", epochs=20, lr=0.01, scale_lr=0.001)
+_FRESH = replace(_PAPERS, start="fresh", epochs=60, batch_size=1024, lr=0.01, scale_lr=0.0015)
 _FASHION = Laplace(curvature_weight=3, epochs=20)
-_PLAIN_ADAM = VCL(
-    anneal=False, beta2=0.999, precondition=False, samples=10, initial_variance=math.exp(-6)
+_PLAIN_ADAM = replace(
+    _PAPERS,
+    anneal=False,
+    beta2=0.999,
+    precondition=False,
+    samples=10,
+    initial_variance=math.exp(-6),
 )
 _AS_IN_2018 = replace(
     _PLAIN_ADAM, start="maximum-likelihood", epochs=100, lr=1e-3, scale_lr=1e-3, local=False
@@ -42,8 +48,8 @@ PRESETS = {
         Network(),
         {
             "vcl": VCL(),
-            "vcl-random": Arm(VCL(), Random(40, scheme=_REFINE)),
-            "vcl-k-center": Arm(VCL(), KCenter(40, scheme=_REFINE)),
+            "vcl-random": Arm(_PAPERS, Random(40, scheme=_REFINE)),
+            "vcl-k-center": Arm(_PAPERS, KCenter(40, scheme=_REFINE)),
             "adf": Arm(ADF(), model=Network(prior_scale=0.03)),
         },
         {

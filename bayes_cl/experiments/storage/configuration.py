@@ -29,6 +29,8 @@ from bayes_cl.models.base import one_draw
 from bayes_cl.models.tasks import prepare_like, widened
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.randomness import seeded
+from bayes_cl.schemes import VCL
+from bayes_cl.schemes.vcl.underfitting import FEW_ROWS
 from bayes_cl.task import Head, Task, groupings_of
 
 _LIBRARIES = ("bayes-cl", "torch", "pyro-ppl", "numpyro", "jax", "numpy", "pandas", "scikit-learn")
@@ -128,6 +130,15 @@ def describe_model(source: Any, model: Model, stream: Stream) -> dict[str, Any]:
             "for a table of numbers or counts, use --kind regression --no-scale"
         )
     return {"source": describe(source), **describe(model.describe()), "sites": sites}
+
+
+def as_run(scheme: Any, model: Model, tasks: Iterable[Task], fewest_rows: int) -> Any:
+    """With any `kl_weight` that it is sure to take, since naming that makes no other run."""
+    if not isinstance(scheme, VCL) or scheme.kl_weight is not None:
+        return scheme
+    if fewest_rows <= FEW_ROWS and model.network and not model.is_small([next(iter(tasks))]):
+        return scheme
+    return dataclasses.replace(scheme, kl_weight=1.0)
 
 
 def describe(value: Any, depth: int = 6) -> Any:

@@ -179,8 +179,8 @@ def _choose_filter(target: Target, structure: str, passes: int) -> RowFilter:
 def _asymmetric(target: Target, share: float) -> Gaussian:
     """The prior with new weights centred on the module's own: equal units would stay equal.
 
-    Those are lost in the noise of a wide prior. So in a hidden layer, a share of the variance beyond
-    1 / inputs is drawn once and for all: N(m, v) is the mixture of N(m + √d·ε, v − d) over ε.
+    Those are lost in the noise of a wide prior. So in a hidden layer, a share of the variance
+    beyond 1 / inputs is drawn at the start: N(m, v) is the mixture of N(m + √d·ε, v − d) over ε.
     """
     start = target.layout.unflatten(target.initial())
     weights = {name: value for name, value in start.items() if value.dim()}

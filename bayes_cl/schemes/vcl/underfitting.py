@@ -15,14 +15,14 @@ from bayes_cl.schemes.shared.descent import Descent
 from bayes_cl.task import count_rows
 
 TEMPERED = 0.1  # the kl_weight of a second fit
-_FEW_ROWS = 100  # on more, a mode that fits far better than the guide has mostly fitted noise
+FEW_ROWS = 100  # on more, a mode that fits far better than the guide has mostly fitted noise
 _LEAST_GAIN = 0.8  # of the mode's
 _DRAWS = 32
 
 
 def ignores_rows(target: Target, guide: Gaussian) -> bool:
     """Whether it gains much less on a guess than the mode does, under the same prior."""
-    if count_rows(target.tasks) > _FEW_ROWS:
+    if count_rows(target.tasks) > FEW_ROWS:
         return False
     own, guess = _scores(target, guide.sample(_DRAWS))
     if own - guess > _LEAST_GAIN * -guess:  # no score is above zero
@@ -39,7 +39,7 @@ def _scores(target: Target, theta: Sites) -> tuple[float, float]:
     assert network is not None
     own = guess = 0.0
     for task in target.tasks:
-        rows = task.peek(_FEW_ROWS)
+        rows = task.peek(FEW_ROWS)
         outputs, likelihood = network.outputs(theta, rows), network.likelihood.over(rows.y)
         turned = [
             likelihood.log_prob(outputs.roll(by, 1), theta, rows.y) for by in range(len(rows))

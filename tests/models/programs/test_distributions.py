@@ -22,7 +22,7 @@ from torch.testing import assert_close
 import bayes_cl as bcl
 from bayes_cl.models.programs.numpyro.bridge import _options
 from bayes_cl.posteriors import Gaussian
-from bayes_cl.schemes import Info
+from bayes_cl.schemes import Info, Traits
 
 TABLES = {id(NUMPYRO): distributions.NUMPYRO, id(PYRO): distributions.PYRO}
 ROWS = 4
@@ -90,6 +90,8 @@ def quick_compiling():
 @dataclass(frozen=True)
 class Unfitted:
     """A narrow Gaussian around zero, whatever the data."""
+
+    traits = Traits(aims_at_posterior=False)
 
     def update(self, model, prior, tasks, seed):
         loc = {name: torch.zeros(shape).double() for name, shape in model.layout(tasks).items()}

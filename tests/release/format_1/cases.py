@@ -93,7 +93,10 @@ class Case:
 
 CHECKPOINTS = {
     "vcl-heads-coreset": Case(
-        multi_head, labels_with_head, bcl.VCL(epochs=20), bcl.coresets.Random(3, refine="head")
+        multi_head,
+        labels_with_head,
+        bcl.VCL(epochs=20, kl_weight=1.0),
+        bcl.coresets.Random(3, refine="head"),
     ),
     "laplace-kronecker-noise": Case(noisy_network, line, bcl.Laplace(covariance="kronecker")),
     "owm-exact": Case(linear_classifier, labels, bcl.OWM(alpha=0.5)),
@@ -116,7 +119,7 @@ def compare(out):
     stream = bcl.data.split(rows(0), rows(1), name="pairs")
     schemes = {
         "ewc": "ewc:epochs=3",
-        "vcl": bcl.Arm(bcl.VCL(epochs=3), "random:2", draws=10),
+        "vcl": bcl.Arm(bcl.VCL(epochs=3, kl_weight=1.0), "random:2", draws=10),
     }
     return bcl.compare(stream, schemes, model=bcl.Network([2]), seeds=1, out=out, progress=False)
 
