@@ -21,7 +21,6 @@ from bayes_cl.models import Density
 from bayes_cl.models.density.engine import TORCH
 
 _LEAST_PAIRS = 16
-_JUDGED = 256  # draws
 _FAR = 1e6  # stands for any greater gradient, and for one that is no number
 _MOST_LOOKS = 60
 _ENOUGH = 0.05  # a gain at which importance weights would hardly see another step
@@ -64,7 +63,7 @@ def fit_gaussian(density: Density, loc: Tensor, root: Tensor) -> Fit:
     return Fit(both[0], both[1:].T, float(found.value))
 
 
-def misfit(density: Density, fit: Fit, like: Tensor) -> Tensor:
+def misfit(density: Density, fit: Fit, like: Tensor, draws: int) -> Tensor:
     """N (size, size), the covariance of the part of the gradient in z that the Gaussian lacks.
 
     By Louis's identity the density's own covariance in z is about (I − N)⁻¹. So N shows a funnel or
@@ -72,7 +71,7 @@ def misfit(density: Density, fit: Fit, like: Tensor) -> Tensor:
     """
     size = len(fit.loc)
     count = 2 * max(size, _LEAST_PAIRS)  # at once, as in the climb, whose compilation serves
-    z = torch.randn(count * math.ceil(_JUDGED / count), size).to(fit.loc)
+    z = torch.randn(count * math.ceil(draws / count), size).to(fit.loc)
     parts = (fit.loc + z @ fit.root.T).to(like).split(count)
     rest = torch.cat([density.value_and_grad(part)[1] for part in parts]).double() @ fit.root + z
     rest = rest.nan_to_num(_FAR).clamp(-_FAR, _FAR)

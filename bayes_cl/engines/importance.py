@@ -26,6 +26,7 @@ _BATCH = 1024  # draws. With one shape, a JAX model compiles once.
 _NARROW = 0.25  # a climb that began wide would pass over the modes near its start
 _APART = 2.0  # sds, beyond which two climbs have found different modes
 _ADAPTATIONS = 5  # batches, after which the rate of effective draws must be enough
+_JUDGED = 256  # draws that measure the misfit
 _MOST_MISFIT = 0.5  # beyond it, a funnel or a bend has mass where no draw goes
 _FOLLOWED = 20  # misfit × values, up to which adapting still finds that mass
 _MOST_BATCHES = 16  # beyond them chains are cheaper, and a pass may be luck
@@ -102,8 +103,11 @@ def importance_sample(
         torch.linalg.solve(best.root, one - best.loc).norm() > _APART for one in rivals
     ):
         return None
-    values, vectors = torch.linalg.eigh(misfit(density, best, starts))
-    if values[-1] > max(_MOST_MISFIT, _FOLLOWED / len(values)):
+    most = max(_MOST_MISFIT, _FOLLOWED / len(best.loc))
+    values, vectors = torch.linalg.eigh(misfit(density, best, starts, _JUDGED))
+    if most < values[-1] < 4 * most:  # one far draw can do that
+        values, vectors = torch.linalg.eigh(misfit(density, best, starts, 8 * _JUDGED))
+    if values[-1] > most:
         return None
     widening = (1 + values + values**2).clamp_max(3).sqrt()
     proposal = _StudentT(best.loc, best.root @ vectors * widening)

@@ -79,7 +79,7 @@ def test_trial_runs_are_few_at_first_and_then_ever_more_seldom(tmp_path):
 def test_a_steady_numpyro_update_is_checked_by_one_compiled_call(monkeypatch):
     runs, calls = [], []
     learner = fitted(radon(NUMPYRO, runs), homes(40), scheme=Idle())
-    learner.check = False  # which would simulate the batches
+    learner.update(homes(1)), learner.update(homes(4))  # few rows have code of their own
     compiler = learner.model.compiler
     own = compiler.call
     monkeypatch.setattr(
