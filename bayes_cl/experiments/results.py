@@ -243,6 +243,15 @@ class Results:
             table["runs"] = [f"{count} of {planned}" for count in summary["runs"]]
         return pd.DataFrame(table)
 
+    def to_latex(self) -> str:
+        """`table()` for a paper, with its caption. It needs the package booktabs."""
+        styled = self.table().style.hide().format(escape="latex")
+        caption = pd.DataFrame([[self.caption]]).style.format(escape="latex").hide().hide(axis=1)
+        text = styled.format_index(escape="latex", axis=1).to_latex(
+            hrules=True, caption=caption.to_string().strip()
+        )
+        return text.replace("±", r"$\pm$").replace("×", r"$\times$").replace("–", "--")
+
     def matrices(self, scheme: str, metric: str | None = None) -> Array:
         """(runs, after task, task), with NaN where nothing was evaluated.
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bayes_cl.models import Model
 from bayes_cl.models.base import count_draws
+from bayes_cl.models.networks.curvature import linearised_outputs
 from bayes_cl.posteriors import Chains, Gaussian, Particles, Posterior, Sites
 from bayes_cl.posteriors.particles import systematic_resample
 from bayes_cl.randomness import derive_seed, seeded
@@ -67,20 +68,9 @@ def simulate(
     def linearised(theta: Sites, batch: Task) -> Tensor:
         if not all(name in centre for name in network.weights(batch.head)):
             return model.simulate(theta, batch)  # a head that has no mode yet
-        mode = {name: centre[name] for name in network.weights(batch.head)}
-        outputs = []
-        for draw in range(count_draws(theta)):
-            step = {name: theta[name][draw] - mode[name] for name in mode}
-            value, change = torch.func.jvp(
-                lambda point: network.forward(point, batch.inputs, batch.head), (mode,), (step,)
-            )[:2]
-            outputs.append(value + change)
-        return (
-            network.likelihood.over(batch.y)
-            .distribution(torch.stack(outputs), theta)
-            .sample()
-            .reshape(-1, *batch.y.shape)
-        )
+        outputs = linearised_outputs(network, centre, theta, batch)
+        draws = network.likelihood.over(batch.y).distribution(outputs, theta).sample()
+        return draws.reshape(-1, *batch.y.shape)
 
     return {"y": _over_rows(model, linearised, theta, tasks)}
 

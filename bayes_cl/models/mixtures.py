@@ -10,10 +10,13 @@ from torch import Tensor
 from bayes_cl.errors import InputError
 from bayes_cl.memory import require_memory
 from bayes_cl.models.base import Model, Moments, count_draws, one_draw
-from bayes_cl.models.networks.curvature import linearise, rows_at_once
+from bayes_cl.models.networks.curvature import linearise, linearised_outputs, rows_at_once
 from bayes_cl.models.networks.likelihoods import shaped_like
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
+from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
+
+_VALUES_AT_ONCE = 2**22
 
 
 class Sampled:
@@ -64,6 +67,15 @@ class Sampled:
     def simulate(self, batch: Task, indices: Tensor) -> Tensor:
         """(len(indices), N, …): an observation from each of these components."""
         return self.model.simulate(self._take(indices), batch)
+
+    def jointly(self, batch: Task, indices: Tensor, seed: int, noise: bool) -> Tensor:
+        """As `simulate`, with one θ for all the rows of a draw, in any batch that has this seed.
+
+        Without `noise`, the observation's mean under that θ.
+        """
+        if noise:
+            return self.simulate(batch, indices)
+        return self.model.moments(self._take(indices), batch).mean
 
     def _take(self, indices: Tensor) -> Sites:
         return {name: values[indices] for name, values in self.theta.items()}
@@ -123,9 +135,24 @@ class Linearised:
     def simulate(self, batch: Task, indices: Tensor) -> Tensor:
         mean, covariance = linearise(self.model, self.posterior, batch)
         outputs = _draw(mean, covariance, torch.randn(len(indices), *mean.shape).to(mean))
+        return self._outcomes(outputs, batch, indices, noise=True)
+
+    def jointly(self, batch: Task, indices: Tensor, seed: int, noise: bool) -> Tensor:
+        weights = self.posterior.split(self.model.weights(batch.head))[0]
+        parts = indices.split(max(_VALUES_AT_ONCE // weights.layout.size, 1))
+        with seeded(seed):
+            outputs = [
+                linearised_outputs(self.model, weights.loc, weights.sample(len(part)), batch)
+                for part in parts
+            ]
+        return self._outcomes(torch.cat(outputs), batch, indices, noise)
+
+    def _outcomes(self, outputs: Tensor, batch: Task, indices: Tensor, noise: bool) -> Tensor:
         theta = {name: values[indices] for name, values in self.theta.items()}
-        draws = self.likelihood.over(batch.y).distribution(outputs, theta).sample()
-        return draws.reshape(len(indices), *batch.y.shape)
+        likelihood = self.likelihood.over(batch.y)
+        if not noise:
+            return likelihood.moments(outputs, theta, batch.y).mean
+        return likelihood.distribution(outputs, theta).sample().reshape(-1, *batch.y.shape)
 
 
 class PlugIn:
@@ -159,6 +186,13 @@ class PlugIn:
 
     def simulate(self, batch: Task, indices: Tensor) -> Tensor:
         return self.mode.simulate(batch, indices)
+
+    def jointly(self, batch: Task, indices: Tensor, seed: int, noise: bool) -> Tensor:
+        """Labels follow the mode's probabilities, but functions need the linearisation's spread."""
+        if noise:
+            return self.simulate(batch, indices)
+        own = torch.arange(len(indices)) % len(self.linearised.log_weights)
+        return self.linearised.jointly(batch, own, seed, noise)
 
 
 MIXTURES: dict[str, type[Sampled | Linearised | PlugIn]] = {

@@ -65,6 +65,9 @@ class Prediction:
     classes: list[Label] | None = field(default=None, repr=False)
     _importance: Callable[[Any], Importance] | None = field(default=None, repr=False, kw_only=True)
     _share: Callable[[], Tensor] | None = field(default=None, repr=False, kw_only=True)
+    _joint: Callable[[int, bool], Iterator[Tensor]] | None = field(
+        default=None, repr=False, kw_only=True
+    )
 
     def __getitem__(self, site: str) -> Prediction:
         if site not in self._sites:
@@ -116,16 +119,21 @@ class Prediction:
         with seeded(0):
             return self._importance(y)
 
-    def sample(self, count: int, *, seed: int | None = None) -> Tensor:
+    def sample(self, count: int, *, seed: int | None = None, noise: bool = True) -> Tensor:
         """(count, N, …): new observations, and others on each call unless it has the same `seed`.
 
-        Those of linearised rows are drawn independently.
+        The rows of a draw share their parameters. Without `noise` it is a draw of the function:
+        each row's mean under those parameters, shaped like `mean`.
         """
         require_count(count=count)
         size = count * self.mean.numel() * self.mean.element_size()
         require_memory(f"{count:,} draws of these rows", size, "take fewer", copies=2)
         key = (next(self._seeds), "next") if seed is None else (seed or None,)
         with seeded(derive_seed("draws", *key)), torch.no_grad():
+            if self._joint:
+                return torch.cat(list(self._joint(count, noise)), 1)
+            if not noise:
+                raise InputError("these draws are whole paths, with noise; ask for a state by name")
             return torch.cat(list(self._draws(count)), 1)
 
     def quantile(self, q: Any) -> Tensor:
@@ -260,16 +268,20 @@ def predict(
     def importance(y: Any) -> Importance:
         return average(model.with_outcome(task, y))
 
-    def simulate(count: int) -> Iterator[Tensor]:
+    def drawn(count: int, draw: Callable[[Task, Tensor], Tensor]) -> Iterator[Tensor]:
         indices = systematic_resample(weights, count)[torch.randperm(count)]
         rows = min(mixture.rows, model.chunk_size(count))
-        return (mixture.simulate(batch, indices) for batch in task.batches(rows))
+        return (draw(batch, indices) for batch in task.batches(rows))
+
+    def jointly(count: int, noise: bool) -> Iterator[Tensor]:
+        seed = int(torch.randint(2**31, ()))
+        return drawn(count, partial(mixture.jointly, seed=seed, noise=noise))
 
     def share() -> Tensor:
         return torch.cat([information_share(mixture, rows) for rows in task.batches(mixture.rows)])
 
-    shared: dict[str, Any] = {"method": method, "_draws": simulate, "_importance": importance}
-    shared["_share"] = share
+    shared: dict[str, Any] = {"method": method, "_importance": importance, "_share": share}
+    shared |= {"_draws": partial(drawn, draw=mixture.simulate), "_joint": jointly}
     if model.schema([task]).local:
         later = seeded(int(torch.randint(2**31, ())))(moments)
         return _Deferred(later, _log_prob=lambda y: importance(y).log_prob, **shared)

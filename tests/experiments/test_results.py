@@ -45,3 +45,13 @@ def test_users_text_never_becomes_a_formula(tmp_path):
     written = pd.read_csv(tmp_path / "table.csv")
     assert written["'=name"].tolist() == [*(f"'{text}" for text in texts), "a=b"]
     assert set(written["value"]) == {-1.5}
+
+
+def test_a_latex_table_has_each_row_and_keeps_users_text_as_text():
+    results = bcl.Results.load(Path(__file__).parents[1] / "release/format_1/finished")
+    results.config["data"]["name"] = r"50% of \input{x}_1"
+    text = results.to_latex()
+    assert r"50\% of \textbackslash input\{x\}\_1" in text and r"accuracy \%" in text
+    for scheme, accuracy in results.summary()["accuracy"].items():
+        assert f"\n{scheme} & {100 * accuracy:.1f} & " in text
+    assert text.isascii()

@@ -83,3 +83,42 @@ def test_each_call_draws_anew_and_the_learners_seed_decides_how(draw):
 def test_one_prediction_draws_anew_on_each_call():
     prediction = learn(linear_module(), bcl.Laplace(), linear_tasks(1)).predict(torch.ones(1, 3))
     assert not prediction.sample(2).equal(prediction.sample(2))
+
+
+@pytest.mark.parametrize("method", ["sampled", "linearised"])
+def test_draws_of_the_function_have_the_posteriors_covariance_across_chunks(method, monkeypatch):
+    learner = learn(linear_module(), bcl.Laplace(), linear_tasks(1, rows=4))
+    monkeypatch.setattr(type(learner.model), "chunk_size", lambda self, draws: 2)
+    x = torch.tensor([[2.0, -3, 1], [0, 1, 0], [1, -1, 1], [2, -3, 1]]).double()
+    design = torch.column_stack([x, torch.ones(4)])
+    exact = design @ learner.posterior.covariance() @ design.T
+    prediction, count = learner.predict(x, method=method, draws=20_000), 1000
+    functions = prediction.sample(count, noise=False).reshape(count, 4)
+    torch.testing.assert_close(functions[:, 0], functions[:, 3])
+    outcomes = prediction.sample(count).reshape(count, 4)
+    for draws, covariance in (functions, exact), (outcomes, exact + NOISE**2 * torch.eye(4)):
+        sds = covariance.diagonal().sqrt()
+        errors = (draws.T.cov() - covariance) / sds.outer(sds)
+        assert errors.abs().max() < 4 * (2 / count) ** 0.5
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.last = nn.LSTM(2, 4, batch_first=True), nn.Linear(4, 3)
+        self.attention = nn.MultiheadAttention(4, 2, batch_first=True)
+
+    def forward(self, x):
+        states = self.cell(x)[0]
+        return self.last(self.attention(states, states, states, need_weights=False)[0].mean(1))
+
+
+@pytest.mark.parametrize("scheme", [bcl.Laplace(epochs=3), bcl.VCL(epochs=3)])
+def test_equal_rows_of_a_classifiers_function_are_equal_and_successive_draws_are_not(scheme):
+    x, y = torch.randn(12, 5, 2), torch.arange(12) % 3
+    learner = learn(bcl.from_module(Recurrent(), bcl.likelihoods.Categorical()), scheme, [(x, y)])
+    prediction = learner.predict(x[[0, 1, 0]])
+    first, second = (prediction.sample(2, noise=False) for _ in range(2))
+    torch.testing.assert_close(first[:, 0], first[:, 2])
+    torch.testing.assert_close(first.sum(-1), torch.ones(2, 3))
+    assert not first.equal(second)

@@ -13,6 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.func import jacrev, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bayes_cl.models.base import NetworkModel, require_dense
 from bayes_cl.models.networks.calling import quiet_vmap
@@ -236,6 +237,25 @@ def rows_at_once(model: NetworkModel, task: Task, structure: str) -> int:
     units = sum(layout[layer.weight][0] for layer in layers)
     each = outputs * (explicit + units + 32 * outputs)
     return max(1, min(model.chunk_size(1), count_rows([task]), 2**25 // each))
+
+
+def linearised_outputs(model: NetworkModel, mode: Sites, theta: Sites, batch: Task) -> Tensor:
+    """(S, N, K): f(μ) + J·(θ − μ), for each draw θ of the head's weights."""
+    names = list(model.weights(batch.head))
+    # Jᵀu is linear in u, so its derivative gives J·v. Fused attention has no second derivative.
+    with torch.inference_mode(False), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+        point = {name: mode[name].clone().requires_grad_() for name in names}
+        with torch.backends.cudnn.flags(enabled=False):  # nor have cuDNN's recurrent layers
+            outputs = model.forward(point, batch.inputs, batch.head)
+        u = torch.zeros_like(outputs, requires_grad=True)
+        pulled = torch.autograd.grad(
+            outputs, [*point.values()], u, create_graph=True, allow_unused=True
+        )
+        pairs = zip(names, pulled, strict=True)
+        used = {name: one for name, one in pairs if one is not None and one.requires_grad}
+        steps = zip(*(theta[name] - mode[name] for name in used), strict=True)
+        changes = [torch.autograd.grad([*used.values()], u, v, retain_graph=True)[0] for v in steps]
+    return outputs.detach() + torch.stack(changes)
 
 
 def linearise(model: NetworkModel, posterior: Gaussian, batch: Task) -> tuple[Tensor, Tensor]:
