@@ -71,6 +71,7 @@ def by_quadrature(energy, size):
 def errors(case, learner, names, mean, sd):
     """The worst error of a mean, in sds, and of an sd: of parameters, last state and forecasts."""
     count = 4096 if learner.stored < 1000 else 1024
+    count *= 32 if case.state == "regime" else 1  # one of its last values has a chance of 0.1%
     draws, forecast = learner.sample(count), learner.forecast(AHEAD)
     columns = [draws[name].reshape(count, -1) for name in names]
     columns += [draws[case.state][:, -1:]] if case.state in draws else []

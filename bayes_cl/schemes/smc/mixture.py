@@ -11,6 +11,8 @@ from bayes_cl.posteriors import Full
 
 _MOST_PARTS = 6
 _ROUNDS = 12
+_DEFENSIVE = 0.15  # the share of a wide part, which finds mass that the points have lost
+_WIDER = 3.0
 _FREEDOM = 12  # tails this heavy reach the stragglers, and cost a Gaussian little
 
 
@@ -39,7 +41,12 @@ class Mixture(NamedTuple):
             # One point's worth of the whole keeps a part from shrinking onto a few copies.
             scales = (scatter + whole) / (sizes + 1)[:, None, None] * (1 - 1 / _FREEDOM)
             own = cls(sizes / sizes.sum(), locs, torch.linalg.cholesky(scales))
-        return own
+        wide = 1 + _WIDER / size**0.5
+        return cls(
+            torch.cat([(1 - _DEFENSIVE) * own.shares, own.shares.new_tensor([_DEFENSIVE])]),
+            torch.cat([own.locs, points.mean(0, keepdim=True)]),
+            torch.cat([own.roots, wide * roots[:1]]),
+        )
 
     def proposed(self, points: Tensor, reach: float) -> tuple[Tensor, Tensor]:
         """New places, and log q(the old) − log q(the new). A `reach` of 1 makes them independent.

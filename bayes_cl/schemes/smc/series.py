@@ -27,6 +27,7 @@ _MOST_STAGES = 500
 _FORGOTTEN = 0.25  # the correlation with the starting points at which moving stops
 _ACCEPTANCE = 0.25  # below it, proposals come nearer
 _REPLAYS_A_MOVE = 32  # about the cost of one of the Hamiltonian transitions that `moves` counts
+_CHEAP_ROWS = 1000  # a short series is replayed for so many at least, which fills its tails
 _REFIT = 4  # replays
 
 
@@ -157,7 +158,7 @@ class Follower:
             if is_local:  # the slowest value's, which an average would hide
                 travel = (cloud.flat - start).square().mean(0) / (start.var(0) + cloud.flat.var(0))
                 correlation = max(correlation, 1 - float(travel.nan_to_num().min()))
-            if correlation < _FORGOTTEN:
+            if correlation < _FORGOTTEN and replay + 1 >= min(_CHEAP_ROWS // self.rows, 8):
                 break
             reach = min(reach * math.exp(2 * (rate - _ACCEPTANCE)), 1.0)
             is_local |= reach < 1
