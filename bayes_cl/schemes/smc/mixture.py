@@ -11,7 +11,6 @@ from bayes_cl.posteriors import Full
 
 _MOST_PARTS = 6
 _ROUNDS = 12
-_DEFENSIVE = 0.15  # the share of a wide part, which finds mass that the points have lost
 _WIDER = 3.0
 _FREEDOM = 12  # tails this heavy reach the stragglers, and cost a Gaussian little
 
@@ -22,8 +21,11 @@ class Mixture(NamedTuple):
     roots: Tensor  # (K, size, size), lower triangular
 
     @classmethod
-    def fitted(cls, points: Tensor) -> Mixture:
-        """By EM, with as many parts as have four points for each of their numbers."""
+    def fitted(cls, points: Tensor, defensive: float) -> Mixture:
+        """By EM, with as many parts as have four points for each of their numbers.
+
+        One more, with the share `defensive`, is wide, and finds mass that the points have lost.
+        """
         count, size = points.shape
         parts = min(max(count // (2 * size * (size + 3)), 1), _MOST_PARTS)
         whole = torch.atleast_2d(points.T.cov())
@@ -43,7 +45,7 @@ class Mixture(NamedTuple):
             own = cls(sizes / sizes.sum(), locs, torch.linalg.cholesky(scales))
         wide = 1 + _WIDER / size**0.5
         return cls(
-            torch.cat([(1 - _DEFENSIVE) * own.shares, own.shares.new_tensor([_DEFENSIVE])]),
+            torch.cat([(1 - defensive) * own.shares, own.shares.new_tensor([defensive])]),
             torch.cat([own.locs, points.mean(0, keepdim=True)]),
             torch.cat([own.roots, wide * roots[:1]]),
         )

@@ -27,7 +27,9 @@ _MOST_STAGES = 500
 _FORGOTTEN = 0.25  # the correlation with the starting points at which moving stops
 _ACCEPTANCE = 0.25  # below it, proposals come nearer
 _REPLAYS_A_MOVE = 32  # about the cost of one of the Hamiltonian transitions that `moves` counts
-_CHEAP_ROWS = 1000  # a short series is replayed for so many at least, which fills its tails
+_SHORT = 125  # rows. Up to so many, a replay is cheap and the posterior far from normal, so:
+_MOST_SPARE = 8  # a move takes at least so many replays,
+_MOST_WIDE = 0.15  # and this share of its proposals is wide. Both fall as the rows grow.
 _REFIT = 4  # replays
 
 
@@ -141,11 +143,11 @@ class Follower:
         drives it away too readily. Resampling leaves copies side by side, and so in one half.
         """
         start = cloud.flat
-        reach, is_local = 1.0, False
+        reach, is_local, spare = 1.0, False, min(_SHORT / self.rows, 1)
         for replay in range(_REPLAYS_A_MOVE * moves):
             halves = cloud.flat.chunk(2)
             if replay % _REFIT == 0:
-                mixtures = [Mixture.fitted(half) for half in halves[::-1]]
+                mixtures = [Mixture.fitted(half, _MOST_WIDE * spare) for half in halves[::-1]]
             offers = [q.proposed(half, reach) for q, half in zip(mixtures, halves, strict=True)]
             proposed, correction = map(torch.cat, zip(*offers, strict=True))
             offer = self._replayed(proposed)
@@ -158,7 +160,7 @@ class Follower:
             if is_local:  # the slowest value's, which an average would hide
                 travel = (cloud.flat - start).square().mean(0) / (start.var(0) + cloud.flat.var(0))
                 correlation = max(correlation, 1 - float(travel.nan_to_num().min()))
-            if correlation < _FORGOTTEN and replay + 1 >= min(_CHEAP_ROWS // self.rows, 8):
+            if correlation < _FORGOTTEN and replay + 1 >= int(_MOST_SPARE * spare):
                 break
             reach = min(reach * math.exp(2 * (rate - _ACCEPTANCE)), 1.0)
             is_local |= reach < 1
