@@ -322,7 +322,7 @@ def test_a_program_that_no_filter_fits_is_left_to_the_refit(mean, why):
 @pytest.mark.parametrize("reach", [1.0, 0.5])
 def test_moves_from_a_poor_mixture_leave_a_skewed_target_as_it_is(reach):
     target = torch.distributions.Gumbel(torch.zeros(2).double(), 1.0)
-    points, mixture = target.sample((DRAWS,)), Mixture.fitted(2 * torch.randn(99, 2).double())
+    points, mixture = target.sample((DRAWS,)), Mixture.fitted(2 * torch.randn(99, 2).double(), 0.15)
     for _ in range(30):
         offers, correction = mixture.proposed(points, reach)
         gain = (target.log_prob(offers) - target.log_prob(points)).sum(1) + correction
