@@ -472,6 +472,11 @@ def test_named_columns_under_a_header_in_words_and_a_row_of_dashes(tmp_path):
     assert any("dropped 1 row of gaps" in note for note in columns.table.notes)
 
 
+def test_named_columns_warn_of_a_label_with_a_stray_full_stop():
+    with pytest.warns(bcl.InferenceWarning, match="'store' has the label 'Oslo.'"):
+        read_columns({"store": ["Oslo", "Lima", "Oslo."]}, ["store"])
+
+
 def test_named_columns_hold_labels_and_their_gaps():
     table = {
         "code": ["007", "n/a", "2A", "\uff17", "7", "7", "8"],

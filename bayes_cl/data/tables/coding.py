@@ -1,6 +1,7 @@
 """Which columns are used, and how each becomes numbers in the user's units."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -57,8 +58,7 @@ def choose_features(table: Table, names: list[str], rows_read: int | None) -> li
                 column.refuse(~column.blank, "is a duration; divide it by pd.Timedelta(days=1)")
             levels = () if column.holds_numbers else _levels(column.labels())
             features.append(Feature(column.name, levels, column.exact))
-            if not column.exact and (doubt := _doubt(column.name, levels)):
-                warn(f"column {column.name!r} {doubt}")
+            warn_of_slips(column, levels)
     if not features:
         raise InputError("; ".join([*table.notes, "no column is left as a feature (--features)"]))
     return features
@@ -128,12 +128,16 @@ def _why_unusable(column: Column, rows_read: int) -> str | None:
     return too_many if levels > MAX_LEVELS else None
 
 
-def _doubt(name: str, levels: tuple[str, ...]) -> str | None:
+def warn_of_slips(column: Column, levels: Collection[str]) -> None:
+    """Of labels that look like another one or like a number; or, with none, of numbered dates."""
+    if column.exact:
+        return
+    name = f"column {column.name!r}"
     twins = sorted(set(levels) & {f"{level}." for level in levels})
     if odd := twins or [text for text in levels if re.match(r"-?\d+[.,]\d+ ?[^\W\d]", text)]:
-        return f"has the label {odd[0]!r}; remove its full stop or unit, or use --categorical"
-    dated = re.search(r"(?i)(\b|_)date", name)
-    return "is taken as plain numbers, not as dates" if dated and not levels else None
+        warn(f"{name} has the label {odd[0]!r}; remove its full stop or unit, or use --categorical")
+    elif not levels and re.search(r"(?i)(\b|_)date", column.name):
+        warn(f"{name} is taken as plain numbers, not as dates")
 
 
 def _levels(labels: pd.Series) -> tuple[str, ...]:

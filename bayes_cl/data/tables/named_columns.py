@@ -9,6 +9,7 @@ import pandas as pd
 
 from bayes_cl.columns import fold_name, match_columns
 from bayes_cl.data.tables.cells import Column, Table, some
+from bayes_cl.data.tables.coding import warn_of_slips
 from bayes_cl.data.tables.files import read
 from bayes_cl.data.tables.tasks import PERIODS, cut, cut_by_period, usable_rows
 from bayes_cl.errors import InputError
@@ -89,6 +90,8 @@ def read_columns(
     table = _with_gaps_emptied(table, used)
     table = usable_rows(table, required, used)
     table = table.without(np.all([table[name].missing for name in used], axis=0), "of gaps alone")
+    for column in (table[name] for name in used if not table[name].holds_numbers):
+        warn_of_slips(column, [*column.text.dropna().unique()])
     return NamedColumns(table, headers, arguments, task, period or None)
 
 
