@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from bayes_cl.models.programs.numpyro.model import from_numpyro as from_numpyro
     from bayes_cl.models.programs.pyro.model import from_pyro as from_pyro
     from bayes_cl.pasts import coresets as coresets
+    from bayes_cl.progress import reporting as reporting
     from bayes_cl.schemes import ADF as ADF
     from bayes_cl.schemes import EWC as EWC
     from bayes_cl.schemes import NUTS as NUTS
@@ -48,10 +49,13 @@ if TYPE_CHECKING:
     from bayes_cl.schemes import VCL as VCL
     from bayes_cl.schemes import Auto as Auto
     from bayes_cl.schemes import CoresetOnly as CoresetOnly
+    from bayes_cl.schemes import DERpp as DERpp
     from bayes_cl.schemes import FineTune as FineTune
     from bayes_cl.schemes import Info as Info
     from bayes_cl.schemes import Joint as Joint
     from bayes_cl.schemes import Laplace as Laplace
+    from bayes_cl.schemes import NearestMean as NearestMean
+    from bayes_cl.schemes import Replay as Replay
     from bayes_cl.schemes import Traits as Traits
 
 _MODULES = {
@@ -83,6 +87,7 @@ _HOMES = {
     "models.networks.module": ["from_module"],
     "models.programs.pyro.model": ["from_pyro"],
     "models.programs.numpyro.model": ["from_numpyro"],
+    "progress": ["reporting"],
     "schemes": [
         "ADF",
         "EWC",
@@ -93,10 +98,13 @@ _HOMES = {
         "VCL",
         "Auto",
         "CoresetOnly",
+        "DERpp",
         "FineTune",
         "Info",
         "Joint",
         "Laplace",
+        "NearestMean",
+        "Replay",
         "Traits",
     ],
 }

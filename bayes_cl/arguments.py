@@ -74,7 +74,7 @@ def read_pair(given: Arguments, like: Task | None) -> Task:
         del values["y"]
     task = read_rows(values, given.head, like)
     for name, rows in task.rows.items():
-        require_finite(rows, name, columns=task.roles.columns.get(name, ()))
+        require_finite(rows, name, name == "y", task.roles.columns.get(name, ()))
     return task
 
 

@@ -41,6 +41,7 @@ class Roles:
         dependence: why they cannot be taken apart, if so. The task is then all of them as one row.
         filler: what made-up rows hold for whole inputs. A module may not take a row of padding.
         batch_size: that of the DataLoader which these rows came from.
+        notes: the rows that a scheme has added to those that it keeps. The model never sees them.
     """
 
     outcomes: tuple[str, ...] = ("y",)
@@ -58,6 +59,7 @@ class Roles:
     dependence: str = ""
     filler: int = 0
     batch_size: int | None = None
+    notes: tuple[str, ...] = ()
 
 
 class Constants(dict[str, Any]):
@@ -109,7 +111,8 @@ class Task:
 
     @property
     def inputs(self) -> Rows:
-        return {name: rows for name, rows in self.rows.items() if name not in self.roles.outcomes}
+        others = self.roles.outcomes + self.roles.notes
+        return {name: rows for name, rows in self.rows.items() if name not in others}
 
     @property
     def outcomes(self) -> Rows:

@@ -33,6 +33,13 @@ def compare(
             help="After which tasks to score the test rows; or score each task, then learn it.",
         ),
     ] = "each",
+    ood: Annotated[
+        str | None,
+        Option(
+            metavar="DATA",
+            help="A standard data set, whose test rows the entropy should tell from those of DATA.",
+        ),
+    ] = None,
     model: Annotated[
         list[str] | None,
         Option(
@@ -96,6 +103,7 @@ def compare(
         validation,
         evaluate,
         device,
+        ood=ood and options.load_stream(ood, data_dir=data_dir),
     )
     results = comparison.run(
         out or comparison.usual_folder(), workers, threads, scheduler, command=ctx.obj

@@ -81,7 +81,7 @@ Coreset = Annotated[
     str | None,
     Option(
         metavar="SPEC",
-        help="Such as random:40, k-center:budget=200,refine=head or weighted. For every scheme.",
+        help="Such as random:40, reservoir:200, k-center:budget=200 or weighted. For all schemes.",
     ),
 ]
 Model = Annotated[

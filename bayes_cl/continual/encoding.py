@@ -38,6 +38,7 @@ from bayes_cl.task import Roles, Task
 _CLASSES: dict[str, type] = {
     **BUILT_IN,
     "random": coresets.Random,
+    "reservoir": coresets.Reservoir,
     "k-center": coresets.KCenter,
     "weighted": coresets.Weighted,
     "carried": Carried,

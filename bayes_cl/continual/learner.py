@@ -55,6 +55,7 @@ from bayes_cl.models import Model
 from bayes_cl.models.generation import generate, new_rows
 from bayes_cl.models.mixtures import MIXTURES
 from bayes_cl.models.networks.heads import plain
+from bayes_cl.models.networks.unlearnt import predict_prior
 from bayes_cl.models.prediction import Prediction, drawing_from, predict_sites
 from bayes_cl.models.programs.whole.program import whole_view
 from bayes_cl.models.tasks import by_name, prepare_like, read_batches, widened
@@ -257,7 +258,7 @@ class Learner:
         method: str | None = None,
         **data: Any,
     ) -> Prediction:
-        """The predictive distribution of each row.
+        """The predictive distribution of each row. Before any update, a module's is the prior's.
 
         Args:
             places: `x, head`, or a program's own arguments, as in `update`. Leave the outcomes out.
@@ -268,6 +269,11 @@ class Learner:
         require_count(draws=draws)
         require_choice("method", method, None, *MIXTURES)
         x, y, head, data = by_name(self.model, places, data, ("x", "head"))
+        if self.model.network and not (self.history or isinstance(x, Dataset | DataLoader | Task)):
+            given = Arguments.of(x, y, head, data, "unused")
+            seed = derive_seed(self.seed, "predict")
+            found = predict_prior(self.model.network, given, method, draws, seed)
+            return drawing_from(found, itertools.count(self._seed_for("predict", None)))
         task = self.read(x, y, head, data, "unused")
         self.model.widen(self.template(task.head), task)  # refuses a site that shrinks
         posterior, default = self._refined(task.head)
@@ -579,7 +585,8 @@ class Learner:
         state = self._state
         past = state.past
         by_head = self.coreset is not None and self.coreset.refine == "head"
-        tasks = merge_by_head([rows for rows in past.held if rows.head == head or not by_head])
+        unseen = () if traits_of(self.scheme).replays else past.held
+        tasks = merge_by_head([rows for rows in unseen if rows.head == head or not by_head])
         if not tasks:
             if not past.posterior.layout:
                 raise InputError(

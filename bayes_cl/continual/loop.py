@@ -8,6 +8,7 @@ from bayes_cl.continual.step import advance
 from bayes_cl.continual.suitability import as_needed, with_account
 from bayes_cl.continual.watching import is_plain, watched
 from bayes_cl.continual.watching.surprise import is_surprise
+from bayes_cl.errors import InputError
 from bayes_cl.models import Model
 from bayes_cl.pasts import Past, WeightedRows
 from bayes_cl.pasts.base import Turn
@@ -25,11 +26,20 @@ def learn(
     scheme, _, coreset = choice
     traits = traits_of(scheme)
     past = as_needed(state.past.settled(model, [task]), choice)
-    lesson = past.target(model, task, traits.forgetting, coreset)
+    if model.network and all(rows.y.isnan().all() for rows in task.batches(1024)):
+        if not any(template.head == task.head for template in state.templates):
+            raise InputError("every target is NaN, so this first task has nothing to learn from")
+        return past, Info("nothing: every target is NaN", state.method)
+    if traits.replays and coreset:
+        lesson = past.rehearsal(model, task, coreset)
+    else:
+        lesson = past.target(model, task, traits.forgetting, coreset)
     if not (traits.carries and lesson.new):
         info = Info("nothing: only the coreset has changed", state.method)
         return replace(past, held=lesson.held), info
     posterior, info, anchors = advance(model, scheme, lesson, seed, check)
+    if traits.replays and len(kept := lesson.held[-1]):
+        lesson = lesson._replace(held=(*lesson.held[:-1], traits.replays(model, posterior, kept)))
     if task.roles.dependence and not model.series:
         info = with_own_evidence(info, state.history)
     info = watched(

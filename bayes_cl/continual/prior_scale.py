@@ -97,6 +97,6 @@ def _suitable(network: NetworkModel, task: Task) -> Scale:
 def _size_and_spread(values: Tensor, axis: int) -> tuple[float, float]:
     """Their root mean square, and that about their means along the rows' axis."""
     values = values.double()
-    parts = values, values - values.mean(axis, keepdim=True)
-    size, spread = (float(part.square().mean().sqrt()) for part in parts)
+    parts = values, values - values.nanmean(axis, keepdim=True)
+    size, spread = (float(part.square().nanmean().sqrt().nan_to_num()) for part in parts)
     return size, spread

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from bayes_cl.continual.checking import checked
+from bayes_cl.continual.checking.guessing import guessing
 from bayes_cl.continual.suitability import with_latents_told
 from bayes_cl.errors import DivergenceError
 from bayes_cl.models import Model
@@ -44,6 +45,7 @@ def advance(
         prior = model.extend(touched, tasks)
     start: dict[str, Any] = {"earlier": earlier} if earlier else {}
     start |= {"last": lesson.last} if traits.resumes else {}
+    start |= {"replayed": lesson.replayed} if traits.replays else {}
     with seeded(seed):
         posterior, info = scheme.update(model, prior, tasks, seed, **start)
     _require_finite(posterior)
@@ -51,6 +53,9 @@ def advance(
     doubts = [*info.warnings, *idle_warnings(scheme, model, tasks)]
     if not (isinstance(posterior, Particles) and len(posterior) == 1):  # a point heeds no prior
         doubts += model.warnings(earlier.draws if earlier else prior, tasks)
+    if check and model.network and model.anatomy(tasks).hidden_layers:
+        with seeded(derive_seed(seed, "guess")):
+            doubts += guessing(model.network, posterior, tasks)
     info = replace(info, warnings=tuple(doubts))
     if lesson.faded != 1:
         info = replace(info, details=info.details | {"forgetting": lesson.faded})

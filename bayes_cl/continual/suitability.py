@@ -64,6 +64,8 @@ def require_settings_suit(scheme: Scheme, coreset: Coreset | None) -> None:
     if coreset is None:
         if not traits.carries:
             raise InputError(f"{name} learns from a coreset alone, and none was given")
+        if traits.replays:
+            raise InputError(f"{name} needs rows to replay: give it coresets.Reservoir(200)")
     elif not isinstance(coreset, Coreset):
         raise InputError(f"coreset must be such as coresets.Random(40), not {coreset!r}")
     elif type(coreset.scheme or scheme) is not type(scheme):

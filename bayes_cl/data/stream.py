@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
 import torch
 from torch import Tensor
 
+from bayes_cl.arrays import as_rows
 from bayes_cl.errors import InputError
 from bayes_cl.memory import require_memory
 from bayes_cl.randomness import derive_seed
@@ -99,6 +101,7 @@ class Stream(Sequence[StreamTask]):
             brings new labels.
         kind: "classification" or "regression".
         notes: what was decided while reading the data.
+        ood: inputs from another distribution, which a learner should tell from the test rows.
     """
 
     name: str
@@ -106,6 +109,7 @@ class Stream(Sequence[StreamTask]):
     scenario: str
     kind: str = "classification"
     notes: tuple[str, ...] = ()
+    ood: Tensor | None = field(default=None, kw_only=True)
 
     @overload
     def __getitem__(self, index: int) -> StreamTask: ...
@@ -135,6 +139,18 @@ class Stream(Sequence[StreamTask]):
                 f"a task order must hold each of 0 to {len(self) - 1} once, not {list(order)}"
             )
         return replace(self, tasks=tuple(self.tasks[index] for index in order))
+
+    def with_ood(self, rows: Any) -> Stream:
+        """With these inputs as its `ood`; or with another stream's test inputs."""
+        if type(self) is not Stream or type(self[0]) is not StreamTask:
+            raise InputError("ood is for streams of arrays, such as split and permuted give")
+        rows = as_rows(rows[0].test.inputs if isinstance(rows, Stream) else rows, "ood")
+        if rows[0].numel() != math.prod(self.input_shape):
+            raise InputError(
+                f"each row of ood has shape {tuple(rows.shape[1:])}, but the stream's inputs have "
+                f"shape {self.input_shape}"
+            )
+        return replace(self, ood=rows.reshape(len(rows), *self.input_shape))
 
     def prequential(self) -> Stream:
         """A stream whose test rows are its training rows, to predict before they are learnt."""

@@ -52,6 +52,14 @@ def ece(probs: ArrayLike, y: ArrayLike, bins: int = BINS) -> float:
     return float(np.abs(observed - expected).sum() / rows.sum())
 
 
+def auroc(inside: ArrayLike, outside: ArrayLike) -> float:
+    """The chance that a row from outside has a higher score than one from inside; ties count ½."""
+    from scipy.stats import mannwhitneyu
+
+    inside, outside = _flat(inside), _flat(outside)
+    return float(mannwhitneyu(outside, inside).statistic) / (len(inside) * len(outside))
+
+
 def confidence_bins(probs: ArrayLike, y: ArrayLike, bins: int = BINS) -> Array:
     """(bins, 3): each bin's rows, and how many of them should be and are right.
 
@@ -59,8 +67,9 @@ def confidence_bins(probs: ArrayLike, y: ArrayLike, bins: int = BINS) -> Array:
 
     These are sums, so the bins of several tasks or seeds add.
     """
-    confidence = _flat(np.max(probs, -1))
-    right = np.argmax(probs, -1).ravel() == _flat(y)
+    probs = np.asarray(probs)
+    confidence = _flat(probs.max(-1))
+    right = probs.argmax(-1).ravel() == _flat(y)
     index = np.clip(np.ceil(confidence * bins).astype(int) - 1, 0, bins - 1)
     return np.stack([np.bincount(index, weights, bins) for weights in (None, confidence, right)], 1)
 

@@ -53,6 +53,7 @@ def compare(
     orders: Orders = 1,
     validation: float | None = None,
     evaluate: str = "each",
+    ood: Any = None,
     device: str = "cpu",
     out: str | os.PathLike[str] | None = None,
     workers: int | None = 1,
@@ -85,6 +86,8 @@ def compare(
         evaluate: the test rows after "each" task, or only after the "last", which is cheaper but
             measures no forgetting; or "prequential": hold nothing out, and score each task before
             it is learnt.
+        ood: inputs from another distribution, or a stream whose test inputs they are. After the
+            last task, `auroc` is how well the predictions' entropy tells them from the test rows.
         device: a torch device.
         out: a folder for results.csv, report.html and checkpoints. The same call goes on where it
             stopped, and more seeds or schemes can be added.
@@ -97,7 +100,7 @@ def compare(
     require_count(workers=workers, threads=threads)
     schemes = usual_schemes(model) if schemes is None else schemes
     comparison = Comparison(
-        data, schemes, model, coreset, seeds, orders, validation, evaluate, device
+        data, schemes, model, coreset, seeds, orders, validation, evaluate, device, ood=ood
     )
     results = comparison.run(out, workers, threads, scheduler, progress, command)
     for remark in results.remarks:
@@ -123,6 +126,7 @@ class Comparison:
         evaluate: str = "each",
         device: str = "cpu",
         of_preset: bool = False,
+        ood: Any = None,
     ) -> None:
         require_choice("evaluate", evaluate, "each", "last", "prequential")
         require_device(device := str(device))
@@ -138,6 +142,10 @@ class Comparison:
                 "and no other orders"
             )
         stream, own = self._streams(data, model, prequential, device)
+        if ood is not None:
+            if prequential:
+                raise InputError('evaluate="prequential" has no test rows to tell ood rows from')
+            stream = stream.with_ood(ood)
         if validation is not None:
             stream = stream.validation(validation)
             own = {name: one.validation(validation) for name, one in own.items()}

@@ -220,6 +220,7 @@ class Results:
             "ess": ("ESS", 1, ".1f"),
             "nll": ("NLL", 1, ".3f"),
             "ece": ("ECE", 1, ".3f"),
+            "auroc": ("OOD AUROC", 1, ".3f"),
             "forgetting": ("forgetting %", 100, ".1f") if percent else ("forgetting", 1, ".3g"),
             "shift": ("shift", 1, ".2f"),
             "sd_ratio": ("sd ratio", 1, ".2f"),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any, TypeVar
@@ -280,6 +281,14 @@ class NetworkModel(Model):
 
         `learnt` is the posterior's mean, or None before any update; only then is the body measured.
         """
+
+    @abstractmethod
+    def dropping_out(self) -> AbstractContextManager[None]:
+        """For now, the module is in training mode, apart from its running statistics."""
+
+    @abstractmethod
+    def made_up_targets(self, task: Task) -> Tensor:
+        """A y that the likelihood takes, for a task that has only inputs."""
 
     @abstractmethod
     def module_at(self, point: Sites) -> nn.Module:

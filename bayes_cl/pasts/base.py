@@ -64,6 +64,7 @@ class Lesson(NamedTuple):
         held: the rows that a coreset holds back from this update.
         anchors: {site: (2, *shape)}, where `prior` was fitted, for the update's check.
         last: the posterior of the `old` rows, of whatever kind it is.
+        replayed: rows that `prior` has seen, for a scheme that trains on them again.
     """
 
     prior: Posterior
@@ -75,6 +76,7 @@ class Lesson(NamedTuple):
     anchors: Sites = {}  # noqa: RUF012
     turn: Turn = Turn()
     last: Posterior | None = None
+    replayed: Sequence[Task] = ()
 
     @property
     def tasks(self) -> list[Task]:
@@ -97,11 +99,11 @@ class Account(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Past(ABC):
-    """All that a learner remembers of its data. Every row counts in it exactly once.
+    """All that a learner remembers of its data. Under Bayes, every row counts in it exactly once.
 
     Attributes:
         posterior: what the scheme last returned.
-        held: a coreset's rows from each task, which `posterior` has not seen.
+        held: a coreset's rows from each task, which `posterior` has not seen unless it replays.
     """
 
     posterior: Posterior = field(default_factory=Gaussian)
@@ -134,6 +136,12 @@ class Past(ABC):
         before = grown(model, self.held, [task])
         held, released = coreset.withhold(before, task) if coreset else ((), [*before, task])
         return self.lesson(model, merge_by_head(released), forgetting)._replace(held=held)
+
+    def rehearsal(self, model: Model, task: Task, coreset: Coreset) -> Lesson:
+        """The lesson of a new task, whole, with the held rows beside it."""
+        before = grown(model, self.held, [task])
+        held, replayed = coreset.withhold(before, task)[0], [rows for rows in before if len(rows)]
+        return self.lesson(model, [task], 1.0)._replace(held=held, replayed=replayed)
 
     def settled(self, model: Model, tasks: Sequence[Task]) -> Past:
         """This past, once these tasks have shown the shapes of the model's sites."""

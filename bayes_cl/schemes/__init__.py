@@ -5,8 +5,10 @@ from bayes_cl.schemes.auto import Auto
 from bayes_cl.schemes.base import Info, Scheme, Traits, traits_of
 from bayes_cl.schemes.baselines import EWC, SI, CoresetOnly, FineTune, Joint
 from bayes_cl.schemes.laplace import Laplace
+from bayes_cl.schemes.nearest_mean import NearestMean
 from bayes_cl.schemes.nuts import NUTS
 from bayes_cl.schemes.owm import OWM
+from bayes_cl.schemes.replay import DERpp, Replay
 from bayes_cl.schemes.smc import SMC
 from bayes_cl.schemes.vcl import VCL
 
@@ -24,6 +26,9 @@ BUILT_IN: dict[str, type] = {
     "ewc": EWC,
     "si": SI,
     "coreset-only": CoresetOnly,
+    "replay": Replay,
+    "derpp": DERpp,
+    "nearest-mean": NearestMean,
 }
 
 __all__ = [
@@ -37,10 +42,13 @@ __all__ = [
     "VCL",
     "Auto",
     "CoresetOnly",
+    "DERpp",
     "FineTune",
     "Info",
     "Joint",
     "Laplace",
+    "NearestMean",
+    "Replay",
     "Scheme",
     "Traits",
     "traits_of",

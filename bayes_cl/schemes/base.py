@@ -111,6 +111,8 @@ class Traits:
         choose: (model, tasks) → the `Choice` that the learner takes in this scheme's place.
         revise: (model, belief, steps and their powers, tasks) → the belief with those updates added
             or taken away, if the scheme has a way of its own.
+        replays: (model, posterior, rows) → the rows as they are to be kept. With it the scheme
+            learns each task whole, and takes the coreset's earlier rows as `replayed`.
     """
 
     forgetting: float = 1.0
@@ -126,6 +128,7 @@ class Traits:
     idle_options: Callable[[Model, Sequence[Task]], dict[str, str]] | None = None
     choose: Callable[[Model, Sequence[Task]], Choice] | None = None
     revise: Callable[..., Gaussian] | None = None
+    replays: Callable[[Model, Posterior, Task], Task] | None = None
 
 
 class Scheme(Protocol):

@@ -34,7 +34,7 @@ def _point_fit(
     if model.is_small(tasks):
         point, warnings = settings.find_mode(target, start)
     else:
-        point, warnings, _ = settings.search(target, start, with_prior=False)
+        point, warnings, _ = settings.search(target, start, with_prior=False, drops_out=True)
     return previous | point, warnings
 
 
@@ -111,7 +111,7 @@ class EWC(ModeSearch):
         self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
     ) -> tuple[Gaussian, Info]:
         target = Target(model, discounted(model, prior, tasks, self.forgetting), tasks)
-        point, warnings = self.find_mode(target)
+        point, warnings = self.find_mode(target, drops_out=True)
         posterior, jitter = sharpened(target, point, "diagonal", self.strength)
         details = {"strength": self.strength, "jitter": jitter, "forgetting": self.forgetting}
         return posterior, Info(
@@ -149,7 +149,7 @@ class SI(Descent):
         layout = target.layout
         start = target.initial()
         point, warnings, path_integral = self.search(
-            target, layout.unflatten(start), tracks_path=True
+            target, layout.unflatten(start), tracks_path=True, drops_out=True
         )
         importance = path_integral.clamp_min(0) / (
             (layout.flatten(point) - start).square() + self.damping

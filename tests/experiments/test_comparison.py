@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import log_loss
+from sklearn.metrics import log_loss, roc_auc_score
 from toy_runs import blob_rows, blobs, line_table
 
 import bayes_cl as bcl
@@ -180,3 +180,24 @@ def test_bad_settings_are_refused_before_anything_is_written(settings, cause, tm
     with pytest.raises(bcl.InputError, match=cause):
         compare(blobs("domain"), out=tmp_path, **settings)
     assert not list(tmp_path.iterdir())
+
+
+def test_rows_from_another_distribution_are_told_by_their_entropy(tmp_path):
+    stream = bcl.data.permuted_digits(2)
+    ood, model = torch.rand(50, 8, 8), bcl.Network(hidden=())
+    options = {"model": model, "seeds": 1, "progress": False, "out": tmp_path}
+    results = bcl.compare(stream, ["laplace"], ood=ood, **options)
+    learner = bcl.Learner(model.build(stream), bcl.Laplace())
+    for task in stream:
+        learner.update(task.x, task.y)
+    areas = []
+    for task in stream:
+        x = torch.cat([task.test_x, ood.flatten(1)[:, task.test.permutation]])
+        is_outside = torch.arange(len(x)) >= len(task.test_x)
+        areas.append(roc_auc_score(is_outside, learner.predict(x).entropy))
+    assert results.summary().auroc["laplace"] == pytest.approx(sum(areas) / 2, abs=1e-3)
+    assert "OOD AUROC" in (tmp_path / "report.html").read_text()
+    with pytest.raises(bcl.InputError, match="data"):
+        bcl.compare(stream, ["laplace"], ood=ood + 1, **options)
+    with pytest.raises(bcl.InputError, match="each row of ood"):
+        bcl.compare(stream, ["laplace"], ood=ood[:, 1:])

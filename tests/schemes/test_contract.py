@@ -26,6 +26,8 @@ EVERY |= {
     "finetune": bcl.FineTune(epochs=60, lr=0.05),
     "nuts": bcl.NUTS(chains=2, draws=50),
     "coreset-only": bcl.CoresetOnly(SCHEMES["laplace"]),
+    "replay": bcl.Replay(epochs=100, lr=0.1),
+    "derpp": bcl.DERpp(epochs=100, lr=0.1),
 }
 
 
@@ -83,17 +85,19 @@ CASES = [(True, True, True), (True, False, False), (False, True, False), (False,
 @pytest.mark.parametrize("name", EVERY)
 def test_learns_predicts_and_resumes(name, kind, classifies, heads, coreset, tmp_path):
     select = "last" if name == "nuts" else None  # hidden units would take it long trajectories
+    select = "last" if name == "nearest-mean" else select
     model = make_model(kind, classifies, heads, select)
     model = numpyro_model(classifies) if kind == "numpyro" else model
     tasks = make_tasks(classifies, heads)
     scheme = EVERY[name]
     traits = traits_of(scheme)
-    budget = 6 * coreset if traits.carries else 50
+    budget = 6 * (coreset or bool(traits.replays)) if traits.carries else 50
     if name == "smc-gaussian" and kind == "module":
         scheme = replace(scheme, select="last")  # no Gaussian fits hidden units' mirror-image modes
     learner = bcl.Learner(model, scheme, bcl.coresets.KCenter(budget=budget) if budget else None)
-    if kind != "module" and name in ("owm", "vcl-kronecker"):
-        with pytest.raises(ValueError, match="from_module"):
+    needs_module = name in ("owm", "vcl-kronecker", "replay", "derpp", "nearest-mean")
+    if (kind != "module" and needs_module) or (name == "nearest-mean" and not classifies):
+        with pytest.raises(ValueError, match=r"from_module|Categorical"):
             learner.update(*tasks[0])
         return
     generators = (torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate())

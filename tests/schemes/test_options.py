@@ -26,7 +26,7 @@ OTHER_VALUES = {
     **{"initial_variance": 0.1, "precondition": False, "reference": True},
     **{"alpha": 3.0, "relative_alpha": 0.5, "exact_readout": False, "recursion": "rows"},
     **{"inputs": "batch-means", "when": "step", "alpha_decay": 0.1, "momentum": 0.0},
-    **{"weight_decay": 0.1, "clip": 0.01},
+    **{"weight_decay": 0.1, "clip": 0.01, "beta": 0.5},
 }
 UNTRIED = {"guide", "local"}  # code; and met wherever nothing is reparameterised
 MODELS = {
@@ -37,7 +37,8 @@ MODELS = {
 
 def outcome(model, scheme):
     tasks = linear_tasks(2)
-    coreset = None if traits_of(scheme).carries else bcl.coresets.Random(10)
+    traits = traits_of(scheme)
+    coreset = None if traits.carries and not traits.replays else bcl.coresets.Random(10)
     learner = learn(model, scheme, tasks, coreset=coreset, check=False)
     prediction = learner.predict(tasks[0][0], draws=20)
     kinds = {doubt.kind for info in learner.history for doubt in info.warnings}
@@ -51,7 +52,7 @@ def other_value(scheme, option):
 
 
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if dataclasses.fields(BUILT_IN[name])])
 def test_each_option_takes_effect_or_is_named(name, model):
     if (name, model) == ("nuts", "network"):
         pytest.skip("hidden units take it long trajectories")

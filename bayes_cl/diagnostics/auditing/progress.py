@@ -7,6 +7,8 @@ from itertools import count
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from bayes_cl.progress import reporting
+
 
 @contextmanager
 def steps(total: int, show: bool) -> Iterator[Callable[[str], None]]:
@@ -18,7 +20,8 @@ def steps(total: int, show: bool) -> Iterator[Callable[[str], None]]:
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), name)
     drawn = show and console.is_terminal
     finished = count()
-    with Progress(*columns, console=console, transient=True, disable=not drawn) as display:
+    display = Progress(*columns, console=console, transient=True, disable=not drawn)
+    with display, reporting(bar=False):
         bar = display.add_task("", total=total)
 
         def begin(step: str) -> None:

@@ -14,6 +14,7 @@ TITLES = {
     "rmse": "RMSE",
     "nll": "NLL (nats a row)",
     "ece": "ECE",
+    "auroc": "OOD AUROC",
     "log_likelihood": "log-likelihood (nats a row)",
     "ess": "effective sample size",
     "recognised": "samples recognised (%)",
@@ -21,7 +22,7 @@ TITLES = {
     "test_rows_recognised": "test rows recognised (%)",
 }
 _FRACTIONS = ("accuracy", "recognised", "test_rows_recognised")
-HIGHER_IS_BETTER = (*_FRACTIONS, "log_likelihood", "ess", "score")
+HIGHER_IS_BETTER = (*_FRACTIONS, "log_likelihood", "ess", "score", "auroc")
 
 
 def factor(metric: str) -> int:

@@ -134,7 +134,9 @@ def _scores(
             )
         outputs = torch.cat(parts, 1)
         sums = sums + model.likelihood.moments(outputs, theta, task.y).mean
-        densities = densities.logaddexp(model.likelihood.log_prob(outputs, theta, task.y))
+        densities = densities.logaddexp(
+            model.likelihood.over(task.y).log_prob(outputs, theta, task.y)
+        )
     mean = sums / count
     nll = math.log(count) - densities.double().mean(1)
     if example.probs is None:

@@ -29,6 +29,7 @@ from bayes_cl.models.programs.numpyro.bridge import padded, padded_rows, room_fo
 from bayes_cl.models.programs.numpyro.density import JaxTerms, Part, log_density, parted
 from bayes_cl.models.programs.numpyro.run import validating
 from bayes_cl.posteriors import Gaussian
+from bayes_cl.progress import metered
 from bayes_cl.task import Task, count_rows, minibatches
 
 # With so few values, one compilation for every structure of prior beats sparing the products.
@@ -52,15 +53,18 @@ def fit(model: Any, prior: Gaussian, tasks: Sequence[Task], start: Gaussian, pla
     batches = _rows(tasks, plan, whole, at_once)
     settings = (float(plan.horizon), float(plan.beta2), float(plan.kl_weight))
     losses = []
-    for first in range(0, plan.steps, at_once):
-        count = min(at_once, plan.steps - first)
-        rows = next(batches)
-        noise = padded(_noise(count, plan.samples, size), at_once)
-        arguments = (state, units, rates, noise, rows, parts, first, count, *settings)
-        state, trace = model.compiler.call(_advance, (calls,), dtype, *arguments)
-        losses.append(trace[:count].double() + plan.kl_weight * constant)
-        if not losses[-1].isfinite().all():
-            raise diverged(first + int((~losses[-1].isfinite()).nonzero()[0]))
+    with metered(plan.steps) as tick:
+        for first in range(0, plan.steps, at_once):
+            count = min(at_once, plan.steps - first)
+            rows = next(batches)
+            noise = padded(_noise(count, plan.samples, size), at_once)
+            arguments = (state, units, rates, noise, rows, parts, first, count, *settings)
+            state, trace = model.compiler.call(_advance, (calls,), dtype, *arguments)
+            losses.append(trace[:count].double() + plan.kl_weight * constant)
+            if not losses[-1].isfinite().all():
+                raise diverged(first + int((~losses[-1].isfinite()).nonzero()[0]))
+            for loss in losses[-1].numpy():
+                tick(loss.item)
     shift, factor, _ = _unpack(state[0].double(), size, torch)
     posterior = Gaussian.from_flat(layout, units.loc(shift).to(dtype), units.precision(factor))
     return Fit(posterior, torch.cat(losses), plan, "compiled")

@@ -15,6 +15,7 @@ from bayes_cl.engines.adam import Adam, without_denormals
 from bayes_cl.engines.svi.plan import Plan
 from bayes_cl.errors import DivergenceError
 from bayes_cl.models.programs.pyro.validation import impossible_for_invalid
+from bayes_cl.progress import metered
 
 
 class FusedAdam(PyroOptim):
@@ -45,10 +46,12 @@ class FusedAdam(PyroOptim):
 def run(step: Callable[[], float], steps: int) -> Tensor:
     """Each step's loss."""
     losses = []
-    for index in range(steps):
-        losses.append(step())
-        if not math.isfinite(losses[-1]):
-            raise diverged(index)
+    with metered(steps) as tick:
+        for index in range(steps):
+            losses.append(step())
+            if not math.isfinite(losses[-1]):
+                raise diverged(index)
+            tick(lambda: float(losses[-1]))
     return torch.tensor(losses, dtype=torch.float64)
 
 

@@ -240,7 +240,8 @@ class ChainProblem(LocalProblem):
             self.gradients.zero_()
         terms = []
         for chain, (batch, weight) in zip(self.chains, step, strict=True):
-            log_likelihood, score = self.source.likelihood.score(chain.forward(batch.x), batch.y)
+            likelihood = self.source.likelihood.over(batch.y)
+            log_likelihood, score = likelihood.score(chain.forward(batch.x), batch.y)
             terms.append(log_likelihood * (weight / self.plan.samples))
             chain.backward(score.mul_(-weight / self.plan.samples), self.accumulate)
         return sum(terms[1:], terms[0])

@@ -19,6 +19,7 @@ from bayes_cl.schemes import BUILT_IN, Scheme
 
 CORESETS: dict[str, type] = {
     "random": coresets.Random,
+    "reservoir": coresets.Reservoir,
     "k-center": coresets.KCenter,
     "weighted": coresets.Weighted,
 }
@@ -46,7 +47,8 @@ def parse_coreset(spec: str) -> coresets.Coreset | None:
     if spec.strip().lower() == "none":
         return None
     source, rest = _source(spec, "coreset", CORESETS)
-    settings = _settings(spec, re.sub(r"^(?=[-\d])", "size=", rest))
+    first = "budget=" if source is coresets.Reservoir else "size="
+    settings = _settings(spec, re.sub(r"^(?=[-\d])", first, rest))
     if inspect.isfunction(source):
         source, settings = coresets.Custom, settings | {"selector": source}
     coreset = _make(source, settings, spec)

@@ -33,6 +33,7 @@ from bayes_cl.experiments.storage.records import Run, Step
 from bayes_cl.labels import with_labels
 from bayes_cl.models.prediction import Prediction
 from bayes_cl.posteriors import Particles
+from bayes_cl.progress import reporting
 from bayes_cl.task import Head
 
 
@@ -54,7 +55,7 @@ def perform(job: Job, stream: Stream, notify: Callable[[Run], object] = lambda r
     # A cluster's worker may not see the folder, and then works without checkpoints.
     folder = job.folder if job.folder and job.folder.holds_experiment() else None
     run = folder.read(job.run) if folder else job.run
-    with _threads(job.threads):
+    with _threads(job.threads), reporting(bar=False):  # the comparison has its own
         progress = _learn(job, run, stream, folder)
         while not run.finished:
             try:
@@ -90,6 +91,7 @@ def _learn(
         if job.evaluate == "prequential":
             steps += (_prequential_step(learner, seen, arm.draws),)
         else:
+            seen = seen if last else replace(seen, ood=None)
             steps += (_step(learner, seen, last or job.evaluate == "each", arm.draws),)
         yield Run(*run.key, steps, finished=last), learner
 
@@ -165,6 +167,10 @@ def _step(learner: Learner, seen: Stream, evaluate: bool, draws: int | None) -> 
             prediction = _predict(learner, task, draws)
             figures, counts = metrics.score(prediction, _outcomes(learner, task))
             scores.append(_in_users_units(figures, seen))
+            if seen.ood is not None:  # under the task's permutation, if it has one
+                rows = replace(task.test, inputs=seen.ood, rows=torch.arange(len(seen.ood)))
+                outside = learner.predict(rows.x, task.head, draws=draws)
+                scores[-1]["auroc"] = metrics.auroc(*map(_entropies, (prediction, outside)))
             bins.append(counts)
             method = prediction.method
     calibration = np.sum(bins, 0).tolist() if bins else []
@@ -186,6 +192,10 @@ def _predict(learner: Learner, task: StreamTask, draws: int | None) -> Predictio
         return learner.predict(task.test_x, task.head, draws=draws)
     rows = caught_up(learner, task.test_data)
     return learner.predict(rows, draws=draws)[str(task.site)]
+
+
+def _entropies(prediction: Prediction) -> torch.Tensor:
+    return prediction.entropy.reshape(len(prediction.mean), -1).sum(1).cpu()
 
 
 def _outcomes(learner: Learner, task: StreamTask) -> Any:

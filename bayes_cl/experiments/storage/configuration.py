@@ -55,6 +55,7 @@ def describe_stream(stream: Stream) -> dict[str, Any]:
     constants = [describe(batch.constants) for batch in batches]
     constants += [one.labels for one in groupings_of(batches) if one.labels]
     constants += [digest(_cells(task.given)) for task in named if task.given is not None]
+    constants += [] if stream.ood is None else [describe(stream.ood)]
     return {
         "name": stream.name,
         "scenario": stream.scenario,

@@ -82,7 +82,7 @@ class Run:
         """(after task, task), with NaN where nothing was evaluated."""
         values = np.full((len(self.steps),) * 2, np.nan)
         for row, step in zip(values, self.steps, strict=True):
-            row[: len(step.scores)] = [scores[metric] for scores in step.scores]
+            row[: len(step.scores)] = [scores.get(metric, np.nan) for scores in step.scores]
         return values
 
     def final(self) -> dict[str, float]:

@@ -8,7 +8,6 @@ position p.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -197,11 +196,14 @@ def gauss_newton(
 
 def _site_information(model: NetworkModel, sensitivity: Sensitivity) -> Sites:
     """The information in each of the likelihood's own sites, summed over the weighted rows."""
-    information = partial(model.likelihood.site_information, point=sensitivity.point)
-    weights = sensitivity.batch.weights
+    batch, weights = sensitivity.batch, sensitivity.batch.weights
+
+    def information(outputs: Tensor, y: Tensor) -> Sites:
+        return model.likelihood.over(y).site_information(outputs, sensitivity.point)
+
     if weights is None or not model.likelihood.sites:
-        return information(sensitivity.outputs)
-    rows = [information(row) for row in sensitivity.outputs.split(1)]
+        return information(sensitivity.outputs, batch.y)
+    rows = list(map(information, sensitivity.outputs.split(1), batch.y.split(1)))
     return {
         site: torch.stack([row[site] for row in rows]) @ weights.to(sensitivity.outputs)
         for site in rows[0]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pyro
@@ -26,6 +27,7 @@ from bayes_cl.models.networks.curvature import gauss_newton
 from bayes_cl.models.networks.heads import MultiHead
 from bayes_cl.models.networks.layers import Hook, Intercept, Layer, Operation
 from bayes_cl.models.networks.likelihoods import Likelihood
+from bayes_cl.models.networks.likelihoods.base import with_gaps
 from bayes_cl.models.networks.priors import (
     AROUND_WEIGHTS,
     Prior,
@@ -38,7 +40,7 @@ from bayes_cl.models.networks.statistics import Measuring
 from bayes_cl.posteriors import Block, Gaussian, Layout, Posterior, Sites
 from bayes_cl.posteriors.growth import with_new_rows
 from bayes_cl.randomness import exclusive, seeded
-from bayes_cl.task import Head, Task
+from bayes_cl.task import Head, Rows, Task
 
 _MOST_ACTIVATIONS = 2**27  # the numbers that the forward pass of one chunk may compute
 _PEEKED_ROWS = 256
@@ -54,8 +56,8 @@ def from_module(
 ) -> ModuleModel:
     """Put independent N(prior_mean, prior_scale²) priors on a module's parameters.
 
-    The model works on a copy in evaluation mode: dropout is off, and BatchNorm is frozen. One that
-    was never trained first takes its statistics from the first task.
+    The model works on a copy in evaluation mode. Dropout is on only while a point estimate is
+    trained. BatchNorm is frozen; one that was never trained takes the first task's statistics.
 
     Args:
         module: maps inputs (N, …), one or several by name, to outputs (N, …) or to something with
@@ -97,6 +99,7 @@ class ModuleModel(NetworkModel):
         self._required = required_inputs(module.body if isinstance(module, MultiHead) else module)
         self._trainable: set[str] = set()
         self._views: dict[Head, View] = {}
+        self._recurrent_dropout: dict[nn.RNNBase, float] = {}
         self._convolves = False
         self._activations = 1
         self._statistics: Sites = {}  # all the heads' `points`
@@ -152,6 +155,22 @@ class ModuleModel(NetworkModel):
         with Measuring(new):
             model.forward(self._own([task]) | (learnt or {}), rows.inputs, task.head)
         return model
+
+    @contextmanager
+    def dropping_out(self) -> Iterator[None]:
+        parts = [part for part in self.module.modules() if not hasattr(part, "running_mean")]
+        modes = [part.training for part in parts]
+        try:
+            for part in parts:
+                part.training = True
+            for part, rate in self._recurrent_dropout.items():
+                part.dropout = rate
+            yield
+        finally:
+            for part, mode in zip(parts, modes, strict=True):
+                part.training = mode
+            for part in self._recurrent_dropout:
+                part.dropout = 0.0
 
     @torch.no_grad()
     def module_at(self, point: Sites) -> nn.Module:
@@ -223,13 +242,9 @@ class ModuleModel(NetworkModel):
 
     def prepare(self, task: Task) -> Task:
         view = self._view(task.head)
-        weights = view.weights()
-        like = next(iter(weights.values()))
-        inputs, outputs = reading.fitted_inputs(
-            task.inputs, like, lambda rows: view.run(weights, rows), bool(task.roles.padding)
-        )
+        inputs, outputs = self._fitted(task)
         given = task
-        task = task.replace(rows=inputs | {"y": task.y.to(like.device)})
+        task = task.replace(rows=inputs | {"y": task.y.to(outputs.device)})
         task = task.replace(roles=replace(task.roles, filler=view.filler_for(task)))
         if view.growing:
             task = with_classes(task, ())
@@ -239,6 +254,16 @@ class ModuleModel(NetworkModel):
         view.classes = len(task.roles.classes) or view.classes
         roles = replace(task.roles, padding=survey.padding)
         return task.replace(rows=inputs | {"y": y}, roles=roles)
+
+    def made_up_targets(self, task: Task) -> Tensor:
+        view = self._view(task.head)
+        if view.growing:
+            raise InputError("GrowingLinear has no classes yet; call update first")
+        outputs = self._fitted(task)[1][:1].flatten(1)
+        theta = dict.fromkeys(self.likelihood.sites, outputs.new_zeros(()))
+        y = self.likelihood.distribution(torch.zeros_like(outputs), theta).sample()
+        y = y[:, 0] if y.shape == (1, 1) else y
+        return y.expand(len(task), *y.shape[1:])
 
     def with_outcome(self, task: Task, values: Any) -> Task:
         if classes := task.roles.classes:
@@ -327,7 +352,9 @@ class ModuleModel(NetworkModel):
         own = self._own(tasks)
         point = prior.loc | {name: value for name, value in own.items() if name in prior.new}
         if new := prior.new & set(self.likelihood.sites):
-            guesses = self.likelihood.initial(tasks[0].peek(1000).y)
+            y = tasks[0].peek(1000).y
+            y = y[y == y] if y.isnan().any() else y
+            guesses = self.likelihood.initial(y) if len(y) else {}
             point |= {name: value for name, value in guesses.items() if name in new}
         return point
 
@@ -358,6 +385,7 @@ class ModuleModel(NetworkModel):
             if isinstance(part, nn.Embedding | nn.EmbeddingBag):
                 part.sparse = False  # the prior's gradient is dense anyway
             if isinstance(part, nn.RNNBase):  # cuDNN differentiates them only in training mode
+                self._recurrent_dropout.setdefault(part, part.dropout)
                 part.train().dropout = 0.0
             self._convolves |= isinstance(part, nn.modules.conv._ConvNd)
 
@@ -373,6 +401,14 @@ class ModuleModel(NetworkModel):
                 )
             self._views[head] = View(module, head, self.select, self._trainable)
         return self._views[head]
+
+    def _fitted(self, task: Task) -> tuple[Rows, Tensor]:
+        """The inputs in dtypes that the module takes, and its outputs for a few of them."""
+        view = self._view(task.head)
+        weights = view.weights()
+        like = next(iter(weights.values()))
+        run = partial(view.run, weights)
+        return reading.fitted_inputs(task.inputs, like, run, bool(task.roles.padding))
 
     def _survey(self, task: Task) -> Survey:
         """What `prepare` has found, or else what these rows show."""
@@ -418,7 +454,7 @@ class ModuleModel(NetworkModel):
         if not self.likelihood.fits_axes(tuple(y.shape[1:]), shape):
             raise InputError(f"{both}, and {self.likelihood} cannot match their axes")
         try:
-            return self.likelihood.targets(y, flat)
+            return with_gaps(self.likelihood, y).targets(y, flat)
         except InputError as error:  # it knows only the flattened outputs
             raise InputError(f"{error} ({both})") if len(shape) > 1 else error from None
 

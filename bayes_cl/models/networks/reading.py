@@ -97,7 +97,7 @@ def _read_named(given: Arguments, like: Task | None) -> Task:
         raise unknown("argument", strange[0], [*like.rows, "head"])
     task = read_rows(values, given.head, like)
     for name in values:
-        require_finite(task.rows[name], name, columns=task.roles.columns.get(name, ()))
+        require_finite(task.rows[name], name, name == "y", task.roles.columns.get(name, ()))
     return task
 
 

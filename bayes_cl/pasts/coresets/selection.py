@@ -7,14 +7,15 @@ C_t. So every row counts exactly once: when it is passed over, or when it is evi
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from bayes_cl.errors import InputError, require_choice, require_count
-from bayes_cl.task import Task
+from bayes_cl.task import Task, count_rows
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Coreset:
 
     def withhold(self, memory: Sequence[Task], task: Task) -> tuple[tuple[Task, ...], list[Task]]:
         """The new memory, with an entry for each task so far, and the rows that it lets go."""
-        shares = self._shares(memory)
+        shares = self._shares(memory, len(task))
         task = task[:]  # a streamed task is read once
         chosen = self._checked_selection(task, min(shares[-1], len(task)))
         passed = torch.ones(len(task), dtype=torch.bool).index_fill_(0, chosen, False)
@@ -60,7 +61,7 @@ class Coreset:
         kept = (*(rows[torch.arange(min(share, len(rows)))] for rows, share in old), task[chosen])
         return kept, [task[passed.nonzero()[:, 0]], *(rows[share:] for rows, share in old)]
 
-    def _shares(self, memory: Sequence[Task]) -> list[int]:
+    def _shares(self, memory: Sequence[Task], offered: int) -> list[int]:
         """How many rows each task may keep, the new one last. No share ever has to grow."""
         tasks, budget = len(memory) + 1, self.budget
         if budget is None:
@@ -95,6 +96,33 @@ class Random(Coreset):
 
     def select(self, x: Tensor, y: Tensor, count: int) -> Tensor:
         return torch.randperm(len(x))[:count]
+
+
+@dataclass(frozen=True)
+class Reservoir(Random):
+    """A uniform sample of `budget` rows of the whole stream, however it is cut (Vitter, 1985)."""
+
+    size: None = field(default=None, init=False, repr=False)
+    budget: int = 200
+
+    def withhold(self, memory: Sequence[Task], task: Task) -> tuple[tuple[Task, ...], list[Task]]:
+        """Empty entries go, but for the last, whose `seen` counts the rows of every head."""
+        (*old, new), released = super().withhold(memory, task)
+        roles = replace(new.roles, seen=_seen(memory) + len(task))
+        return (*filter(len, old), new.replace(roles=roles)), released
+
+    def _shares(self, memory: Sequence[Task], offered: int) -> list[int]:
+        held = torch.tensor([len(rows) for rows in memory], dtype=torch.long)
+        room = min(self.budget, int(held.sum()) + offered)
+        random = np.random.default_rng(int(torch.randint(2**62, ())))
+        new = int(random.hypergeometric(offered, _seen(memory), room))
+        new = max(new, room - int(held.sum()))  # if another policy had kept fewer
+        owners = torch.repeat_interleave(held)[torch.randperm(int(held.sum()))[: room - new]]
+        return [*owners.bincount(minlength=len(memory)).tolist(), new]
+
+
+def _seen(memory: Sequence[Task]) -> int:
+    return max(memory[-1].roles.seen, count_rows(memory)) if memory else 0
 
 
 @dataclass(frozen=True)

@@ -201,12 +201,13 @@ def _tilt_outputs(likelihood: Likelihood, mean: Tensor, root: Tensor, y: Tensor)
     noise = likelihood.gaussian_noise
     if noise is None or noise.scale is None:
         return tilted_moments(partial(_log_factor, likelihood, mean, root, y), root.shape[1])
-    root = root / noise.scale
-    residual = (y.flatten() - mean) / noise.scale
+    counted = ~y.flatten().isnan()
+    root = root[counted] / noise.scale
+    residual = (y.flatten() - mean)[counted] / noise.scale
     covariance = torch.linalg.inv(torch.eye(root.shape[1]).to(root) + root.T @ root)
     centre = covariance @ root.T @ residual
     misfit = (residual - root @ centre).square().sum() + centre.square().sum()
-    constant = len(mean) * math.log(2 * math.pi * noise.scale**2)
+    constant = len(residual) * math.log(2 * math.pi * noise.scale**2)
     return Tilted(float(covariance.logdet() - misfit - constant) / 2, centre, covariance)
 
 
@@ -218,4 +219,4 @@ def _log_factor(likelihood: Likelihood, mean: Tensor, root: Tensor, y: Tensor, z
         return likelihood.over(y).log_prob(values, {}, y)
     width = len(mean) - len(likelihood.sites)
     theta = dict(zip(likelihood.sites, values[:, width:].T, strict=True))
-    return likelihood.log_prob(values[:, None, :width], theta, y[None])[:, 0]
+    return likelihood.over(y[None]).log_prob(values[:, None, :width], theta, y[None])[:, 0]

@@ -59,8 +59,9 @@ def _residuals(target: Target, site: str, posterior: Gaussian) -> tuple[float, f
     for task in target.tasks:
         for batch in task.batches(rows_at_once(model, task, posterior.structure)):
             mean, covariance = linearise(model, posterior, batch)
-            weights = 1.0 if batch.weights is None else batch.weights.to(mean)[:, None]
-            squares += float((weights * (mean - model.likelihood.observed(batch.y)) ** 2).sum())
+            y = model.likelihood.observed(batch.y)
+            weights = (y == y) * (1.0 if batch.weights is None else batch.weights.to(mean)[:, None])
+            squares += float((weights * (mean - y.nan_to_num()) ** 2).sum())
             leverage = covariance.diagonal(dim1=1, dim2=2) / variance
             freedom += float((weights * (1 - leverage).clamp_min(0)).sum())
     return squares, freedom

@@ -71,6 +71,7 @@ class OWM(Settings):
         posterior = discounted(network, prior, tasks, 1.0)
         posterior = forget_residuals(posterior, network.layout(tasks), self.forgetting)
         descends, exact = self._stages(network, tasks)
+        tasks = [task for task in map(_without_gaps, tasks) if len(task)]
         if not descends:
             posterior, evidence = regress(self, network, posterior, tasks)
             return posterior, self._readout_info(network, evidence)
@@ -127,6 +128,18 @@ class OWM(Settings):
         if self.alpha:
             words += ", under the prior that alpha sets"
         return Info(words, "linearised", evidence, "exact", details)
+
+
+def _without_gaps(task: Task) -> Task:
+    if not task.peek(1).y.is_floating_point():
+        return task
+    gaps = torch.cat([rows.y.reshape(len(rows), -1).isnan() for rows in task.batches(4096)])
+    if (gaps.any(1) != gaps.all(1)).any():
+        raise InputError(
+            "some of a row's targets are NaN, but OWM's outputs share one Φ, so a row must count "
+            "for all of them or for none; use Laplace"
+        )
+    return task[(~gaps[:, 0]).nonzero()[:, 0]] if gaps.any() else task
 
 
 def _require_protectable(model: NetworkModel, tasks: Sequence[Task]) -> None:

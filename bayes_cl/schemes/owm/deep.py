@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from bayes_cl.models import NetworkModel
 from bayes_cl.models.networks.curvature import Sensitivity
 from bayes_cl.models.networks.layers import Layer, join_matrix, split_matrix
 from bayes_cl.posteriors import Gaussian
+from bayes_cl.progress import metered
 from bayes_cl.schemes.base import NOT_CONVERGED
 from bayes_cl.schemes.owm.projection import Projector
 from bayes_cl.schemes.owm.readout import known_variance
@@ -70,22 +72,13 @@ class Training:
         trail = Trail(
             Loss(self.target, self.batch_size, with_prior=False), flatten(self.point), steps
         )
-        for index, step in zip(
-            range(steps), minibatches(self.tasks, self.batch_size), strict=False
-        ):
-            trail.visit(index, step, self.point)
-            directions = self._directions(step, index / steps, share)
-            norm = math.hypot(*(float(direction.norm()) for direction in directions.values()))
-            if not math.isfinite(norm):
-                raise DivergenceError(
-                    f"the fit diverged: the gradient is not finite at step {index}; lower lr"
-                )
-            lr = first_lr * decay(index, steps) if settings.anneal else first_lr
-            for layer, direction in directions.items():
-                clipped = direction if norm <= settings.clip else direction * (settings.clip / norm)
-                self.projectors[layer].step(clipped, lr, settings.momentum)
-            for layer, stiffness in self.stiffness.items():
-                self.projectors[layer].pull_back(lr * stiffness)
+        batches = minibatches(self.tasks, self.batch_size)
+        with metered(steps) as tick, self.model.dropping_out():
+            for index, step in zip(range(steps), batches, strict=False):
+                trail.visit(index, step, self.point)
+                lr = first_lr * decay(index, steps) if settings.anneal else first_lr
+                self._step(self._directions(step, index / steps, share), lr)
+                tick(partial(self._loss, step))
         end = trail.end(flatten(self.point))
         if not end.stopped_short(self.rows):
             return ()
@@ -108,6 +101,21 @@ class Training:
             state = LayerState(projector.matrix.double(), projector.phi(), projector.alpha)
             posterior = state.write(posterior, layer, variance)
         return posterior
+
+    def _step(self, directions: dict[Layer, Tensor], lr: float) -> None:
+        clip = self.settings.clip
+        norm = math.hypot(*(float(direction.norm()) for direction in directions.values()))
+        if not math.isfinite(norm):
+            raise DivergenceError("the fit diverged: the gradient is not finite; lower lr")
+        for layer, direction in directions.items():
+            clipped = direction if norm <= clip else direction * (clip / norm)
+            self.projectors[layer].step(clipped, lr, self.settings.momentum)
+        for layer, stiffness in self.stiffness.items():
+            self.projectors[layer].pull_back(lr * stiffness)
+
+    def _loss(self, step: Step) -> float:
+        at = self.target.layout.flatten(self.point)
+        return -float(self.target.terms.likelihood.on_minibatch(step, at))
 
     def _directions(self, step: Step, progress: float, share: float) -> dict[Layer, Tensor]:
         """Each layer's projected gradient of the mean loss."""

@@ -69,11 +69,11 @@ class Descent:
         require_positive(lr=self.lr)
 
     def find_mode(
-        self, target: Target, start: Sites | None = None
+        self, target: Target, start: Sites | None = None, drops_out: bool = False
     ) -> tuple[Sites, tuple[str, ...]]:
         """The target's mode and any warning: by Newton's method for a small model, else by Adam."""
         if not target.model.is_small(target.tasks):
-            return self.search(target, start)[:2]
+            return self.search(target, start, drops_out=drops_out)[:2]
         mode, converged = target.mode(None if start is None else target.layout.flatten(start))
         return target.layout.unflatten(mode), () if converged else (_no_mode(target, mode),)
 
@@ -87,6 +87,7 @@ class Descent:
         start: Sites | None = None,
         with_prior: bool = True,
         tracks_path: bool = False,
+        drops_out: bool = False,
     ) -> Found:
         """Adam on −log target, and a warning if it stopped short.
 
@@ -97,7 +98,7 @@ class Descent:
         steps = count_steps(target.tasks, batch_size, self.epochs, 8, 1500 if regression else 200)
         lr = self.lr or (0.01 if regression else 0.003)
         rows = count_rows(target.tasks)
-        loss = Loss(target, batch_size, with_prior, tracks_path)
+        loss = Loss(target, batch_size, with_prior, tracks_path, drops_out)
         flat = target.initial() if start is None else target.layout.flatten(start)
         end = loss.minimise(flat, steps, lr)
         taken = steps

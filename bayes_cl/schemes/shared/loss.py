@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from bayes_cl.engines.target import Target
 from bayes_cl.errors import DivergenceError
 from bayes_cl.models.density.terms import Terms
 from bayes_cl.posteriors import Sites
+from bayes_cl.progress import metered
 from bayes_cl.schemes.base import worst_site
 from bayes_cl.task import Step, minibatches
 
@@ -66,6 +68,7 @@ class Loss:
     batch_size: int
     with_prior: bool
     tracks_path: bool = False
+    drops_out: bool = False  # whether a network trains as in torch
 
     @property
     def terms(self) -> Terms:
@@ -81,24 +84,30 @@ class Loss:
         trail = Trail(self, start, steps)
         path_integral = torch.zeros_like(start) if self.tracks_path else None
         batches = minibatches(self.target.tasks, self.batch_size)
-        for index, step in zip(range(steps), batches, strict=False):
-            loss, (gradient, *by_points) = self.terms.descent(step, flat)
-            if not torch.isfinite(loss):
-                raise DivergenceError(
-                    f"the fit diverged: the loss is not finite at step {index}; "
-                    "lower lr or rescale the data"
-                )
-            with torch.no_grad():
-                point = layout.unflatten(flat)
-                trail.visit(index, step, point)
-                by_prior = {name: torch.zeros_like(point[name]) for name in self.target.declared}
-                for part, loc, precision in blocks:
-                    by_prior |= part.unflatten(precision.matvec(part.flatten(point) - loc))
-                before = flat.clone() if self.tracks_path else flat
-                total = gradient + layout.flatten(by_prior) if self.with_prior else gradient
-                adam.step([total, *by_points])
-                if path_integral is not None:
-                    path_integral.sub_(gradient * (flat - before))
+        network = self.target.model.network
+        mode = network.dropping_out() if network and self.drops_out else nullcontext()
+        with metered(steps) as tick, mode:
+            for index, step in zip(range(steps), batches, strict=False):
+                loss, (gradient, *by_points) = self.terms.descent(step, flat)
+                if not torch.isfinite(loss):
+                    raise DivergenceError(
+                        f"the fit diverged: the loss is not finite at step {index}; "
+                        "lower lr or rescale the data"
+                    )
+                with torch.no_grad():
+                    point = layout.unflatten(flat)
+                    trail.visit(index, step, point)
+                    by_prior = {
+                        name: torch.zeros_like(point[name]) for name in self.target.declared
+                    }
+                    for part, loc, precision in blocks:
+                        by_prior |= part.unflatten(precision.matvec(part.flatten(point) - loc))
+                    before = flat.clone() if self.tracks_path else flat
+                    total = gradient + layout.flatten(by_prior) if self.with_prior else gradient
+                    adam.step([total, *by_points])
+                    if path_integral is not None:
+                        path_integral.sub_(gradient * (flat - before))
+                tick(loss.item)
         return trail.end(flat)._replace(path_integral=path_integral)
 
     @torch.no_grad()

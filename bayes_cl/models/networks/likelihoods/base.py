@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
@@ -77,8 +78,8 @@ class Likelihood(ABC):
         return None
 
     def over(self, y: Tensor) -> Likelihood:
-        """The likelihood for these targets: itself, unless they label several positions a row."""
-        return self
+        """The likelihood for these targets: itself, unless some of them do not count."""
+        return with_gaps(self, y)
 
     def targets(self, y: Tensor, outputs: Tensor) -> Tensor:
         """`y` checked against a few rows of outputs, and in the dtype that `log_prob` needs."""
@@ -176,6 +177,62 @@ class Likelihood(ABC):
             total = found.log_prob(found.sample()).sum()
             by_outputs, *by_sites = torch.autograd.grad(total, [copies, *theta.values()])
         return by_outputs[:, :, 0], dict(zip(theta, by_sites, strict=True))
+
+
+class WithGaps(Likelihood):
+    """Another likelihood, in which the targets that are NaN count for nothing."""
+
+    def __init__(self, whole: Likelihood, gaps: Tensor) -> None:
+        self.whole = whole
+        with torch.inference_mode(False):  # `score` differentiates through it
+            self.counted = ~gaps.reshape(len(gaps), -1)
+
+    @property
+    def sites(self) -> dict[str, float]:
+        return self.whole.sites
+
+    def targets(self, y: Tensor, outputs: Tensor) -> Tensor:
+        checked = self.whole.targets(_filled(y), outputs)
+        found = self.whole.distribution(outputs, dict.fromkeys(self.sites, outputs.new_zeros(())))
+        if not isinstance(found, torch.distributions.Independent):
+            row = int((~self.counted).nonzero()[0, 0])
+            name = type(self.whole).__name__
+            raise InputError(f"y has NaN in row {row}, which {name} cannot leave out")
+        return checked.where(self.counted.view_as(checked), torch.nan)
+
+    def distribution(self, outputs: Tensor, theta: Sites) -> dist.Distribution:
+        each = self.whole.distribution(outputs, theta).base_dist
+        return dist.MaskedDistribution(each, self.counted).to_event(1)
+
+    def observed(self, y: Tensor) -> Tensor:
+        return self.whole.observed(_filled(y))
+
+    def moments(self, outputs: Tensor, theta: Sites, y: Tensor) -> Moments:
+        return self.whole.moments(outputs, theta, y)
+
+    def hessian_root(self, outputs: Tensor, point: Sites) -> Tensor:
+        if outputs.shape != self.counted.shape:  # which outputs explain a target is not known
+            return super().hessian_root(outputs, point)
+        return self.whole.hessian_root(outputs, point) * self.counted[..., None]
+
+    def site_information(self, outputs: Tensor, point: Sites) -> Sites:
+        share = self.counted.to(outputs).mean()
+        return {
+            site: share * one for site, one in self.whole.site_information(outputs, point).items()
+        }
+
+    def _simulated_scores(self, outputs: Tensor, point: Sites) -> tuple[Tensor, Sites]:
+        apart = copy.copy(self)  # each row is simulated as a batch of its own
+        apart.counted = self.counted[:, None]
+        return Likelihood._simulated_scores(apart, outputs, point)
+
+
+def with_gaps(likelihood: Likelihood, y: Tensor) -> Likelihood:
+    return WithGaps(likelihood, gaps) if (gaps := y.isnan()).any() else likelihood
+
+
+def _filled(y: Tensor) -> Tensor:
+    return y.nan_to_num(1.0)  # which is in most supports
 
 
 def shaped_like(outputs: Tensor, y: Tensor) -> Tensor:

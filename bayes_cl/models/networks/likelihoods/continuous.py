@@ -170,4 +170,6 @@ def _scale(xp: Any, scale: float | None, theta: dict[str, Any]) -> Any:
 
 
 def _normal_log_pdf(xp: Any, y: Any, mean: Any, variance: Any) -> Any:
-    return -(((y - mean) / xp.sqrt(variance)) ** 2 + xp.log(2 * math.pi * variance)) / 2
+    """Zero where y is NaN."""
+    squares = ((xp.nan_to_num(y) - mean) / xp.sqrt(variance)) ** 2
+    return xp.where(y == y, -(squares + xp.log(2 * math.pi * variance)) / 2, 0)

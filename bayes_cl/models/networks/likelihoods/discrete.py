@@ -181,8 +181,8 @@ class Bernoulli(Likelihood):
 
     def log_mass(self, xp: Any, mean: Any, variance: Any, theta: dict[str, Any], y: Any) -> Any:
         """By the probit approximation of the sigmoid."""
-        margins = (2 * y - 1) * mean / xp.sqrt(1 + math.pi / 8 * variance)
-        return -xp.logaddexp(0, -margins).sum()
+        margins = (2 * xp.nan_to_num(y) - 1) * mean / xp.sqrt(1 + math.pi / 8 * variance)
+        return -xp.where(y == y, xp.logaddexp(0, -margins), 0).sum()
 
 
 @dataclass(frozen=True)
