@@ -38,3 +38,10 @@ def test_chains_that_never_moved_fail():
     stuck = torch.ones(4, 100, 1)
     assert mixing.r_hat(stuck) > 2
     assert mixing.tail_ess(stuck) == 0
+
+
+def test_the_error_of_an_sd_grows_with_the_kurtosis():
+    """For n independent draws it is √((kurtosis − 1) / n) / 2, and an exponential's is 9."""
+    draws = torch.empty(4, 25_000, 1).exponential_()
+    with_constant = torch.cat([draws, torch.ones_like(draws)], 2)
+    assert mixing.sd_error(with_constant) == pytest.approx((8 / 100_000) ** 0.5 / 2, rel=0.1)

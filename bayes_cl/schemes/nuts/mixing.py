@@ -55,12 +55,16 @@ def r_hat(draws: Tensor) -> float:
 
 def ess(draws: Tensor) -> float:
     """The least effective sample size for a mean of (chains, draws, size); 0 if one is constant."""
+    return float(_sizes(draws).min())
+
+
+def _sizes(draws: Tensor) -> Tensor:
     half = draws.shape[1] // 2
     halves = torch.cat([draws[:, :half], draws[:, -half:]]).double()
     count = halves[..., 0].numel()
     shares = (count / effective_sample_size(halves)).nan_to_num(torch.inf, torch.inf)
     # Draws that alternate can have a huge or even a negative estimate.
-    return float(count / shares.clamp_min(0.25).max())
+    return count / shares.clamp_min(0.25)
 
 
 def bulk_ess(draws: Tensor) -> float:
@@ -70,6 +74,14 @@ def bulk_ess(draws: Tensor) -> float:
 def folded_ess(draws: Tensor) -> float:
     """For the spread."""
     return ess(_folded(draws))
+
+
+def sd_error(draws: Tensor) -> float:
+    """The worst Monte Carlo error of an sd, as a share of it: half that of the mean square."""
+    draws = draws[..., draws.flatten(0, 1).std(0) > 1e-6 * draws.flatten(0, 1).abs().mean(0)]
+    squares = (draws - draws.mean((0, 1))).square()
+    variation = squares.flatten(0, 1).std(0) / squares.mean((0, 1))
+    return float((variation / _sizes(squares).sqrt()).nan_to_num().max()) / 2
 
 
 def tail_ess(draws: Tensor) -> float:

@@ -2,12 +2,14 @@
 
     importance sampling → chains from the last draws → smaller steps, or a fresh start
 
-With an ESS of 2,000 a mean's error is 0.022 sd, so 0.1 sd is 4.5 standard errors.
+With an ESS of 2,000 a mean's error is 0.022 sd, so 0.1 sd is 4.5 standard errors. Chains also
+go on until 10% is 4 standard errors of each sd, in the model's own space.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -29,6 +31,7 @@ from bayes_cl.schemes.nuts.mixing import (
     folded_ess,
     judge_mixing,
     r_hat,
+    sd_error,
 )
 from bayes_cl.schemes.nuts.starts import cold_start, warm_start
 from bayes_cl.task import Task
@@ -40,8 +43,10 @@ _RESAMPLED = 4096
 _CHAINS = 8
 _FIRST_DRAWS = 300  # of each chain
 _MOST_DRAWS = 5000
-_MOST_KEPT = 1000
+_MOST_KEPT = 2000
 _ACCEPTANCES = (0.9, 0.99)
+_SD_ERROR = 0.025  # of each value's sd, as a share
+_FOR_TAILS = 4  # times the ESS, at most: a value may have no variance at all
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,9 +102,10 @@ def _chains(
     """Each remedy is tried once: smaller steps for divergences, a fresh start for stuck chains."""
     launch = warm or cold_start(target, _CHAINS)
     acceptances = list(_ACCEPTANCES)
+    more = partial(_shortfall, target)
     runs = 0
     while True:
-        effort = nuts.Effort(_FIRST_DRAWS, acceptance=acceptances[0], more=_shortfall)
+        effort = nuts.Effort(_FIRST_DRAWS, acceptance=acceptances[0], more=more)
         sampled = run_chains(target, launch, effort)
         mixing = judge_mixing(target, sampled)
         runs += 1
@@ -126,16 +132,26 @@ def _chains(
     )
 
 
-def _shortfall(draws: Tensor) -> int:
+def _shortfall(target: Target, draws: Tensor) -> int:
     """How many more transitions each chain needs; none if more would not help."""
     made = draws.shape[1]
-    ess = min(
-        bulk_ess(draws), 2 * folded_ess(draws)
-    )  # an sd's error is that of twice as many draws
+    # A Gaussian's sd has the error of twice as many draws, but a skewed scale's has far more.
+    ess = min(bulk_ess(draws), 2 * folded_ess(draws))
+    if WANTED_ESS <= ess < _FOR_TAILS * WANTED_ESS and made < _MOST_DRAWS:
+        by_sds = WANTED_ESS * (_SD_ERROR / sd_error(_constrained(target, draws))) ** 2
+        ess = max(by_sds, ess / _FOR_TAILS)
     if ess >= WANTED_ESS and r_hat(draws) <= MOST_R_HAT:
         return 0
     wanted = max(1.2 * WANTED_ESS / max(ess, 1), 1.3) * made
     return 0 if wanted > 4 * _MOST_DRAWS else min(math.ceil(wanted), _MOST_DRAWS) - made
+
+
+@torch.no_grad()
+def _constrained(target: Target, draws: Tensor) -> Tensor:
+    """(chains, draws, values), in the model's own space and with its deterministic sites."""
+    theta = target.layout.unflatten(draws[..., : target.layout.size].flatten(0, 1))
+    values = target.model.constrain(theta, [task.template() for task in target.tasks])
+    return torch.cat([one.reshape(*draws.shape[:2], -1).double() for one in values.values()], 2)
 
 
 def _doubts(mixing: Mixing) -> tuple[Doubt, ...]:
