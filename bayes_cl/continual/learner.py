@@ -264,7 +264,7 @@ class Learner:
             places: `x, head`, or a program's own arguments, as in `update`. Leave the outcomes out.
             draws: how many draws of a Gaussian posterior to average. By default 1,000, or fewer
                 for large models.
-            method: "sampled", "linearised", "plug-in" or "mean". By default the scheme's choice.
+            method: "sampled", "linearised", "moderated", "plug-in" or "mean"; or the scheme's own.
         """
         require_count(draws=draws)
         require_choice("method", method, None, *MIXTURES)

@@ -58,7 +58,7 @@ def simulate(
     model: Model, theta: Sites, tasks: Sequence[Task], method: str, centre: Sites
 ) -> Sites:
     """{site: (S, N, …)}: new observations for each draw, by the method of `Learner.predict`."""
-    if method in ("mean", "plug-in"):
+    if method in ("mean", "plug-in", "moderated"):
         count = count_draws(theta)
         theta = theta | {name: value.expand(count, *value.shape) for name, value in centre.items()}
     network = model.network

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from bayes_cl.errors import InputError
 from bayes_cl.memory import require_memory
-from bayes_cl.models.base import Model, Moments, count_draws, one_draw
+from bayes_cl.models.base import Model, Moments, NetworkModel, count_draws, one_draw
 from bayes_cl.models.networks.curvature import linearise, linearised_outputs, rows_at_once
 from bayes_cl.models.networks.likelihoods import shaped_like
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
@@ -17,6 +19,11 @@ from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
 
 _VALUES_AT_ONCE = 2**22
+_FLATTENING = (
+    0.75  # chosen on validation rows of MNIST and Fashion-MNIST, each the other's outsider
+)
+_USUAL_ROWS = 128
+_MOST_OUTPUTS = 1000  # of a row; the covariance of more is too dear to take at every update
 
 
 class Sampled:
@@ -115,7 +122,9 @@ class Linearised:
         self.rows = self.density_rows = min(self.rows, _rows_for(network, task, count))
 
     def moments(self, batch: Task) -> Moments:
-        mean, covariance = linearise(self.model, self.posterior, batch)
+        return self.moments_given(*linearise(self.model, self.posterior, batch), batch)
+
+    def moments_given(self, mean: Tensor, covariance: Tensor, batch: Task) -> Moments:
         if self.noise is None:
             outputs = _draw(mean, covariance, self.normals)
             return self.likelihood.over(batch.y).moments(outputs, self.theta, batch.y)
@@ -171,15 +180,12 @@ class PlugIn:
         self.linearised = Linearised(model, posterior, task, method, draws)
         self.mode = Sampled(model, posterior, task, "mean", draws)
         if self.mode.moments(task.peek(1)).probs is None:
-            raise InputError('plug-in predictions are for classifiers; use "linearised"')
+            raise InputError(f'{method} predictions are for classifiers; use "linearised"')
         self.log_weights = self.mode.log_weights
         self.rows = self.density_rows = self.linearised.rows
 
     def moments(self, batch: Task) -> Moments:
-        drawn, mode = self.linearised.moments(batch), self.mode.moments(batch)
-        spread = drawn.mean.var(0, correction=0)
-        share = (spread / (spread + drawn.noise.mean(0))).nan_to_num(0)
-        return mode._replace(noise=(1 - share) * mode.noise, spread=share * mode.noise[0])
+        return _shared_out(self.mode.moments(batch), self.linearised.moments(batch))
 
     def log_likelihood(self, batch: Task) -> Tensor:
         return self.mode.log_likelihood(batch)
@@ -195,10 +201,76 @@ class PlugIn:
         return self.linearised.jointly(batch, own, seed, noise)
 
 
+class Moderated(PlugIn):
+    """As `PlugIn`, but flatter for a row whose logits f have more than their usual variance v₀:
+
+        p = softmax(f / max(1, v / v₀)^¾)
+
+    v₀ is that of the training rows, on which the mode is calibrated. Far from them a ReLU network's
+    f grows as √v, so any power above ½ takes p to uniform. The most probable class stays the same.
+    """
+
+    def moments(self, batch: Task) -> Moments:
+        own = self.linearised
+        mean, covariance = linearise(own.model, own.posterior, batch)
+        outputs = self._flattened(mean, covariance, batch)
+        mode = own.likelihood.over(batch.y).moments(outputs, self.mode.theta, batch.y)
+        return _shared_out(mode, own.moments_given(mean, covariance, batch))
+
+    def log_likelihood(self, batch: Task) -> Tensor:
+        likelihood = self.linearised.likelihood.over(batch.y)
+        return likelihood.log_prob(self._outputs(batch), self.mode.theta, batch.y)
+
+    def simulate(self, batch: Task, indices: Tensor) -> Tensor:
+        likelihood = self.linearised.likelihood.over(batch.y)
+        draws = likelihood.distribution(self._outputs(batch), self.mode.theta).sample(indices.shape)
+        return draws.reshape(-1, *batch.y.shape)
+
+    def _outputs(self, batch: Task) -> Tensor:
+        own = self.linearised
+        return self._flattened(*linearise(own.model, own.posterior, batch), batch)
+
+    def _flattened(self, mean: Tensor, covariance: Tensor, batch: Task) -> Tensor:
+        own = self.linearised
+        usual = own.posterior.state.get(f"{batch.head}/log variance", math.inf)
+        excess = (_log_variance(own.model, covariance) - usual).nan_to_num().clamp_min(0)
+        return (mean * (-_FLATTENING * excess).exp()[:, None])[None]
+
+
+def with_usual_variance(
+    network: NetworkModel, posterior: Gaussian, prior: Gaussian, tasks: Sequence[Task]
+) -> Gaussian:
+    """With each head's v₀ for `Moderated`: the mean, by rows, of each task's median log v."""
+    state = {}
+    for task in (task for task in tasks if network.count_outputs(task) <= _MOST_OUTPUTS):
+        count = min(_USUAL_ROWS, rows_at_once(network, task, posterior.structure))
+        covariance = linearise(network, posterior, next(task.batches(count, shuffle=True)))[1]
+        median = float(_log_variance(network, covariance).median())
+        rows = len(task) + prior.state.get(f"{task.head}/rows", 0)
+        usual = prior.state.get(f"{task.head}/log variance", median)
+        usual += (median - usual) * len(task) / rows
+        state |= {f"{task.head}/rows": rows, f"{task.head}/log variance": usual}
+    return replace(posterior, state={**posterior.state, **state})
+
+
+def _log_variance(network: NetworkModel, covariance: Tensor) -> Tensor:
+    """(N,): that of a logit, on average. A softmax ignores what they all share."""
+    variance = covariance.diagonal(dim1=1, dim2=2).mean(1)
+    return (variance - network.likelihood.softmax * covariance.mean((1, 2))).clamp_min(1e-30).log()
+
+
+def _shared_out(mode: Moments, drawn: Moments) -> Moments:
+    """The first's variance, of which the model has the share that it has in the second."""
+    spread = drawn.mean.var(0, correction=0)
+    share = (spread / (spread + drawn.noise.mean(0))).nan_to_num(0)
+    return mode._replace(noise=(1 - share) * mode.noise, spread=share * mode.noise[0])
+
+
 MIXTURES: dict[str, type[Sampled | Linearised | PlugIn]] = {
     "sampled": Sampled,
     "linearised": Linearised,
     "plug-in": PlugIn,
+    "moderated": Moderated,
     "mean": Sampled,
 }
 

@@ -50,7 +50,7 @@ class Prediction:
         model_variance: the part of the variance that comes from not knowing the parameters.
         noise_variance: the part that would remain if they were known.
         probs: (N, classes) for classifiers, else None.
-        method: "sampled", "linearised", "plug-in" or "mean".
+        method: "sampled", "linearised", "moderated", "plug-in" or "mean".
         classes: the label of each column of `probs`, or None. `sample` gives places in this list.
     """
 

@@ -52,9 +52,9 @@ def reference(name, y):
     return sorted(draws), mean, np.sqrt(variance)
 
 
-def by_nuts(energy, size, count=3000):
-    sampler = NUTS(potential_fn=energy, adapt_mass_matrix=False, max_tree_depth=6)
-    mcmc = MCMC(sampler, num_warmup=100, num_samples=count, progress_bar=False)
+def by_nuts(energy, size, count=8000):
+    sampler = NUTS(potential_fn=energy, dense_mass=True, target_accept_prob=0.95, max_tree_depth=7)
+    mcmc = MCMC(sampler, num_warmup=500, num_samples=count, progress_bar=False)
     mcmc.run(jax.random.key(0), init_params=jnp.zeros(size))
     ess = effective_sample_size(np.array(mcmc.get_samples(True))).min()
     print(f"NUTS: least ESS {ess:.0f}, {mcmc.get_extra_fields()['diverging'].sum()} divergences")

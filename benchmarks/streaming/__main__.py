@@ -58,6 +58,8 @@ def main():
     for seed, name in runs if "revising" in options.parts else ():
         truth = kept(f"references/{name}", accuracy.reference, name, folder)
         for index, arm in enumerate(revising.ARMS):
+            if (name, arm) == ("kidiq", "ADF()"):  # which cannot start from a flat prior
+                continue
             cell = (name, arm, seed, folder, truth)
             kept(f"revisions/{name},{index},{seed}", revising.revisions, *cell)
         kept(f"alarms/{name},{seed}", revising.alarms, name, seed, folder)

@@ -39,7 +39,7 @@ def test_it_prints_a_table_and_writes_results_with_their_configuration(tmp_path,
         "±",
         "ECE",
         "forgetting",
-        "plug-in",
+        "moderated",
     ):
         assert words in printed
     (out,) = tmp_path.glob("results/split-digits-*")

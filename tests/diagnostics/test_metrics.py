@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+import torch
 
 from bayes_cl.diagnostics import metrics
 
@@ -33,6 +34,8 @@ def test_accuracy_ece_and_rmse_equal_values_worked_on_paper():
     probs, y = [[0.9, 0.1], [0.1, 0.9], [0.62, 0.38], [0.0, 1.0]], [0, 0, 0, 1]
     assert metrics.accuracy(probs, y) == 0.75
     assert metrics.ece(probs, y) == pytest.approx((2 * 0.4 + 0.38 + 0) / 4)
+    assert metrics.ece(torch.tensor(probs), y) == pytest.approx(metrics.ece(probs, y))
+    assert metrics.auroc([1, 2], [2, 3, 0]) == (1.5 + 2 + 0) / 6
     # No broadcasting.
     assert metrics.rmse([[1.0], [5.0]], [4.0, 1.0]) == pytest.approx(math.sqrt(12.5))
 

@@ -49,7 +49,7 @@ def test_a_classifiers_variances_add_up_and_its_information_is_part_of_its_entro
         model = bcl.from_module(mlp(2, 8, 3), bcl.likelihoods.Categorical(), 1.0)
     learner = learn(model, bcl.Laplace(epochs=60, lr=0.05), [(x, (x > 0).sum(1))])
     prediction = learner.predict(torch.cat([x, 100 * x]))
-    assert prediction.method == "plug-in"
+    assert prediction.method == "moderated"
     torch.testing.assert_close(prediction.std**2, prediction.probs * (1 - prediction.probs))
     share = (prediction.mutual_information / prediction.entropy).numpy()
     assert np.nanmin(share) > 0 and np.nanmax(share) <= 1

@@ -61,13 +61,19 @@ def test_the_plug_in_probability_is_the_exact_one_where_the_linearised_is_underc
     assert shares[0] == pytest.approx(shares[1], 1e-4)
 
 
-def test_a_classifier_with_hidden_layers_predicts_by_plug_in_and_a_regression_cannot():
+def test_a_classifier_with_hidden_layers_is_moderated_far_from_its_rows_and_a_regression_cannot():
     x = torch.randn(60, 3)
     classifier = bcl.from_module(mlp(3, 8, 2), bcl.likelihoods.Categorical())
     learner = learn(classifier, bcl.Laplace(), [(x, (x[:, 0] > 0).long())])
     prediction = learner.predict(x)
-    assert prediction.method == "plug-in"
-    assert prediction.probs.allclose(learner.predict(x, method="mean").probs)
+    mode, far = learner.predict(x, method="mean"), learner.predict(1e4 * x)
+    assert prediction.method == "moderated"
+    assert prediction.probs.isclose(mode.probs).all(1).sum() >= 30  # those below the median
+    assert prediction.probs.argmax(1).equal(mode.probs.argmax(1))
+    assert far.probs.max() < 0.6 < learner.predict(1e4 * x, method="plug-in").probs.amax(1).min()
+    labels = torch.zeros(60, dtype=torch.long)
+    assert far.importance(labels).log_prob.allclose(far.probs[:, 0].log())
+    assert (far.sample(100).float().mean() - far.probs[:, 1].mean()).abs() < 4 * 0.5 / 6000**0.5
     assert (prediction.model_variance > 0).all()
     regression = bcl.from_module(nn.Linear(3, 1), bcl.likelihoods.Gaussian(1.0))
     with pytest.raises(bcl.InputError, match="for classifiers"):

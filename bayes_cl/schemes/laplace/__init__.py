@@ -18,7 +18,7 @@ from bayes_cl.engines.target import Target
 from bayes_cl.errors import Doubt, InputError, require_choice, require_positive
 from bayes_cl.models import Model
 from bayes_cl.models.base import require_dense
-from bayes_cl.models.mixtures import MIXTURES
+from bayes_cl.models.mixtures import MIXTURES, with_usual_variance
 from bayes_cl.pasts.carried import discounted
 from bayes_cl.posteriors import Gaussian, Posterior, Sites
 from bayes_cl.schemes.base import NOT_CONVERGED, Info, Traits, reproducible, require_forgetting
@@ -45,8 +45,8 @@ class Laplace(ModeSearch):
             linear modules, Kronecker for other modules, and diagonal for large programs.
         curvature_weight: multiplies each task's curvature. Above 1 it resists forgetting, and is
             no longer Bayes.
-        prediction: "plug-in" (the default for classifiers with hidden layers), "linearised" (for
-            other modules), "sampled" (for programs) or "mean".
+        prediction: "moderated" (the default for classifiers with hidden layers), "linearised" (for
+            other modules), "sampled" (for programs), "plug-in" or "mean".
         forgetting: γ in (0, 1]; each update starts from q^γ · p₀^(1−γ).
         integrate: the sites to integrate out before the mode of the others is found. By default,
             those in a plate and those whose prior has parents. `()` asks for the joint mode.
@@ -88,7 +88,7 @@ class Laplace(ModeSearch):
     def update(
         self, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int
     ) -> tuple[Gaussian, Info]:
-        if self.prediction in ("linearised", "plug-in"):
+        if self.prediction in ("linearised", "plug-in", "moderated"):
             model.require_network(f'Laplace(prediction="{self.prediction}")')
         if found := self._sparse(model, prior, tasks):
             return found
@@ -99,8 +99,8 @@ class Laplace(ModeSearch):
         )
         if structure == "kronecker":
             model.require_layers('Laplace(covariance="kronecker")', tasks)
-        if self.prediction == "plug-in" and is_regression(target):
-            raise InputError('Laplace(prediction="plug-in") is for classifiers')
+        if self.prediction in ("plug-in", "moderated") and is_regression(target):
+            raise InputError(f'Laplace(prediction="{self.prediction}") is for classifiers')
         if structure == "full":
             require_dense(target.layout.size)
         noise = network.likelihood.gaussian_noise if network else None
@@ -131,6 +131,9 @@ class Laplace(ModeSearch):
                 f"its diagonal was raised by {jitter:g} of itself"
             )
             warnings += (Doubt(text, "jitter", size=jitter / 1e-6),)
+        prediction = self.prediction or _usual_prediction(target)
+        if network and prediction == "moderated":
+            posterior = with_usual_variance(network, posterior, target.prior, tasks)
         log_peak = float(target.log_prob(target.layout.flatten(posterior.loc)[None]).detach())
         curvature = _curvature_name(target, structure)
         weighted = "" if self.curvature_weight == 1 else ", with weighted curvature"
@@ -138,7 +141,7 @@ class Laplace(ModeSearch):
         how = f", with {', '.join(integrated)} integrated out" if integrated else ""
         return posterior, Info(
             f"Gaussian at the mode{how}, with {structure} {curvature} curvature",
-            prediction=self.prediction or _usual_prediction(target),
+            prediction=prediction,
             evidence=log_peak - posterior.log_normaliser,
             evidence_kind=f"Laplace{weighted}",
             details={
@@ -230,7 +233,7 @@ def _usual_prediction(target: Target) -> str:
     if not target.model.network:  # a decoder's draws stray where the data leave its weights free
         return "mean" if hidden_layers else "sampled"
     separates = hidden_layers and not is_regression(target)
-    return "plug-in" if separates else "linearised"
+    return "moderated" if separates else "linearised"
 
 
 def _curvature_name(target: Target, structure: str) -> str:
