@@ -28,5 +28,5 @@ nav:
   - Your models and data: [programs.md, hierarchies.md, dependent.md, series.md, latents.md, networks.md, tables.md, sklearn.md]
   - Schemes: [schemes.md, vcl.md, laplace.md, adf.md, smc.md, nuts.md, owm.md, coresets.md]
   - Judging a result: [compare.md, checks.md, audit.md, arviz.md, pruning.md, gotchas.md]
-  - Results: [results-streaming.md, results-programs.md, results-networks.md, results-speed.md]
+  - Results: [results-streaming.md, results-series.md, results-hierarchies.md, results-programs.md, results-networks.md, results-speed.md]
   - Reference: [api.md, limits.md, changelog.md, architecture.md]

@@ -241,7 +241,7 @@ def with_usual_variance(
     network: NetworkModel, posterior: Gaussian, prior: Gaussian, tasks: Sequence[Task]
 ) -> Gaussian:
     """With each head's v₀ for `Moderated`: the mean, by rows, of each task's median log v."""
-    state = {}
+    state: dict[str, float] = {}
     for task in (task for task in tasks if network.count_outputs(task) <= _MOST_OUTPUTS):
         count = min(_USUAL_ROWS, rows_at_once(network, task, posterior.structure))
         covariance = linearise(network, posterior, next(task.batches(count, shuffle=True)))[1]

@@ -57,7 +57,7 @@ class Replay(Descent):
                 loss = _mean_loss(network, point, next(new))
                 if memory:
                     loss = loss + self._replay_loss(network, point, next(old))
-                _descend(loss, point, self.lr or 0.03)
+                _descend(loss, point, self.lr or 0.1)
                 tick(loss.item)
         found = Particles.point({name: value.detach() for name, value in point.items()})
         return found, Info("a point fitted to this task and to replayed rows", "mean")
