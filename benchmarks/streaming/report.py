@@ -93,8 +93,10 @@ def revision_lines(revisions, alarms, workers):
     yield f"| model | scheme | noticed | {' | '.join(cases)} |"
     for name, (index, arm) in itertools.product(revising.MODELS, enumerate(revising.ARMS)):
         runs = [run for key, run in revisions.items() if key.startswith(f"{name},{index},")]
+        if not runs:
+            continue
         cells = []
-        for results in ([run[case] for run in runs] for case in cases if runs):
+        for results in ([run[case] for run in runs] for case in cases):
             if any("refused" in result for result in results):
                 cells.append("refused")
             elif results[0]["estimate"] is None:
