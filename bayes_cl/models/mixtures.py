@@ -16,7 +16,7 @@ from bayes_cl.models.networks.curvature import linearise, linearised_outputs, ro
 from bayes_cl.models.networks.likelihoods import shaped_like
 from bayes_cl.posteriors import Gaussian, Particles, Posterior, Sites
 from bayes_cl.randomness import seeded
-from bayes_cl.task import Task
+from bayes_cl.task import Head, Task
 
 _VALUES_AT_ONCE = 2**22
 _FLATTENING = (
@@ -232,7 +232,7 @@ class Moderated(PlugIn):
 
     def _flattened(self, mean: Tensor, covariance: Tensor, batch: Task) -> Tensor:
         own = self.linearised
-        usual = own.posterior.state.get(f"{batch.head}/log variance", math.inf)
+        usual = _usual_variance(own.posterior, batch.head)[0]
         excess = (_log_variance(own.model, covariance) - usual).nan_to_num().clamp_min(0)
         return (mean * (-_FLATTENING * excess).exp()[:, None])[None]
 
@@ -241,16 +241,26 @@ def with_usual_variance(
     network: NetworkModel, posterior: Gaussian, prior: Gaussian, tasks: Sequence[Task]
 ) -> Gaussian:
     """With each head's v₀ for `Moderated`: the mean, by rows, of each task's median log v."""
-    state: dict[str, float] = {}
+    update = prior.state.get("updates", 0) + 1
+    state = {"updates": update}
     for task in (task for task in tasks if network.count_outputs(task) <= _MOST_OUTPUTS):
         count = min(_USUAL_ROWS, rows_at_once(network, task, posterior.structure))
         covariance = linearise(network, posterior, next(task.batches(count, shuffle=True)))[1]
-        median = float(_log_variance(network, covariance).median())
-        rows = len(task) + prior.state.get(f"{task.head}/rows", 0)
-        usual = prior.state.get(f"{task.head}/log variance", median)
-        usual += (median - usual) * len(task) / rows
-        state |= {f"{task.head}/rows": rows, f"{task.head}/log variance": usual}
+        usual = float(_log_variance(network, covariance).median())
+        earlier, rows = _usual_variance(prior, task.head)
+        if rows:
+            usual += (earlier - usual) * rows / (rows + len(task))
+        own = {"update": update, "log variance": usual, "rows": rows + len(task)}
+        state |= {f"{task.head}/{name}": value for name, value in own.items()}
     return replace(posterior, state={**posterior.state, **state})
+
+
+def _usual_variance(posterior: Gaussian, head: Head) -> tuple[float, float]:
+    """log v₀, and the rows behind it. It is lost once another head's task has moved the body."""
+    state = posterior.state
+    if state.get(f"{head}/update") != state.get("updates", 0):
+        return math.inf, 0
+    return state[f"{head}/log variance"], state[f"{head}/rows"]
 
 
 def _log_variance(network: NetworkModel, covariance: Tensor) -> Tensor:

@@ -61,6 +61,16 @@ def test_the_plug_in_probability_is_the_exact_one_where_the_linearised_is_underc
     assert shares[0] == pytest.approx(shares[1], 1e-4)
 
 
+def test_a_head_is_not_moderated_once_the_body_has_moved_without_it():
+    x = torch.randn(60, 3)
+    net = bcl.MultiHead(mlp(3, 8, 1)[:2], lambda: nn.Linear(8, 2))
+    tasks = [(x, (x[:, head] > 0).long(), head) for head in (0, 1)]
+    learner = learn(bcl.from_module(net, bcl.likelihoods.Categorical()), bcl.Laplace(), tasks)
+    for head, is_plug_in in enumerate([True, False]):
+        own, mode = (learner.predict(3 * x, head, method=one).probs for one in (None, "plug-in"))
+        assert own.allclose(mode) == is_plug_in
+
+
 def test_a_classifier_with_hidden_layers_is_moderated_far_from_its_rows_and_a_regression_cannot():
     x = torch.randn(60, 3)
     classifier = bcl.from_module(mlp(3, 8, 2), bcl.likelihoods.Categorical())
