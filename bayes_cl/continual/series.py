@@ -15,6 +15,7 @@ from bayes_cl.schemes import Info, Scheme, traits_of
 from bayes_cl.task import Task
 
 _GROWTH = 1.05  # of the rows, between two checks of a quadrature
+_LATE_GROWTH = 1.5  # once it has the most nodes, and a check can only warn
 _CHECKED_DRAWS = 16
 _MOST_ERROR = 0.08  # in sds of the posterior
 _MOST_NODES = 80
@@ -52,7 +53,8 @@ def followed(
     past, info = learn(task)
     rows = series.length(task)
     told = {"filter": series.filter_of(task)}
-    is_due = added == rows or int(math.log(rows, _GROWTH)) > int(math.log(rows - added, _GROWTH))
+    growth = _LATE_GROWTH if series.nodes(task) >= _MOST_NODES else _GROWTH
+    is_due = added == rows or int(math.log(rows, growth)) > int(math.log(rows - added, growth))
     if not isinstance(past, Kept):
         task = series.without_rows(task, past.posterior.mean)
     elif is_due and (finer := series.finer(task)):
