@@ -31,7 +31,7 @@ def spoilt(value):
     [
         ((spoilt(torch.nan), Y, 0), "x has NaN in row 5"),
         ((spoilt(torch.inf), Y, 0), "x has an infinite value in row 5"),
-        ((X, spoilt(torch.nan)[:, 0], 0), "y has NaN in row 5"),
+        ((X, Y.where(torch.arange(8) != 5, torch.nan), 0), "NaN in row 5, which Categorical"),
         ((X.double() * 1e300, Y, 0), "infinite"),
         ((X, Y[:5], 0), "differ in length"),
         ((X[:, :2], Y, 0), r"shape \(2,\)"),
@@ -58,11 +58,11 @@ def test_bad_input_names_its_cause_and_changes_nothing(task, message):
     assert same(learner.posterior, twin.posterior)
 
 
-def test_predicting_needs_a_known_head_and_a_first_task():
+def test_predicting_needs_a_known_head_and_drawing_a_first_task():
     with pytest.raises(ValueError, match="unknown head 7"):
         classifier().predict(X, head=7)
     with pytest.raises(ValueError, match="no task yet"):
-        bcl.Learner(linear_module(), bcl.VCL()).predict(X)
+        bcl.Learner(linear_module(), bcl.VCL()).sample(1)
 
 
 def test_an_interrupt_or_a_divergence_changes_nothing():

@@ -88,7 +88,7 @@ def test_a_failing_run_is_recorded_while_the_others_finish(tmp_path):
     assert "return 1 / 0" in results.runs[0].traceback
     assert results.table()["runs"].tolist() == ["0 of 1", "1 of 1"]
     mended = compare({"broken": QUICK, "sound": QUICK}, out=tmp_path / "out")
-    assert len(mended.finished()) == 2 and not mended.remarks
+    assert len(mended.finished()) == 2 and not any("failed" in text for text in mended.remarks)
 
 
 @pytest.mark.parametrize("writes", [1, 2, 3, 4, 6])

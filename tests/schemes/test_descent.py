@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import warnings
 
 import pytest
 import torch
@@ -65,6 +66,7 @@ def test_the_epochs_that_a_warning_advises_silence_it(scheme, problem):
 
 def test_a_search_that_crawls_says_so_though_it_gains_little(problem):
     model, train, _ = problem
+    warnings.filterwarnings("ignore", "the fit is no better than guessing")  # true, and said too
     for scheme in bcl.Laplace(epochs=100, lr=2e-4), bcl.VCL(lr=1e-3):
         with pytest.warns(bcl.InferenceWarning, match=r"not converged.*\(epochs=\d+\)"):
             learn(model, scheme, [train])
