@@ -21,6 +21,7 @@ CANDIDATES = {
     "Laplace": ["laplace", "laplace:curvature_weight=30"],
     "OWM": ["owm", "owm:relative_alpha=0.001,lr=0.01"],
     "nearest mean": [bcl.Arm("nearest-mean", model=bcl.Network(hidden=()))],
+    "Laplace, moments": ["laplace+moments:rank=18"],  # as many numbers as in 200 rows
     "replay, 200": [f"replay{one}+reservoir:200" for one in STEPS],
     "DER++, 200": [
         *(f"derpp{one}+reservoir:200" for one in STEPS),

@@ -16,8 +16,10 @@ from bayes_cl.continual.track import Track
 from bayes_cl.errors import Doubt, InputError
 from bayes_cl.labels import Grouping
 from bayes_cl.models.schema import RowSite, Schema
-from bayes_cl.pasts import Carried, Drawn, Kept, WeightedRows, coresets
+from bayes_cl.pasts import Carried, Drawn, Kept, Summarised, WeightedRows, coresets
 from bayes_cl.pasts.carried import Step
+from bayes_cl.pasts.coresets.moments import Scatter
+from bayes_cl.pasts.summarised import Summary
 from bayes_cl.posteriors import (
     Block,
     Chains,
@@ -41,11 +43,15 @@ _CLASSES: dict[str, type] = {
     "reservoir": coresets.Reservoir,
     "k-center": coresets.KCenter,
     "weighted": coresets.Weighted,
+    "moments": coresets.Moments,
     "carried": Carried,
     "drawn": Drawn,
     "step": Step,
     "kept": Kept,
     "weighted rows": WeightedRows,
+    "summarised": Summarised,
+    "summary": Summary,
+    "scatter": Scatter,
     "track": Track,
     "info": Info,
     "doubt": Doubt,

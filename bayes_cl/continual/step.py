@@ -55,7 +55,7 @@ def advance(
         doubts += model.warnings(earlier.draws if earlier else prior, tasks)
     if check and model.network and model.anatomy(tasks).hidden_layers:
         with seeded(derive_seed(seed, "guess")):
-            doubts += guessing(model.network, posterior, tasks)
+            doubts += guessing(model.network, posterior, lesson.new if lesson.stands_in else tasks)
     info = replace(info, warnings=tuple(doubts))
     if lesson.faded != 1:
         info = replace(info, details=info.details | {"forgetting": lesson.faded})

@@ -6,9 +6,9 @@ from dataclasses import replace
 from bayes_cl.errors import InputError
 from bayes_cl.models import Model
 from bayes_cl.models.programs.reading.failures import Unstructured
-from bayes_cl.pasts import Carried, Kept, Past, WeightedRows
+from bayes_cl.pasts import Carried, Kept, Past, Summarised, WeightedRows
 from bayes_cl.pasts.base import Account
-from bayes_cl.pasts.coresets import Coreset, Weighted
+from bayes_cl.pasts.coresets import Coreset, Moments, Weighted
 from bayes_cl.posteriors import Sites
 from bayes_cl.schemes import Info, Scheme, traits_of
 from bayes_cl.schemes.base import Choice
@@ -29,6 +29,8 @@ def with_choice_told(info: Info, choice: Choice, past: Past) -> Info:
     way = type(choice.scheme).__name__
     if isinstance(past, WeightedRows):
         way += " on weighted rows"
+    elif isinstance(past, Summarised):
+        way += " on each class's moments"
     elif isinstance(past, Kept):
         way += " on all the rows"
     return replace(info, details={"chosen": way, "reason": choice.reason} | info.details)
@@ -50,6 +52,8 @@ def as_needed(past: Past, choice: Choice) -> Past:
     """The past, of the kind that this choice needs. Our own choice never drops rows that it has."""
     if isinstance(choice.coreset, Weighted):
         return WeightedRows.following(past)
+    if isinstance(choice.coreset, Moments):
+        return Summarised.following(past)
     keeps_rows = traits_of(choice.scheme).keeps_rows or (choice.reason and isinstance(past, Kept))
     return (Kept if keeps_rows else Carried).following(past)
 
@@ -70,10 +74,10 @@ def require_settings_suit(scheme: Scheme, coreset: Coreset | None) -> None:
         raise InputError(f"coreset must be such as coresets.Random(40), not {coreset!r}")
     elif type(coreset.scheme or scheme) is not type(scheme):
         raise InputError(f"the coreset's scheme must be a {name} too, to go on from its posterior")
-    elif isinstance(coreset, Weighted) and not traits.takes_weights:
+    elif isinstance(coreset, Weighted | Moments) and not traits.takes_weights:
         raise InputError(
-            f"coresets.Weighted does not work under this {name}; it needs NUTS, SMC, Laplace, or "
-            "VCL with its own diagonal or full guide"
+            f"coresets.{type(coreset).__name__} does not work under this {name}; it needs NUTS, "
+            "SMC, Laplace, or VCL with its own diagonal or full guide"
         )
 
 
@@ -89,6 +93,11 @@ def require_latents_suit(model: Model, scheme: Scheme, coreset: Coreset | None, 
     reason = model.schema([task]).dependence
     if reason and not (model.series or can_refit(scheme, coreset)):
         raise Unstructured(reason)
+    if isinstance(coreset, Moments) and not Moments.suit(model, task):
+        raise InputError(
+            "coresets.Moments needs a module with one input of floats, and Categorical() with one "
+            "label a row"
+        )
     if points := list(model.initial_points(task)):
         if not traits.trains_points:
             raise InputError(

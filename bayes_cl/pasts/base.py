@@ -65,6 +65,8 @@ class Lesson(NamedTuple):
         anchors: {site: (2, *shape)}, where `prior` was fitted, for the update's check.
         last: the posterior of the `old` rows, of whatever kind it is.
         replayed: rows that `prior` has seen, for a scheme that trains on them again.
+        stands_in: whether `old` stands for the `new` rows too, which are then not fitted.
+        summaries: what will be remembered in place of all these rows.
     """
 
     prior: Posterior
@@ -77,10 +79,12 @@ class Lesson(NamedTuple):
     turn: Turn = Turn()
     last: Posterior | None = None
     replayed: Sequence[Task] = ()
+    stands_in: bool = False
+    summaries: tuple[Any, ...] = ()
 
     @property
     def tasks(self) -> list[Task]:
-        return [*self.old, *self.new]
+        return [*self.old, *(() if self.stands_in else self.new)]
 
 
 class Account(NamedTuple):

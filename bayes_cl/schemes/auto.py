@@ -6,8 +6,8 @@ from typing import Any
 
 from bayes_cl.engines.hierarchy import has_many, is_exact, read
 from bayes_cl.models import Model
-from bayes_cl.models.base import SMALL
-from bayes_cl.pasts.coresets import Weighted
+from bayes_cl.models.base import SMALL, NetworkModel
+from bayes_cl.pasts.coresets import Moments, Weighted
 from bayes_cl.posteriors import Posterior
 from bayes_cl.schemes.base import Choice, Info, Traits, require_forgetting
 from bayes_cl.schemes.laplace import Laplace
@@ -19,6 +19,7 @@ from bayes_cl.schemes.vcl import VCL
 from bayes_cl.task import Task
 
 _SLOW_TO_SAMPLE = 300  # values
+_MOST_INPUTS = 4096  # of a row, for the draws of `Moments` to fit in a laptop's memory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +57,11 @@ class Auto:
         if model.is_neural:
             return Choice(VCL(forgetting=forgetting), "the program has networks or point estimates")
         if model.network and (anatomy.hidden_layers or size > SMALL):
+            arriving = "the network's classes arrive in turn"
+            if has_classes and anatomy.hidden_layers and _starts_afresh(model.network, tasks):
+                return Choice(Laplace(forgetting=forgetting), arriving, Moments())
             if has_classes and not anatomy.other_sites:
-                return Choice(OWM(forgetting=forgetting), "the network's classes arrive in turn")
+                return Choice(OWM(forgetting=forgetting), arriving)
             return Choice(Laplace(forgetting=forgetting), "the model is a network")
         if size > SMALL:
             return Choice(SparseLaplace(forgetting=forgetting), "values are too many to sample")
@@ -69,3 +73,12 @@ class Auto:
         if model.schema(tasks).local:
             return Choice(sampling, "each row has latents of its own")
         return Choice(sampling, "rows are independent and values are few", Weighted())
+
+
+def _starts_afresh(network: NetworkModel, tasks: Sequence[Task]) -> bool:
+    """Whether drawn inputs can teach it: trained features would find nothing in them."""
+    layout, like = network.layout(tasks), tasks[-1].template()
+    names = (name for name, _ in network.module.named_parameters())
+    is_whole = all(name in layout or name.startswith("heads.") for name in names)
+    is_drawable = Moments.suit(network, like) and like.x[0].numel() <= _MOST_INPUTS
+    return is_whole and is_drawable and not network.keeps_weights

@@ -125,7 +125,9 @@ def test_the_choice_follows_the_model():
         return bcl.Learner(model).update(x, y).details["chosen"]
 
     assert choice(mlp(2, 4, 2)) == "Laplace"
-    assert choice(nn.Sequential(nn.Linear(2, 4), nn.ReLU(), bcl.GrowingLinear(4))) == "OWM"
+    assert choice(nn.Sequential(nn.Linear(2, 4), nn.ReLU(), bcl.GrowingLinear(4))).endswith(
+        "moments"
+    )
     assert choice(bcl.GrowingLinear(2)) == "Sampling on all the rows"
 
 

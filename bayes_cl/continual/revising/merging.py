@@ -18,7 +18,7 @@ from bayes_cl.errors import Doubt, InputError
 from bayes_cl.models import Model
 from bayes_cl.models.base import one_draw
 from bayes_cl.models.tasks import widened
-from bayes_cl.pasts import Carried, Kept, Past
+from bayes_cl.pasts import Carried, Kept, Past, Summarised
 from bayes_cl.pasts.base import Turn, grown
 from bayes_cl.pasts.carried import Step
 from bayes_cl.pasts.kept import MIXED
@@ -52,6 +52,8 @@ def require_mergeable(model: Model, other: Model, scheme: Scheme, state: State) 
         cause = "their BatchNorm layers took their statistics apart"
     elif traits_of(scheme).forgetting != 1:
         cause = "with forgetting, their batches would need one order"
+    elif isinstance(state.past, Summarised):
+        cause = "they keep each class's moments; use coresets.Weighted, or no coreset"
     elif state.past.held:
         cause = "their coresets hold rows back; use coresets.Weighted, or none"
     elif other is not model and (

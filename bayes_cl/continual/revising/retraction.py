@@ -9,7 +9,7 @@ from bayes_cl.continual.suitability import as_needed
 from bayes_cl.errors import InputError
 from bayes_cl.models import Model
 from bayes_cl.models.programs.whole.program import Whole
-from bayes_cl.pasts import Carried, Kept, Past
+from bayes_cl.pasts import Carried, Kept, Past, Summarised
 from bayes_cl.pasts.base import Turn
 from bayes_cl.pasts.carried import Step
 from bayes_cl.pasts.kept import MIXED
@@ -120,6 +120,8 @@ def _why_not(state: State, update: int) -> str:
             f"history[{update}] cannot be retracted: it is a retraction, a merge, an earlier fit's "
             "draws, or an update that an earlier release made"
         )
+    if isinstance(state.past, Summarised):
+        return f"cannot retract update {update}: each class's moments have mixed it with the others"
     apart = sorted(state.past.apart)
     return (
         f"update {update} can no longer be told from the others; "

@@ -38,7 +38,7 @@ def watched(
     check: bool,
 ) -> Info:
     """`info` with the batch's score, and with a warning if it is checked and is a surprise."""
-    if lesson.held:  # the belief lacks a coreset's rows, and so does the batch
+    if lesson.held or lesson.stands_in:  # the fit has not seen the batch as it came
         return info
     info = replace(info, score=info.evidence)
     [task] = lesson.new

@@ -22,6 +22,7 @@ CORESETS: dict[str, type] = {
     "reservoir": coresets.Reservoir,
     "k-center": coresets.KCenter,
     "weighted": coresets.Weighted,
+    "moments": coresets.Moments,
 }
 _WORDS = {"true": True, "false": False, "none": None}
 
