@@ -205,7 +205,7 @@ class Learner:
             model = with_scale(model, scale)
             state = state.as_wide_as(task)
             state = state.with_templates(model, grown(model, state.templates, [task]))
-            choice = chosen(model, self.scheme, self.coreset, [*state.templates, task])
+            choice = chosen(model, self.scheme, self.coreset, [*state.templates, task], state.past)
             require_latents_suit(model, choice.scheme, choice.coreset, task)
             model = model.with_points(state.points).for_training(task)
             if model.network and task.head not in self.heads:
@@ -241,7 +241,7 @@ class Learner:
         seed = derive_seed(self.seed, count)
         with seeded(seed):
             like = self.template(self.heads[-1] if self.heads else None)
-            choice = chosen(self.model, self.scheme, self.coreset, state.templates)
+            choice = chosen(self.model, self.scheme, self.coreset, state.templates, state.past)
             turn = next_turn(self.model, state, like, self.coreset, self.retractable)
             state, info = without(
                 self.model, choice, state, int(update) % count, turn, seed, self.check
@@ -596,7 +596,7 @@ class Learner:
         key = (len(state.history), head if by_head else None)
         if key not in self._refinements:
             scheme = (self.coreset and self.coreset.scheme) or self.scheme
-            choice = chosen(self.model, scheme, self.coreset, state.templates)
+            choice = chosen(self.model, scheme, self.coreset, state.templates, past)
             scheme = without_forgetting(choice.scheme)
             seed = derive_seed(self.seed, "refine", *key)
             lesson = as_needed(past, choice._replace(coreset=None)).lesson(self.model, tasks, 1.0)
@@ -631,7 +631,7 @@ def merge(learners: Iterable[Learner]) -> Learner:
     model, seed = first.model, derive_seed(first.seed, len(first.history), "merge")
     with seeded(seed):
         vocabulary, templates = templates_of(model, states)
-        choice = chosen(model, first.scheme, first.coreset, templates)
+        choice = chosen(model, first.scheme, first.coreset, templates, states[0].past)
         turn = next_turn(model, states[0], templates[-1], first.coreset, first.retractable)
         state, info = merged(model, choice, states, vocabulary, templates, turn, seed, first.check)
     whole._conclude(model, state, with_choice_told(info, choice, state.past), [], began)

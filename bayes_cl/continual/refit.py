@@ -160,7 +160,7 @@ def predict_ahead(
     with seeded(seed):
         ahead = Ahead(model, state.templates[0], joined, posterior)
     if ahead.refit:
-        scheme = chosen(ahead, scheme, None, ahead.refit).scheme
+        scheme = chosen(ahead, scheme, None, ahead.refit, state.past).scheme
         lesson = Lesson(Gaussian(), ahead.refit, earlier=Earlier(posterior, (), 1.0))
         fitted = advance(ahead, scheme, lesson, seed)
         for doubt in fitted.info.doubts:

@@ -15,11 +15,16 @@ from bayes_cl.schemes.base import Choice
 from bayes_cl.task import Task
 
 
-def chosen(model: Model, scheme: Scheme, coreset: Coreset | None, tasks: Sequence[Task]) -> Choice:
+def chosen(
+    model: Model, scheme: Scheme, coreset: Coreset | None, tasks: Sequence[Task], past: Past
+) -> Choice:
     """What these settings come to on tasks like these. A coreset that the user gave stands."""
     if (choose := traits_of(scheme).choose) is None:
         return Choice(scheme, coreset=coreset)
     choice = choose(model, tasks)
+    goes_on = isinstance(past, Summarised) and traits_of(choice.scheme).takes_weights
+    if goes_on and choice.coreset is None:
+        choice = Choice(choice.scheme, "its classes began to arrive in turn", Moments())
     return choice._replace(coreset=coreset or choice.coreset)
 
 

@@ -20,6 +20,7 @@ from bayes_cl.task import Task
 
 _SLOW_TO_SAMPLE = 300  # values
 _MOST_INPUTS = 4096  # of a row, for the draws of `Moments` to fit in a laptop's memory
+_ROWS_A_CLASS = 10  # of those in a batch, for the absence of the others to be no accident
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +59,8 @@ class Auto:
             return Choice(VCL(forgetting=forgetting), "the program has networks or point estimates")
         if model.network and (anatomy.hidden_layers or size > SMALL):
             arriving = "the network's classes arrive in turn"
-            if has_classes and anatomy.hidden_layers and _starts_afresh(model.network, tasks):
+            is_fresh = anatomy.hidden_layers and _starts_afresh(model.network, tasks)
+            if is_fresh and (has_classes or _awaits_classes(model.network, tasks)):
                 return Choice(Laplace(forgetting=forgetting), arriving, Moments())
             if has_classes and not anatomy.other_sites:
                 return Choice(OWM(forgetting=forgetting), arriving)
@@ -82,3 +84,17 @@ def _starts_afresh(network: NetworkModel, tasks: Sequence[Task]) -> bool:
     is_whole = all(name in layout or name.startswith("heads.") for name in names)
     is_drawable = Moments.suit(network, like) and like.x[0].numel() <= _MOST_INPUTS
     return is_whole and is_drawable and not network.keeps_weights
+
+
+def _awaits_classes(network: NetworkModel, tasks: Sequence[Task]) -> bool:
+    """Whether this is a first batch, and lacks at least two and at least half of the outputs."""
+    first, *later = tasks
+    if later:
+        return False
+    outputs = network.count_outputs(first)
+    present: set[int] = set()
+    for rows in first.batches(1024):
+        present.update(rows.y.unique().tolist())
+        if len(present) > min(outputs / 2, outputs - 2):
+            return False
+    return len(first) >= _ROWS_A_CLASS * len(present)

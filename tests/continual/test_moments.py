@@ -86,6 +86,28 @@ def test_with_no_settings_digits_in_pairs_are_learnt_as_well_as_at_once():
     assert accuracy(learner, test_x, test_y) > accuracy(at_once, test_x, test_y) - 0.02
 
 
+def test_a_plain_last_layer_whose_classes_arrive_keeps_them_too(tmp_path):
+    (x, y), (test_x, test_y) = bcl.data.images.digits()
+    x, test_x = x.flatten(1), test_x.flatten(1)
+    model, pairs = bcl.from_module(mlp(64, 64, 10), CATEGORICAL), in_pairs(x, y)
+    learn(model, None, pairs[:2]).save(tmp_path / "four")
+    learner = bcl.Learner.load(tmp_path / "four", model)
+    for pair in pairs[2:]:
+        learner.update(*pair)
+    at_once = learn(model, None, [(x, y)])
+    assert at_once.history[0].details["chosen"] == "Laplace"
+    assert accuracy(learner, test_x, test_y) > accuracy(at_once, test_x, test_y) - 0.02
+
+
+@pytest.mark.parametrize(
+    ("outputs", "labels"), [(10, [0, 3, 5]), (2, [0] * 50), (4, [0, 1, 2] * 20)]
+)
+def test_a_class_that_may_be_missing_by_chance_is_not_awaited(outputs, labels):
+    learner = bcl.Learner(bcl.from_module(mlp(2, 4, outputs), CATEGORICAL))
+    info = learner.update(torch.randn(len(labels), 2), torch.tensor(labels))
+    assert info.details["chosen"] == "Laplace"
+
+
 def test_classes_that_no_one_gaussian_fits():
     y, turn = torch.arange(1200) % 4, 6 * torch.rand(1200)
     angle = turn + y * torch.pi / 2
