@@ -95,12 +95,12 @@ def alarms(name, seed, folder, updates=100):
 
 def workers(regions=8, rows=20_000):
     """Wall-clock seconds of the example's job on one worker and on two, once they have started."""
-    seconds = {}
+    seconds, source = {}, merge_partitions.__file__  # an upload reloads the module from a copy
     with tempfile.TemporaryDirectory() as folder:
         paths = merge_partitions.write_partitions(folder, regions, rows)
         for count in (1, 2):
             with Client(n_workers=count, threads_per_worker=1, dashboard_address=None) as client:
-                client.upload_file(merge_partitions.__file__)
+                client.upload_file(source)
                 client.run(merge_partitions.learn, paths[0])
                 began = time.perf_counter()
                 merge_partitions.learn_all(client, paths)
