@@ -59,8 +59,7 @@ class Auto:
             return Choice(VCL(forgetting=forgetting), "the program has networks or point estimates")
         if model.network and (anatomy.hidden_layers or size > SMALL):
             arriving = "the network's classes arrive in turn"
-            is_fresh = anatomy.hidden_layers and _starts_afresh(model.network, tasks)
-            if is_fresh and (has_classes or _awaits_classes(model.network, tasks)):
+            if anatomy.hidden_layers and _takes_moments(model.network, tasks, has_classes):
                 return Choice(Laplace(forgetting=forgetting), arriving, Moments())
             if has_classes and not anatomy.other_sites:
                 return Choice(OWM(forgetting=forgetting), arriving)
@@ -77,6 +76,14 @@ class Auto:
         return Choice(sampling, "rows are independent and values are few", Weighted())
 
 
+def _takes_moments(network: NetworkModel, tasks: Sequence[Task], has_classes: bool) -> bool:
+    """A plain last layer is judged by its first batch; after that, the past decides."""
+    if has_classes:
+        return _starts_afresh(network, tasks)
+    first, *later = tasks
+    return not later and _starts_afresh(network, tasks) and _awaits_classes(network, first)
+
+
 def _starts_afresh(network: NetworkModel, tasks: Sequence[Task]) -> bool:
     """Whether drawn inputs can teach it: trained features would find nothing in them."""
     layout, like = network.layout(tasks), tasks[-1].template()
@@ -86,11 +93,8 @@ def _starts_afresh(network: NetworkModel, tasks: Sequence[Task]) -> bool:
     return is_whole and is_drawable and not network.keeps_weights
 
 
-def _awaits_classes(network: NetworkModel, tasks: Sequence[Task]) -> bool:
-    """Whether this is a first batch, and lacks at least two and at least half of the outputs."""
-    first, *later = tasks
-    if later:
-        return False
+def _awaits_classes(network: NetworkModel, first: Task) -> bool:
+    """Whether the batch lacks at least two and at least half of the outputs."""
     outputs = network.count_outputs(first)
     present: set[int] = set()
     for rows in first.batches(1024):
