@@ -124,3 +124,53 @@ def test_an_autoencoder_learns_on_the_gpu(row):
     model = partial(continual_vae, hidden=48, latents=2)
     results = bcl.compare(stream, scheme, model=model, seeds=1, device=DEVICE)
     assert results.summary()["when_learnt"].item() > -35  # a coin for each pixel has −44
+
+
+def three_classes(count=90):
+    y = torch.arange(count) % 3
+    return torch.eye(3)[y] + 0.15 * torch.randn(count, 3), y
+
+
+@pytest.mark.parametrize(
+    "scheme, coreset",
+    [
+        (None, None),
+        (bcl.Replay(), bcl.coresets.Reservoir(30)),
+        (bcl.DERpp(), bcl.coresets.Reservoir(30)),
+        (bcl.NearestMean(), None),
+    ],
+)
+def test_classes_arrive_on_the_gpu(scheme, coreset, tmp_path):
+    body = [] if isinstance(scheme, bcl.NearestMean) else [nn.Linear(3, 3), nn.BatchNorm1d(3)]
+    net = nn.Sequential(*body, bcl.GrowingLinear(3)).to(DEVICE)
+    model = bcl.from_module(net, bcl.likelihoods.Categorical())
+    learner = bcl.Learner(model, scheme, coreset)
+    x, y = three_classes()
+    learner.update(x[y < 2], y[y < 2])
+    learner.save(tmp_path / "learner")
+    learner = bcl.Learner.load(tmp_path / "learner", model)
+    learner.update(x[y == 2], y[y == 2])
+    prediction = learner.predict(x)
+    assert (prediction.probs.argmax(1).cpu() == y).float().mean() > 0.8  # the last class has 1/3
+    assert prediction.mutual_information.isfinite().all()
+    assert learner.module()(x.to(DEVICE)).shape == (90, 3)
+
+
+@pytest.mark.parametrize("kind", ["module", "program"])
+@pytest.mark.parametrize("scheme, sds", [(None, 0.25), (bcl.Laplace(), 1e-6), (bcl.NUTS(), 0.25)])
+def test_a_merge_and_a_retraction_on_the_gpu_give_the_conjugate_mean(scheme, sds, kind):
+    x = torch.randn(60, 3, dtype=torch.float64, device=DEVICE)
+    y = x.sum(1) + 0.5 * torch.randn_like(x[:, 0])
+    linear = bcl.from_module(nn.Linear(3, 1, bias=False).to(x), bcl.likelihoods.Gaussian(0.5))
+    model = linear if kind == "module" else bcl.from_pyro(regression, DEVICE)
+    one, other = bcl.Learner(model, scheme), bcl.Learner(model, scheme, seed=1)
+    one.update(x[:20], y[:20])
+    one.update(x[:20], -y[:20])
+    one.retract(1)
+    other.update(x[20:], y[20:])
+    whole = bcl.merge([one, other])
+    covariance = torch.linalg.inv(torch.eye(3).to(x) + x.T @ x / 0.25)
+    error = whole.posterior.mean["weight"][0] - covariance @ x.T @ y / 0.25
+    assert (error.abs() <= sds * covariance.diagonal().sqrt()).all()
+    assert whole.predict(x).quantile([0.1, 0.9]).isfinite().all()
+    assert whole.to_arviz().posterior["weight"].shape[-1] == 3

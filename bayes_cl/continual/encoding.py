@@ -15,6 +15,8 @@ from torch import Tensor
 from bayes_cl.continual.track import Track
 from bayes_cl.errors import Doubt, InputError
 from bayes_cl.labels import Grouping
+from bayes_cl.models.networks.priors import Prior
+from bayes_cl.models.networks.units import Units
 from bayes_cl.models.schema import RowSite, Schema
 from bayes_cl.pasts import Carried, Drawn, Kept, Summarised, WeightedRows, coresets
 from bayes_cl.pasts.carried import Step
@@ -73,6 +75,8 @@ _CLASSES: dict[str, type] = {
     "hierarchical": Hierarchical,
     "remembered": Remembered,
     "scales": Scales,
+    "prior": Prior,
+    "units": Units,
 }
 _NAMES = {kind: name for name, kind in _CLASSES.items()}
 

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 from bayes_cl.arguments import Arguments
 from bayes_cl.continual import checkpoints
 from bayes_cl.continual.loop import learn, next_turn
-from bayes_cl.continual.prior_scale import choose_scale, with_scale
+from bayes_cl.continual.prior_scale import choose_scale, described, with_scale
 from bayes_cl.continual.refit import predict_ahead, read_either_way, steps_ahead
 from bayes_cl.continual.revising.merging import merged, require_mergeable, templates_of
 from bayes_cl.continual.revising.retraction import without
@@ -225,7 +225,7 @@ class Learner:
         state = replace(state, past=past, points=points, digests=digests)
         if scale is not None:
             state = replace(state, prior_scale=scale)
-            info = replace(info, details=info.details | {"prior_scale": scale})
+            info = replace(info, details=info.details | described(scale))
         return self._conclude(model, state, info, [task], began)
 
     @exclusive

@@ -9,29 +9,25 @@ and γ counts the weights that the data determine. For a linear-Gaussian model t
 
 import math
 from collections.abc import Sequence
-
-import torch
-from torch import Tensor
+from typing import Any
 
 from bayes_cl.models import Model
-from bayes_cl.models.base import NetworkModel
-from bayes_cl.models.networks.priors import AROUND_WEIGHTS, Scale, group_of, looks_trained
+from bayes_cl.models.networks.default_prior import suitable
+from bayes_cl.models.networks.priors import Prior, Scale, group_of
 from bayes_cl.posteriors import Gaussian
-from bayes_cl.randomness import derive_seed, seeded
+from bayes_cl.randomness import derive_seed
 from bayes_cl.schemes import Laplace
 from bayes_cl.task import Task
 
 _BY_EVIDENCE = ("evidence", "evidence_by_layer")
 _LEAST, _MOST = 1e-4, 1e6  # a layer of no use would have its sd fall for ever
-_REACH = 5  # N(0, 1) is kept unless the data need weights this many times larger
-_FEW_ROWS = 8  # fewer show no spread
 
 
-def choose_scale(model: Model, tasks: Sequence[Task], seed: int) -> Scale:
-    """One sd, or one for each layer; or None if the model's prior is settled."""
+def choose_scale(model: Model, tasks: Sequence[Task], seed: int) -> Scale | Prior:
+    """One sd, one for each layer, or a whole prior; or None if the model's prior is settled."""
     network = model.network
     if network is not None and network.prior.is_open:
-        return _suitable(network, tasks[0])
+        return suitable(network, tasks[0])
     if network is None or network.prior_scale not in _BY_EVIDENCE:
         return None
     network = network.with_statistics(tasks[0], None)
@@ -62,7 +58,7 @@ def choose_scale(model: Model, tasks: Sequence[Task], seed: int) -> Scale:
     return scales["*"] if network.prior_scale == "evidence" else scales
 
 
-def with_scale(model: Model, scale: Scale) -> Model:
+def with_scale(model: Model, scale: Scale | Prior) -> Model:
     """The model under a scale that `choose_scale` gave."""
     network = model.network
     if scale is None or network is None:
@@ -71,32 +67,8 @@ def with_scale(model: Model, scale: Scale) -> Model:
     return network.with_prior_scale(scale) if is_open else model
 
 
-@torch.no_grad()
-def _suitable(network: NetworkModel, task: Task) -> Scale:
-    """In place of N(0, 1), where that would erase trained weights or could not reach the targets.
-
-    A linear model's outputs grow with the sd. They must reach the targets' size and their spread
-    over the rows, or a spread of 1 as logits. The sd is a power of ten, so that shards agree.
-    """
-    network.layout([task])  # which shows the layer that is last
-    if looks_trained(network.weights(task.head).values()):
-        return AROUND_WEIGHTS
-    if not network.is_small([task]):
-        return 1.0
-    with seeded(0):
-        rows = task.peek(network.chunk_size(1))
-        outputs = network.outputs(network.gaussian_prior([rows]).sample(64), rows)
-    size, spread = _size_and_spread(outputs, 1)
-    needs = _size_and_spread(rows.y, 0) if network.likelihood.gaussian_noise else (0.0, 1.0)
-    sd = needs[0] / size if size else 0.0
-    if len(rows) >= _FEW_ROWS and spread > 100 * torch.finfo(outputs.dtype).eps * size:
-        sd = max(sd, needs[1] / spread)
-    return 10.0 ** math.ceil(math.log10(sd)) if sd > _REACH else 1.0
-
-
-def _size_and_spread(values: Tensor, axis: int) -> tuple[float, float]:
-    """Their root mean square, and that about their means along the rows' axis."""
-    values = values.double()
-    parts = values, values - values.nanmean(axis, keepdim=True)
-    size, spread = (float(part.square().nanmean().sqrt().nan_to_num()) for part in parts)
-    return size, spread
+def described(scale: Scale | Prior) -> dict[str, Any]:
+    """For an update's details."""
+    if isinstance(scale, Prior):
+        return {"prior_scale": scale.scale, "units": scale.units.describe()}
+    return {"prior_scale": scale}

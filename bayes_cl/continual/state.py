@@ -14,7 +14,7 @@ from bayes_cl.continual.spans import Spans
 from bayes_cl.continual.track import Track
 from bayes_cl.continual.watching.repeats import no_digests
 from bayes_cl.models import Model
-from bayes_cl.models.networks.priors import Scale
+from bayes_cl.models.networks.priors import Prior, Scale
 from bayes_cl.models.schema import Schema
 from bayes_cl.pasts import Carried, Past
 from bayes_cl.posteriors import Sites
@@ -27,7 +27,7 @@ class State:
     schemas: tuple[Schema, ...] = ()  # what each head's data mean, the latest head last
     history: History = field(default_factory=History)
     method: str = "sampled"  # how to predict from the past's posterior
-    prior_scale: Scale = None  # as the first task's evidence chose it
+    prior_scale: Scale | Prior = None  # as the first task chose it
     points: dict[Head, Sites] = field(default_factory=dict)  # the model's, for each head
     raised: dict[str, float] = field(default_factory=dict)  # each kind of warning, and its size
     spans: Spans = field(default_factory=dict)  # exact here, and only ever saved coarsely

@@ -2,11 +2,13 @@
 
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from bayes_cl.engines.newton import Mode, find_mode
 from bayes_cl.models import Density
 from bayes_cl.models.density.engine import Expansion
+from bayes_cl.posteriors import Sites
 
 
 class Target(Density):
@@ -27,6 +29,12 @@ class Target(Density):
     def log_prob(self, flat: Tensor) -> Tensor:
         seen = self._seen(flat)
         return seen.value[None].to(flat, copy=True) if seen else super().log_prob(flat)
+
+    def units(self) -> Sites:
+        """What stands for 1 in each entry's start and steps."""
+        stretches = self.model.network.stretches(self.tasks) if self.model.network else {}
+        point = self.layout.unflatten(self.initial())
+        return {name: torch.full_like(one, stretches.get(name, 1.0)) for name, one in point.items()}
 
     def _seen(self, flat: Tensor) -> Expansion | None:
         last = self._last

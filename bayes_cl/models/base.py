@@ -272,8 +272,12 @@ class NetworkModel(Model):
     def prior_scale(self) -> Scale: ...
 
     @abstractmethod
-    def with_prior_scale(self, scale: Scale) -> NetworkModel:
-        """This model, with the same module, under another `prior_scale`."""
+    def with_prior_scale(self, scale: Scale | Prior) -> NetworkModel:
+        """This model, with the same module, under another `prior_scale` or a whole prior."""
+
+    @abstractmethod
+    def stretches(self, tasks: Sequence[Task]) -> dict[str, float]:
+        """The sites whose prior, start and steps have a unit other than 1: see `networks.units`."""
 
     @abstractmethod
     def with_statistics(self, task: Task, learnt: Sites | None) -> NetworkModel:

@@ -152,7 +152,8 @@ class SI(Descent):
             target, layout.unflatten(start), tracks_path=True, drops_out=True
         )
         importance = path_integral.clamp_min(0) / (
-            (layout.flatten(point) - start).square() + self.damping
+            (layout.flatten(point) - start).square()
+            + self.damping * layout.flatten(target.units()) ** 2
         )
         precision = (
             target.prior_diagonal(layout.flatten(point)).clamp_min(1e-12)

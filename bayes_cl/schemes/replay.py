@@ -51,13 +51,14 @@ class Replay(Descent):
         size = rows_a_step(self.batch_size, tasks, 32)
         steps = count_steps(tasks, size, self.epochs, 2, min(300, count_rows(tasks)))
         memory = self._pooled([self._noted(model, prior, rows) for rows in replayed])
+        stretches = network.stretches([*tasks, *memory])
         new, old = minibatches(tasks, size), minibatches(memory, _REPLAYED_ROWS)
         with metered(steps) as tick, network.dropping_out(), torch.enable_grad():
             for _ in range(steps):
                 loss = _mean_loss(network, point, next(new))
                 if memory:
                     loss = loss + self._replay_loss(network, point, next(old))
-                _descend(loss, point, self.lr or 0.1)
+                _descend(loss, point, self.lr or 0.1, stretches)
                 tick(loss.item)
         found = Particles.point({name: value.detach() for name, value in point.items()})
         return found, Info("a point fitted to this task and to replayed rows", "mean")
@@ -107,6 +108,7 @@ class DERpp(Replay):
         for rows, weight in step:
             outputs = network.outputs(one_draw(point), rows)[0]
             drift = outputs - _padded(rows.rows[_OUTPUTS], outputs.shape[1])
+            drift = drift / network.prior.units.target_spread
             squares = drift.nan_to_num().square().sum(1) / drift.isfinite().sum(1)
             fit = network.likelihood.over(rows.y).log_prob(outputs, point, rows.y)
             terms.append(weight * (self.alpha * squares - self.beta * fit).sum())
@@ -126,11 +128,12 @@ def _count(step: Step) -> float:
     return sum(weight * len(rows) for rows, weight in step)
 
 
-def _descend(loss: Tensor, point: Sites, lr: float) -> None:
+def _descend(loss: Tensor, point: Sites, lr: float, stretches: dict[str, float]) -> None:
     if not loss.isfinite():
         raise DivergenceError("the fit diverged: the loss is not finite; lower lr")
-    values = [*point.values()]
+    values, units = [*point.values()], [stretches.get(name, 1.0) for name in point]
     gradients = torch.autograd.grad(loss, values, materialize_grads=True)
-    norm = float(torch.nn.utils.get_total_norm(gradients))
-    for value, gradient in zip(values, gradients, strict=True):
-        value.detach().sub_(gradient, alpha=lr * _LONGEST_STEP / max(norm, _LONGEST_STEP))
+    scaled = [one if unit == 1 else one * unit for one, unit in zip(gradients, units, strict=True)]
+    rate = lr * _LONGEST_STEP / max(float(torch.nn.utils.get_total_norm(scaled)), _LONGEST_STEP)
+    for value, gradient, unit in zip(values, scaled, units, strict=True):
+        value.detach().sub_(gradient, alpha=rate * unit)

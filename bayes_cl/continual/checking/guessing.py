@@ -36,6 +36,6 @@ def guessing(
         return ()
     text = (
         "the fit is no better than guessing, even on its own rows. Check that the inputs tell "
-        "about the targets and have sds near 1; then try more epochs, or another prior_scale"
+        "about the targets, and have sds near 1 if you gave the prior; then try more epochs"
     )
     return (Doubt(text, "guessing"),)

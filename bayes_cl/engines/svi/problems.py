@@ -238,10 +238,11 @@ class ChainProblem(LocalProblem):
         """The expected log-likelihood. The loss's gradient in `moments` goes to `gradients`."""
         if self.accumulate:
             self.gradients.zero_()
-        terms = []
+        terms, units = [], self.source.prior.units
         for chain, (batch, weight) in zip(self.chains, step, strict=True):
             likelihood = self.source.likelihood.over(batch.y)
-            log_likelihood, score = likelihood.score(chain.forward(batch.x), batch.y)
+            x = units.standardise(batch.x) if units.entry else batch.x
+            log_likelihood, score = likelihood.score(chain.forward(x), batch.y)
             terms.append(log_likelihood * (weight / self.plan.samples))
             chain.backward(score.mul_(-weight / self.plan.samples), self.accumulate)
         return sum(terms[1:], terms[0])

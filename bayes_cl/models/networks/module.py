@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -111,11 +112,14 @@ class ModuleModel(NetworkModel):
     def __call__(self, x: Inputs, y: Tensor | None = None, head: Head = None) -> Tensor:
         point = {}
         for name, value in self.weights(head).items():
-            prior = dist.Normal(self.prior.loc(value), self._prior_sd(name, head))
+            loc = self.prior.loc(value) + self._centre(name, head)
+            prior = dist.Normal(loc, self._prior_sd(name, head))
             point[name] = pyro.sample(name, prior.to_event(value.dim()))
             zero = value.new_zeros(())
         for name, scale in self.likelihood.sites.items():
-            point[name] = pyro.sample(name, dist.LogNormal(zero, scale)).log()
+            point[name] = pyro.sample(
+                name, dist.LogNormal(zero + self._centre(name, head), scale)
+            ).log()
         observation = self.distribution(point, x, y, head)
         observed = None if y is None else self.likelihood.over(y).observed(y)
         with pyro.plate("rows", observation.batch_shape[-1]):
@@ -125,11 +129,15 @@ class ModuleModel(NetworkModel):
     def prior_scale(self) -> Scale:
         return self.prior.describe()["prior_scale"]
 
-    def with_prior_scale(self, scale: Scale) -> ModuleModel:
+    def with_prior_scale(self, scale: Scale | Prior) -> ModuleModel:
         model = copy.copy(self)
-        keeps = scale == AROUND_WEIGHTS
-        model.prior = Prior("weights") if keeps else replace(self.prior, scale=scale)
+        scale = Prior("weights") if scale == AROUND_WEIGHTS else scale
+        model.prior = scale if isinstance(scale, Prior) else replace(self.prior, scale=scale)
         return model
+
+    def stretches(self, tasks: Sequence[Task]) -> dict[str, float]:
+        found = {name: self._unit(name, head) for name, head in self._heads_of(tasks).items()}
+        return {name: unit for name, unit in found.items() if unit != 1}
 
     def with_points(self, points: Mapping[Head, Sites]) -> ModuleModel:
         if not (points or self.points):
@@ -172,13 +180,9 @@ class ModuleModel(NetworkModel):
             for part in self._recurrent_dropout:
                 part.dropout = 0.0
 
-    @torch.no_grad()
     def module_at(self, point: Sites) -> nn.Module:
-        module = copy.deepcopy(self.module)
-        for name, value in (*module.named_parameters(), *module.named_buffers()):
-            value.data = (self._statistics | point).get(name, value).to(value).clone()
-            value.requires_grad_(name in self._trainable)
-        return module
+        folded = self.prior.units.fold(dict(self.module.named_parameters()) | point)
+        return self._copy_at(point | folded)
 
     def weights(self, head: Head) -> Sites:
         return self._view(head).weights()
@@ -192,7 +196,7 @@ class ModuleModel(NetworkModel):
         return {name: "bayesian" if name in bayesian else "frozen" for name in names}
 
     def restricted(self, select: Selector, point: Sites) -> ModuleModel:
-        return ModuleModel(self.module_at(point), self.likelihood, self.prior, select)
+        return ModuleModel(self._copy_at(point), self.likelihood, self.prior, select)
 
     def forward(
         self, point: Sites, x: Inputs, head: Head, hooks: Mapping[str, Hook] | None = None
@@ -201,6 +205,8 @@ class ModuleModel(NetworkModel):
         rows = {"x": x} if isinstance(x, Tensor) else x
         if view.survey and view.survey.form.keys() != rows.keys():
             raise InputError(f"this needs the module's inputs by name: {list(view.survey.form)}")
+        if self.prior.units.entry:
+            rows = {**rows, "x": self.prior.units.standardise(rows["x"])}
         count = len(next(iter(rows.values())))
         weights = {name: point[name] for name in view.bayesian}
         known = {
@@ -316,7 +322,9 @@ class ModuleModel(NetworkModel):
         loc = {name: self.prior.loc(value) for name, value in self._own(tasks).items()}
         like = next(iter(loc.values()))
         loc |= {name: like.new_zeros(()) for name in self.likelihood.sites}
-        heads = {name: task.head for task in tasks for name in self._view(task.head).bayesian}
+        heads = self._heads_of(tasks)
+        if self.prior.units:
+            loc = {name: one + self._centre(name, heads.get(name)) for name, one in loc.items()}
         sds = {name: self._prior_sd(name, head) for name, head in heads.items()}
         sds |= self.likelihood.sites
         return Gaussian.from_diagonal(loc, {name: like.new_tensor(sds[name] ** -2) for name in loc})
@@ -350,6 +358,8 @@ class ModuleModel(NetworkModel):
     def initial(self, prior: Gaussian, tasks: Sequence[Task]) -> Sites:
         prior = self.extend(prior, tasks)
         own = self._own(tasks)
+        for name, head in self._heads_of(tasks).items() if self.prior.units else ():
+            own[name] = own[name] * self._unit(name, head) + self._centre(name, head)
         point = prior.loc | {name: value for name, value in own.items() if name in prior.new}
         if new := prior.new & set(self.likelihood.sites):
             y = tasks[0].peek(1000).y
@@ -432,7 +442,29 @@ class ModuleModel(NetworkModel):
         return own
 
     def _prior_sd(self, site: str, head: Head) -> float:
-        return self.prior.sd(self.module, site, self._view(head).last)
+        return self.prior.sd(self.module, site, self._view(head).last) * self._unit(site, head)
+
+    def _unit(self, site: str, head: Head) -> float:
+        return self.prior.units.stretch if site in self._view(head).readout else 1.0
+
+    def _centre(self, site: str, head: Head) -> float:
+        """What the targets' units add to the site's prior mean."""
+        units = self.prior.units
+        if site in self.likelihood.sites:
+            return math.log(units.target_spread)
+        return units.target_centre if site in self._view(head).readout[1:] else 0.0
+
+    def _heads_of(self, tasks: Sequence[Task]) -> dict[str, Head]:
+        """For each Bayesian parameter, a head that uses it."""
+        return {name: task.head for task in tasks for name in self._view(task.head).bayesian}
+
+    @torch.no_grad()
+    def _copy_at(self, point: Sites) -> nn.Module:
+        module = copy.deepcopy(self.module)
+        for name, value in (*module.named_parameters(), *module.named_buffers()):
+            value.data = (self._statistics | point).get(name, value).to(value).clone()
+            value.requires_grad_(name in self._trainable)
+        return module
 
     def _targets(self, task: Task, outputs: Tensor) -> Tensor:
         """y, checked against a few rows of outputs, axis by axis."""

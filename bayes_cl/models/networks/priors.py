@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from bayes_cl.errors import Doubt, InputError, require_choice, require_positive, unknown
 from bayes_cl.models.networks.heads import GrowingLinear
 from bayes_cl.models.networks.likelihoods import Likelihood
+from bayes_cl.models.networks.units import Units
 
 _RELATIVE_SD = 0.1  # of a pretrained layer, as a share of the rms of its weights
 _LEAST_WEIGHTS = 30  # fewer may fit by chance, and the data soon outweigh their prior
@@ -32,6 +33,7 @@ class Prior:
 
     mean: str | None = None
     scale: Scale = None
+    units: Units = field(default_factory=Units, compare=False)
 
     def __post_init__(self) -> None:
         require_choice("prior_mean", self.mean, None, "zero", "weights")

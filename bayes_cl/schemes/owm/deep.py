@@ -48,6 +48,8 @@ class Training:
                 self.projectors[layer] = Projector(matrix, moment, past.alpha or alpha)
         for layer, projector in self.projectors.items():  # views, which follow the steps
             self.point |= split_matrix(layer, projector.matrix, self.point)
+        stretches = model.stretches(tasks)
+        self.units = {layer: stretches.get(layer.weight, 1.0) for layer in self.projectors}
         # Φ has none of the rows that a module was pretrained on, so its prior must protect them.
         self.stiffness: dict[Layer, float] = {}
         if model.keeps_weights:
@@ -104,12 +106,13 @@ class Training:
 
     def _step(self, directions: dict[Layer, Tensor], lr: float) -> None:
         clip = self.settings.clip
+        directions = {layer: one * self.units[layer] for layer, one in directions.items()}
         norm = math.hypot(*(float(direction.norm()) for direction in directions.values()))
         if not math.isfinite(norm):
             raise DivergenceError("the fit diverged: the gradient is not finite; lower lr")
         for layer, direction in directions.items():
             clipped = direction if norm <= clip else direction * (clip / norm)
-            self.projectors[layer].step(clipped, lr, self.settings.momentum)
+            self.projectors[layer].step(clipped, lr * self.units[layer], self.settings.momentum)
         for layer, stiffness in self.stiffness.items():
             self.projectors[layer].pull_back(lr * stiffness)
 
@@ -120,10 +123,12 @@ class Training:
     def _directions(self, step: Step, progress: float, share: float) -> dict[Layer, Tensor]:
         """Each layer's projected gradient of the mean loss."""
         directions: dict[Layer, Tensor] = {}
+        is_squared = self.model.likelihood.gaussian_noise is not None
+        unit = self.model.prior.units.target_spread**2 if is_squared else 1.0
         for batch, weight in step:
             sensitivity = Sensitivity(self.model, self.point, batch)
             errors = self.model.likelihood.over(batch.y).loss_gradient(sensitivity.outputs, batch.y)
-            errors = errors * (weight / self.rows)
+            errors = errors * (weight / self.rows / unit)
             for layer, gradients in sensitivity.gradients(errors[..., None]).items():
                 projector = self.projectors[layer]
                 inputs = sensitivity.inputs[layer]

@@ -107,9 +107,9 @@ def _calibrated(
 
 
 def known_variance(model: NetworkModel) -> float:
-    """σ² if the likelihood gives it, and otherwise 1."""
+    """σ² if the likelihood gives it, and otherwise 1 in the targets' units."""
     noise = model.likelihood.gaussian_noise
-    return noise.scale**2 if noise and noise.scale else 1.0
+    return ((noise and noise.scale) or model.prior.units.target_spread) ** 2
 
 
 def _blocks(

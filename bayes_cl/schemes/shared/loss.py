@@ -80,11 +80,14 @@ class Loss:
         layout = self.target.layout
         flat = start.detach().clone()
         blocks = list(self.target.prior.parts()) if self.with_prior else []
-        adam = Adam([flat, *self.target.model.free_points], lr, steps)
+        network = self.target.model.network
+        is_stretched = network and network.stretches(self.target.tasks)
+        units = layout.flatten(self.target.units()) if is_stretched else None
+        stepped = flat if units is None else flat / units
+        adam = Adam([stepped, *self.target.model.free_points], lr, steps)
         trail = Trail(self, start, steps)
         path_integral = torch.zeros_like(start) if self.tracks_path else None
         batches = minibatches(self.target.tasks, self.batch_size)
-        network = self.target.model.network
         mode = network.dropping_out() if network and self.drops_out else nullcontext()
         with metered(steps) as tick, mode:
             for index, step in zip(range(steps), batches, strict=False):
@@ -104,7 +107,9 @@ class Loss:
                         by_prior |= part.unflatten(precision.matvec(part.flatten(point) - loc))
                     before = flat.clone() if self.tracks_path else flat
                     total = gradient + layout.flatten(by_prior) if self.with_prior else gradient
-                    adam.step([total, *by_points])
+                    adam.step([total if units is None else total * units, *by_points])
+                    if units is not None:
+                        torch.mul(stepped, units, out=flat)
                     if path_integral is not None:
                         path_integral.sub_(gradient * (flat - before))
                 tick(loss.item)

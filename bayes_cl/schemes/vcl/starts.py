@@ -24,17 +24,22 @@ def starting_guide(
         epochs = math.ceil(_ROUGH_MODE_STEPS / math.ceil(count_rows(target.tasks) / batch_size))
         mode, _ = Descent(batch_size=batch_size, epochs=epochs).find_mode(target)
         return sharpened(target, mode, covariance)[0]
-    point = layout.unflatten(target.initial())
+    point, units = layout.unflatten(target.initial()), target.units()
     if kind == "fresh":
-        point = {name: 0.1 * torch.randn_like(value) for name, value in point.items()}
+        network = target.model.network
+        centre = network.gaussian_prior(target.tasks).loc if network else {}
+        point = {
+            name: centre.get(name, 0) + 0.1 * units[name] * torch.randn_like(value)
+            for name, value in point.items()
+        }
     elif kind == "maximum-likelihood" and target.new:
         fitted = Descent(batch_size=batch_size).descend(target, with_prior=False)
         point |= {name: fitted[name] for name in target.new}
     narrowed = layout if kind in ("fresh", "previous-means") else target.new
     carried = _prior_diagonal(target)
     added_precision = {
-        name: (1 / initial_variance - carried[name]).clamp_min(0) * (name in narrowed)
-        for name in layout
+        name: (unit**-2 / initial_variance - carried[name]).clamp_min(0) * (name in narrowed)
+        for name, unit in units.items()
     }
     if covariance == "diagonal":
         precision = {name: carried[name] + added_precision[name] for name in layout}
@@ -47,7 +52,8 @@ def starting_guide(
 def prior_metric(target: Target, start: Gaussian, scaled: bool = True) -> Gaussian:
     """Steps in the prior's sds, though never wider than 1; or else in the parameters' own units."""
     diagonal = _prior_diagonal(target)
-    precision = {name: (value * scaled).clamp_min(1) for name, value in diagonal.items()}
+    least = {name: unit**-2 for name, unit in target.units().items()}
+    precision = {name: (value * scaled).clamp_min(least[name]) for name, value in diagonal.items()}
     return Gaussian.from_diagonal(start.loc, precision)
 
 

@@ -16,6 +16,11 @@ from bayes_cl.task import Rows, Task
 
 Forward = Callable[[Sites, Rows], Tensor]  # (weights, inputs) → (N, …)
 
+MOVES = {  # the operations that change no value
+    *("__getitem__", "clone", "contiguous", "flatten", "float", "movedim", "permute", "reshape"),
+    *("squeeze", "to", "transpose", "unsqueeze", "view"),
+}
+
 
 @dataclass(frozen=True)
 class Probe:

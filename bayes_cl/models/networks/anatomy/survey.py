@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from bayes_cl.errors import InputError
 from bayes_cl.models.networks.anatomy import Anatomy, examine
-from bayes_cl.models.networks.anatomy.probe import Call, Forward, Probe, agree, record
+from bayes_cl.models.networks.anatomy.probe import MOVES, Call, Forward, Probe, agree, record
 from bayes_cl.models.networks.likelihoods import Likelihood
 from bayes_cl.posteriors import Sites
 from bayes_cl.randomness import seeded
@@ -19,10 +19,6 @@ from bayes_cl.task import Rows, Task, pad_rows
 MISFITS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
 
 _SQUASHES = ("softmax", "sigmoid", "sigmoid_", "special_expit", "special_softmax")
-_MOVES = {
-    *("__getitem__", "clone", "contiguous", "flatten", "float", "movedim", "permute", "reshape"),
-    *("squeeze", "to", "transpose", "unsqueeze", "view"),
-}
 
 
 @dataclass(frozen=True)
@@ -158,7 +154,7 @@ def _require_logits(calls: Sequence[Call], outputs: Tensor) -> None:
     for call in reversed(calls):
         if call.result is source and call.operands:
             source = call.operands[0]
-            if call.name not in _MOVES:
+            if call.name not in MOVES:
                 end = call.name if call.name in _SQUASHES else None
                 break
     sums = outputs.sum(-1)

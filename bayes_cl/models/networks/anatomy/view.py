@@ -31,6 +31,7 @@ class View:
 
     Attributes:
         last: the parameters of the layer that computes the outputs, or of the head.
+        readout: of those, the last layer's.
         bayesian: the names of the Bayesian parameters.
         growing: the parameters of a `GrowingLinear`.
         classes: how many classes it had in the latest task.
@@ -117,6 +118,7 @@ class View:
         names = list(self.parameters)
         in_head = [name for name in names if name.startswith("heads.")]
         self.last = layer_of(last, names) if self.head is None else in_head
+        self.readout = layer_of(last, names)
         self.bayesian = selected(self.select, names, self.trainable, self.last)
 
     def _grown(self, classes: int) -> Sites:

@@ -1,0 +1,111 @@
+"""The prior of a module that is given none: it suits the weights, the layers and the first task."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bayes_cl.models.base import NetworkModel
+from bayes_cl.models.networks import likelihoods
+from bayes_cl.models.networks.anatomy.probe import Probe, record
+from bayes_cl.models.networks.priors import AROUND_WEIGHTS, Prior, Scale, looks_trained
+from bayes_cl.models.networks.units import (
+    FEW_ROWS,
+    REACH,
+    Entry,
+    Units,
+    column_units,
+    find_entry,
+    input_units,
+    is_signal,
+)
+from bayes_cl.randomness import seeded
+from bayes_cl.task import Task
+
+
+@torch.no_grad()
+def suitable(network: NetworkModel, task: Task) -> Scale | Prior:
+    scale = by_weights(network, task)
+    if scale == AROUND_WEIGHTS:
+        return scale
+    with seeded(0):
+        rows = next(task.batches(network.chunk_size(1), shuffle=True))
+        if network.is_small([task]):
+            return _wide_enough(network, rows)
+        units = _units(network, rows)
+    return Prior(scale=scale, units=units) if units else scale
+
+
+def by_weights(network: NetworkModel, task: Task) -> Scale:
+    """The choice before any row is read.
+
+    Tasks that share their outputs need narrow layers to keep each other's work. With a head each,
+    they can take their own units, and a wide prior leaves the others free for later tasks.
+    """
+    network.layout([task])  # which shows the layer that is last
+    if looks_trained(network.weights(task.head).values()):
+        return AROUND_WEIGHTS
+    anatomy = network.anatomy([task])
+    return "inverse_fan_in" if anatomy.hidden_layers and not anatomy.heads else 1.0
+
+
+def _units(network: NetworkModel, rows: Task) -> Units:
+    anatomy = network.anatomy([rows])
+    last = [link.layer for link in anatomy.readouts]
+    centre, spread = 0.0, 1.0
+    is_located = (
+        network.likelihood.gaussian_noise or type(network.likelihood) is likelihoods.StudentT
+    )
+    if last and is_located and len(y := rows.y[rows.y.isfinite()]):
+        centre, spread = map(float, column_units(y.double()[:, None], last[0].bias is not None))
+    units = Units(target_centre=centre, target_spread=spread, stretch=spread)
+    if (entry := _entry(network, rows)) is None:
+        return units
+    centres, spreads = input_units(rows.x, entry)
+    if not anatomy.hidden_layers:  # its weights mean something, and so stay in the data's units
+        return replace(units, stretch=spread / min(1.0, float(spreads.max()))) if last else units
+    is_standard = not centres.any() and bool((spreads == 1).all())
+    return (
+        units
+        if is_standard
+        else replace(units, entry=entry.weights, centre=centres, spread=spreads)
+    )
+
+
+def _entry(network: NetworkModel, rows: Task) -> Entry | None:
+    x = rows.inputs.get("x")
+    if x is None or not x.is_floating_point() or rows.roles.padding:
+        return None
+    weights, inputs = network.weights(rows.head), Probe.of(rows).rows
+    calls = record(partial(network.forward, head=rows.head), weights, inputs)[0]
+    return find_entry(calls, inputs["x"], weights)
+
+
+def _wide_enough(network: NetworkModel, rows: Task) -> float:
+    """A small linear model's sd: 1, unless its outputs could then not reach the targets.
+
+    They grow with the sd. They must reach the targets' size, and their spread over the rows or a
+    spread of 1 as logits; so must each column alone, with a bias that takes back its centre. The sd
+    is a power of ten, so that shards agree.
+    """
+    outputs = network.outputs(network.gaussian_prior([rows]).sample(64), rows)
+    size, spread = _size_and_spread(outputs, 1)
+    needs = _size_and_spread(rows.y, 0) if network.likelihood.gaussian_noise else (0.0, 1.0)
+    sd = needs[0] / size if size else 0.0
+    if len(rows) >= FEW_ROWS and spread > 100 * torch.finfo(outputs.dtype).eps * size:
+        sd = max(sd, needs[1] / spread)
+        entry = _entry(network, rows)
+        if entry and entry.by_column and not is_signal(columns := rows.x.flatten(0, -2).double()):
+            centres, spreads = column_units(columns, entry.shifts)
+            sd = max(sd, needs[1] * float((centres.abs().clamp_min(1) / spreads).max()))
+    return 10.0 ** math.ceil(math.log10(sd)) if sd > REACH else 1.0
+
+
+def _size_and_spread(values: Tensor, axis: int) -> tuple[float, float]:
+    """Their root mean square, and that about their means along the rows' axis."""
+    values = values.double()
+    parts = values, values - values.nanmean(axis, keepdim=True)
+    size, spread = (float(part.square().nanmean().sqrt().nan_to_num()) for part in parts)
+    return size, spread
