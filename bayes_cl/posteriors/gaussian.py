@@ -135,16 +135,20 @@ class Gaussian(Storable):
         return diagonals
 
     def layer_precision(self, sites: Sequence[str]) -> Kronecker:
-        """The Kronecker or isotropic precision of a layer's (weight,) or (weight, bias)."""
+        """Of a layer's (weight,) or (weight, bias): Kronecker, or declared alike for all outputs."""
         blocks = self.split(sites)[0].blocks
         if isinstance(blocks[0].precision, Kronecker):
             return blocks[0].precision
         values = torch.cat([block.precision.diagonal() for block in blocks])
-        if self.structure == "full" or not (values == values[0]).all():
+        rows, bias = len(self.loc[sites[0]]), len(sites) == 2
+        if self.structure != "full" and (values == values[0]).all():
+            outputs, inputs = (values.new_zeros(one, one) for one in (rows, len(values) // rows))
+            return Kronecker(outputs, inputs, float(values[0]), bias)
+        diagonal = self.precision_diagonal()
+        matrix = torch.cat([diagonal[site].reshape(rows, -1) for site in sites], 1)
+        if sites[0] not in self.new or (matrix != matrix[0]).any():
             raise InputError(f"the prior of {sites[0]} is neither Kronecker-factored nor isotropic")
-        rows = len(self.loc[sites[0]])
-        outputs, inputs = (values.new_zeros(size, size) for size in (rows, len(values) // rows))
-        return Kronecker(outputs, inputs, float(values[0]), bias=len(sites) == 2)
+        return Kronecker(torch.eye(rows).to(matrix), matrix[0].diag(), bias=bias)
 
     def split(self, sites: Collection[str]) -> tuple[Gaussian, Gaussian]:
         """The blocks that touch `sites`, and the independent rest."""

@@ -83,23 +83,39 @@ def _entry(network: NetworkModel, rows: Task) -> Entry | None:
     return find_entry(calls, inputs["x"], weights)
 
 
-def _wide_enough(network: NetworkModel, rows: Task) -> float:
+def _wide_enough(network: NetworkModel, rows: Task) -> Scale | Prior:
     """A small linear model's sd: 1, unless its outputs could then not reach the targets.
 
     They grow with the sd. They must reach the targets' size, and their spread over the rows or a
-    spread of 1 as logits; so must each column alone, with a bias that takes back its centre. The sd
-    is a power of ten, so that shards agree.
+    spread of 1 as logits. So must each column alone, with a bias that takes back its centre.
     """
+    is_gaussian = network.likelihood.gaussian_noise is not None
     outputs = network.outputs(network.gaussian_prior([rows]).sample(64), rows)
     size, spread = _size_and_spread(outputs, 1)
-    needs = _size_and_spread(rows.y, 0) if network.likelihood.gaussian_noise else (0.0, 1.0)
+    needs = _size_and_spread(rows.y, 0) if is_gaussian else (0.0, 1.0)
     sd = needs[0] / size if size else 0.0
-    if len(rows) >= FEW_ROWS and spread > 100 * torch.finfo(outputs.dtype).eps * size:
-        sd = max(sd, needs[1] / spread)
-        entry = _entry(network, rows)
-        if entry and entry.by_column and not is_signal(columns := rows.x.flatten(0, -2).double()):
-            centres, spreads = column_units(columns, entry.shifts)
-            sd = max(sd, needs[1] * float((centres.abs().clamp_min(1) / spreads).max()))
+    if len(rows) < FEW_ROWS or spread <= 100 * torch.finfo(outputs.dtype).eps * size:
+        return _rounded(sd)
+    sd = max(sd, needs[1] / spread)
+    entry = _entry(network, rows)
+    if not (entry and entry.by_column) or is_signal(columns := rows.x.flatten(0, -2).double()):
+        return _rounded(sd)
+    centres, spreads = column_units(columns, entry.shifts)
+    [(weight, bias)] = entry.weights.items()
+    sds = {weight: needs[1] / spreads, bias: needs[1] * (centres / spreads).abs().max()}
+    if is_gaussian:  # a prior that is too wide does least squares no harm, but it does a classifier
+        return _rounded(max(sd, *(float(one.max()) for one in sds.values())))
+    wider = {
+        name: (one / _rounded(sd) / REACH).cpu().apply_(_rounded)
+        for name, one in sds.items()
+        if name
+    }
+    widths = {name: one for name, one in wider.items() if (one > 1).any()}
+    return Prior(scale=_rounded(sd), units=Units(widths=widths)) if widths else _rounded(sd)
+
+
+def _rounded(sd: float) -> float:
+    """1, or a power of ten, so that shards agree."""
     return 10.0 ** math.ceil(math.log10(sd)) if sd > REACH else 1.0
 
 

@@ -327,7 +327,11 @@ class ModuleModel(NetworkModel):
             loc = {name: one + self._centre(name, heads.get(name)) for name, one in loc.items()}
         sds = {name: self._prior_sd(name, head) for name, head in heads.items()}
         sds |= self.likelihood.sites
-        return Gaussian.from_diagonal(loc, {name: like.new_tensor(sds[name] ** -2) for name in loc})
+        precision = {
+            name: torch.as_tensor(sds[name] ** -2, dtype=like.dtype, device=like.device)
+            for name in loc
+        }
+        return Gaussian.from_diagonal(loc, precision)
 
     def log_prior(self, theta: Sites, tasks: Sequence[Task], sites: Collection[str]) -> Tensor:
         return self.gaussian_prior(tasks).split(sites)[0].log_prob(theta)
@@ -441,8 +445,10 @@ class ModuleModel(NetworkModel):
             own |= self._view(task.head).weights(len(task.roles.classes))
         return own
 
-    def _prior_sd(self, site: str, head: Head) -> float:
-        return self.prior.sd(self.module, site, self._view(head).last) * self._unit(site, head)
+    def _prior_sd(self, site: str, head: Head) -> float | Tensor:
+        sd = self.prior.sd(self.module, site, self._view(head).last) * self._unit(site, head)
+        width = self.prior.units.widths.get(site)
+        return sd if width is None else sd * width.to(self.module.get_parameter(site))
 
     def _unit(self, site: str, head: Head) -> float:
         return self.prior.units.stretch if site in self._view(head).readout else 1.0

@@ -25,13 +25,16 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 @dataclass(frozen=True, eq=False)
 class Units:
-    """Attributes:
-    entry: the weights that read x, each with its bias if it has one.
-    centre: of x; () or one for each entry of its last axis.
-    spread: the same.
-    target_centre: of y.
-    stretch: the last layer's unit.
-    target_spread: of y, and so the unit of a noise.
+    """What the first task showed. By default, that nothing is far from 1.
+
+    Attributes:
+        entry: the weights that read x in standard units, each with its bias if it has one.
+        centre: of x; () or one for each entry of its last axis.
+        spread: the same.
+        target_centre: of y.
+        target_spread: of y, and so the unit of a noise.
+        stretch: the last layer's unit.
+        widths: in a small linear model, what multiplies a site's prior sd along its last axis.
     """
 
     entry: dict[str, str | None] = field(default_factory=dict)
@@ -40,9 +43,10 @@ class Units:
     target_centre: float = 0.0
     target_spread: float = 1.0
     stretch: float = 1.0
+    widths: Sites = field(default_factory=dict)
 
     def __bool__(self) -> bool:
-        return bool(self.entry) or (self.target_centre, self.stretch) != (0, 1)
+        return bool(self.entry or self.widths) or (self.target_centre, self.stretch) != (0, 1)
 
     def standardise(self, x: Tensor) -> Tensor:
         return ((x - self.centre.to(x.device)) / self.spread.to(x.device)).to(x.dtype)
@@ -59,6 +63,8 @@ class Units:
         return folded
 
     def describe(self) -> dict[str, Any]:
+        if self.widths:
+            return {name: width.tolist() for name, width in self.widths.items()}
         inputs = {"x_centre": self.centre.tolist(), "x_spread": self.spread.tolist()}
         targets = {"y_centre": self.target_centre, "last_layer": self.stretch}
         return (inputs if self.entry else {}) | targets

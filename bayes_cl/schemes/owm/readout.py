@@ -76,16 +76,16 @@ def prior_state(
     layers = model.anatomy([task]).layers
     layer = layers[-1]
     past = LayerState.read(posterior, layer)
-    alpha = past.alpha or by_layer(layers, settings.alpha)[layer]
-    if alpha is None:
-        precision = model.gaussian_prior([task]).precision_diagonal()[layer.weight].flatten()[0]
-        alpha = known_variance(model) * float(precision)
-    ridge = alpha * torch.eye(len(past.phi)).to(past.phi)
-    phi = settings.forgetting * past.moment + ridge
+    declared = join_matrix(layer, model.gaussian_prior([task]).precision_diagonal())[0].double()
+    given = by_layer(layers, settings.alpha)[layer]
+    alpha = past.alpha or given or known_variance(model) * float(declared.min())
+    ridge = alpha * torch.diag(declared / declared.min())
+    moment = past.phi - ridge if past.alpha else past.phi
+    phi = settings.forgetting * moment + ridge
     weights = past.weights
     if settings.forgetting != 1:
         centre = join_matrix(layer, model.gaussian_prior([task]).loc).double()
-        kept = settings.forgetting * (past.moment + ridge) @ (weights - centre).T
+        kept = settings.forgetting * (moment + ridge) @ (weights - centre).T
         weights = centre + torch.linalg.solve(phi, kept).T
     return past._replace(weights=weights, phi=phi, alpha=alpha)
 

@@ -32,9 +32,10 @@ class LayerState(NamedTuple):
     def read(cls, posterior: Gaussian, layer: Layer) -> LayerState:
         gain = posterior.state.get(f"{layer.weight}/gain")
         offset = [posterior.state.get(f"{layer.weight}/offset {name}") for name in Offset._fields]
+        phi = posterior.layer_precision(layer.sites).inputs
         return cls(
             weights=join_matrix(layer, posterior.loc).double() / (gain or 1.0),
-            phi=posterior.layer_precision(layer.sites).inputs,
+            phi=0 * phi if layer.weight in posterior.new else phi,
             alpha=posterior.state.get(f"{layer.weight}/alpha"),
             gain=gain,
             offset=None if None in offset else Offset._make(offset),

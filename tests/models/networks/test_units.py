@@ -113,3 +113,29 @@ def test_a_linear_models_prior_reaches_its_smallest_column_and_a_far_one():
     least_squares = torch.linalg.lstsq(torch.cat([x, x[:, :1] ** 0], 1), y).solution[:3]
     error = learner.posterior.mean["weight"][0] - least_squares
     assert (error.abs() < 0.1 * learner.posterior.variance["weight"][0].sqrt()).all()
+
+
+@pytest.mark.parametrize(
+    "scheme", [bcl.Laplace(), bcl.Laplace(covariance="kronecker"), bcl.OWM(), bcl.ADF()]
+)
+def test_a_linear_classifier_uses_its_smallest_column_and_a_far_one(scheme):
+    z = torch.randn(600, 3, dtype=torch.float64)
+    x, y = z * torch.tensor([1, 0.001, 5]) + torch.tensor([0, 0, 2000]), (z.sum(1) > 0).long()
+    learner = bcl.Learner(bcl.from_module(nn.Linear(3, 2).double(), Categorical()), scheme)
+    for rows in slice(150), slice(150, 300):
+        learner.update(x[rows], y[rows])
+    accuracy = bcl.metrics.accuracy(learner.predict(x[300:]).probs, y[300:])
+    # Two columns alone give 0.80 ± 0.02.
+    assert accuracy > 0.88
+
+
+def test_exact_owm_is_conjugate_under_a_prior_with_another_sd_for_the_bias():
+    x, y = torch.randn(10, 2, dtype=torch.float64), 3 + torch.randn(10, dtype=torch.float64)
+    model = bcl.from_module(nn.Linear(2, 1).double(), Gaussian(0.5), {"weight": 0.1, "bias": 2.0})
+    learner = bcl.Learner(model, bcl.OWM())
+    for rows in slice(4), slice(4, None):
+        learner.update(x[rows], y[rows])
+    design = torch.column_stack([x, torch.ones(10)])
+    precision = torch.tensor([100, 100, 0.25]).diag() + design.T @ design / 0.25
+    assert_close(learner.posterior.covariance(), precision.inverse())
+    assert_close(learner.posterior.mean["bias"], (precision.inverse() @ design.T @ y / 0.25)[2:])
