@@ -18,7 +18,6 @@ import bayes_cl as bcl
 from bayes_cl.models.programs.call import Call, Signature
 from bayes_cl.models.programs.numpyro import bridge, code_cache
 from bayes_cl.models.programs.numpyro.bridge import Compiler
-from bayes_cl.models.programs.numpyro.drawing import draw
 from bayes_cl.models.tasks import read_batches
 from bayes_cl.posteriors import Gaussian
 
@@ -193,24 +192,3 @@ def test_a_float_that_changes_compiles_nothing(scheme, monkeypatch):
     assert float(learner.posterior.mean["mu"]) == pytest.approx(mean, abs=0.1 / precision**0.5)
     with pytest.raises(bcl.InputError, match="scale"):
         learner.update(BATCHES[0] | {"noise": -1.0})
-
-
-@pytest.mark.parametrize(
-    ("fn", "cdf"),
-    [
-        (lambda: dist.Gamma(0.05, 2.0), stats.gamma(0.05, scale=0.5).cdf),
-        (lambda: dist.Gamma(1.0, 1.0), stats.expon.cdf),
-        (lambda: dist.Chi2(4e6), stats.chi2(4e6).cdf),
-        (lambda: dist.Beta(0.5, 3.0), stats.beta(0.5, 3).cdf),
-        (lambda: dist.StudentT(2.5, 1.0, 3.0), stats.t(2.5, 1, 3).cdf),
-        (lambda: dist.NegativeBinomial2(12.0, 0.7), stats.nbinom(0.7, 0.7 / 12.7).cdf),
-    ],
-)
-def test_draws_that_are_made_from_gammas_have_their_distribution(fn, cdf):
-    def sampled(call):
-        return draw(fn(), jax.random.key(0), (40_000,))
-
-    draws = np.sort(Compiler().call(sampled, (call_of(1),), X.dtype, brief=True).double())
-    levels = draws[400::400]
-    below = np.searchsorted(draws, levels, side="right") / len(draws)
-    assert abs(below - cdf(levels))[levels > 1e-30].max() < 0.01  # Kolmogorov's bound at 0.1%

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from bayes_cl.models.programs.numpyro.bridge import Compiler, padded_rows
+from bayes_cl.models.programs.numpyro.bridge import Compiler, padded_rows, room_for
 from bayes_cl.models.programs.numpyro.density import JaxTerms
 from bayes_cl.models.programs.numpyro.latents import CompiledJoint
 from bayes_cl.models.programs.numpyro.runner import NumPyroRunner
@@ -61,6 +61,12 @@ class NumPyroProgram(Program):
 
     def runner(self, dtype: torch.dtype) -> NumPyroRunner:
         return NumPyroRunner(dtype, self.compiler)
+
+    def chunk_size(self, draws: int) -> int:
+        """One that needs no padding, which could double the work."""
+        most = super().chunk_size(draws)
+        powers = (1 << bit for bit in range(most.bit_length()))
+        return max(rows for rows in powers if room_for(rows) == rows)
 
     def describe(self) -> dict[str, Any]:
         return {"kind": "numpyro"}
