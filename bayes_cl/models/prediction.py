@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -143,7 +144,7 @@ class Prediction:
             raise InputError(f"q must be a level from 0 to 1, or a list of them, not {q!r}")
         ranks = ((levels * _QUANTILE_DRAWS).ceil().long() - 1).clamp_min(0)
         with seeded(derive_seed("draws", None)), torch.no_grad():
-            parts = [draws.sort(0).values[ranks] for draws in self._draws(_QUANTILE_DRAWS)]
+            parts = [_sorted(draws)[ranks] for draws in self._draws(_QUANTILE_DRAWS)]
         return torch.cat(parts, levels.dim())
 
 
@@ -188,6 +189,13 @@ class _Deferred(Prediction):
     @property
     def classes(self) -> list[Label] | None:  # type: ignore[override]
         return self._moments["classes"]
+
+
+def _sorted(draws: Tensor) -> Tensor:
+    """Along the first axis. NumPy's sort finds no indices, and is several times quicker."""
+    if draws.is_cpu and draws.dtype != torch.bfloat16:
+        return torch.from_numpy(np.sort(draws.numpy(force=True), axis=0))
+    return draws.sort(0).values
 
 
 def drawing_from(prediction: Prediction, seeds: Iterator[int]) -> Prediction:
