@@ -11,7 +11,7 @@ def accuracy(stream, inputs, alpha, **options):
         inputs=inputs, relative_alpha=alpha, exact_readout=False, batch_size=40, lr=3.0, clip=0.05
     )
     results = bcl.compare(
-        stream, [scheme], model=bcl.Network([100]), evaluate="last", progress=False, **options
+        stream, [scheme], model=bcl.Network([100], 1.0), evaluate="last", progress=False, **options
     )
     return results.summary().iloc[0]
 

@@ -35,7 +35,7 @@ CANDIDATES = {
 
 def milliseconds(stream, scheme, coreset=None):
     """The CPU time of an update of 10 rows, in a stream that does not say where its tasks end."""
-    model = bcl.Network(prior_scale=None).build(stream)
+    model = bcl.Network().build(stream)
     learner = bcl.Learner(model, scheme, coreset)
     batches = list(zip(stream[0].x[:250].split(10), stream[0].y[:250].split(10), strict=True))
     for index, batch in enumerate(batches):

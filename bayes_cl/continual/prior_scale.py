@@ -9,25 +9,34 @@ and γ counts the weights that the data determine. For a linear-Gaussian model t
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import torch
+
 from bayes_cl.models import Model
+from bayes_cl.models.base import SMALL, NetworkModel
 from bayes_cl.models.networks.default_prior import suitable
-from bayes_cl.models.networks.priors import Prior, Scale, group_of
+from bayes_cl.models.networks.priors import AROUND_WEIGHTS, Prior, Scale, group_of
+from bayes_cl.models.prediction import predict_sites
 from bayes_cl.posteriors import Gaussian
-from bayes_cl.randomness import derive_seed
+from bayes_cl.randomness import derive_seed, seeded
 from bayes_cl.schemes import Laplace
 from bayes_cl.task import Task
 
 _BY_EVIDENCE = ("evidence", "evidence_by_layer")
 _LEAST, _MOST = 1e-4, 1e6  # a layer of no use would have its sd fall for ever
+_TRIAL_ROWS = range(32, 1025)  # fewer cannot tell, and more are seldom overfitted
+_TRIAL_STEPS = 300
+_LEAST_INPUTS = 4  # a curve of fewer needs a wide prior for its bends
+_CLEAR_LEAD = 0.3  # nats a row
 
 
 def choose_scale(model: Model, tasks: Sequence[Task], seed: int) -> Scale | Prior:
     """One sd, one for each layer, or a whole prior; or None if the model's prior is settled."""
     network = model.network
     if network is not None and network.prior.is_open:
-        return suitable(network, tasks[0])
+        return _not_overfitting(network, tasks[0], suitable(network, tasks[0]))
     if network is None or network.prior_scale not in _BY_EVIDENCE:
         return None
     network = network.with_statistics(tasks[0], None)
@@ -65,6 +74,35 @@ def with_scale(model: Model, scale: Scale | Prior) -> Model:
         return model
     is_open = network.prior.is_open or network.prior_scale in _BY_EVIDENCE
     return network.with_prior_scale(scale) if is_open else model
+
+
+def _not_overfitting(network: NetworkModel, task: Task, found: Scale | Prior) -> Scale | Prior:
+    """For a regression with hidden layers, "fan_in" if that predicts held-out rows clearly better.
+
+    Such a network can fit every row of a small table, and then takes the noise to be nil.
+    """
+    size = network.layout([task]).size
+    infers_noise = bool(network.likelihood.sites) and network.anatomy([task]).hidden_layers
+    if found == AROUND_WEIGHTS or not infers_noise or len(task) not in _TRIAL_ROWS:
+        return found
+    inputs = sum(values[0].numel() for values in task.peek(1).inputs.values())
+    if inputs < _LEAST_INPUTS or not len(task) / 2 < size <= 20 * SMALL:
+        return found
+    with seeded(0):
+        rows = next(task.batches(len(task), shuffle=True))
+        rows = rows[torch.randperm(len(rows))]
+    held, fitted = rows[: len(rows) // 4], rows[len(rows) // 4 :]
+
+    def score(prior: Scale | Prior) -> float:
+        with seeded(0):
+            trial = network.with_prior_scale(prior).with_statistics(fitted, None)
+        scheme = Laplace(epochs=_TRIAL_STEPS, batch_size=len(fitted))
+        posterior = scheme.update(trial, Gaussian(), [fitted], 0)[0]
+        prediction = predict_sites(trial, posterior, held, "linearised", None, 0)
+        return float(prediction.log_prob(held.y).mean())
+
+    narrow = replace(found, scale="fan_in") if isinstance(found, Prior) else "fan_in"
+    return narrow if score(narrow) > score(found) + _CLEAR_LEAD else found
 
 
 def described(scale: Scale | Prior) -> dict[str, Any]:

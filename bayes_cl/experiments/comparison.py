@@ -73,7 +73,7 @@ def compare(
         schemes: schemes, specs such as "laplace:covariance=kronecker", or `Arm`s; or a dict that
             names them. By default finetune, joint, vcl, laplace, adf, smc and owm; or for several
             models, auto.
-        model: a `Network` (by default one with the prior "inverse_fan_in"), a model, a module, a
+        model: a `Network` (the default), a model, a module, a
             Pyro or NumPyro program, a factory, or "file.py:name"; or a list or a dict of these,
             which each meet every scheme.
         coreset: a coreset or its spec, for each arm that has none of its own.

@@ -11,7 +11,9 @@ from bayes_cl.models.base import one_draw
 from bayes_cl.posteriors import Posterior
 from bayes_cl.task import Task
 
-_LEAST_ROWS = 32
+_LEAST_ROWS = 8
+_JUDGED_ROWS = 32  # of fewer, a poor fit may be chance, but not one that is the same for all
+_SAME = 0.01  # nats
 _MOST_ROWS = 256
 _GUESSES = 16
 _LEAST_GAIN = 0.02  # nats a row; under Gaussian noise it is an R² of 0.04
@@ -32,10 +34,14 @@ def guessing(
     terms = torch.cat([likelihood.log_prob(outputs.roll(by, 1), theta, rows.y) for by in turns])
     guess = float((terms.logsumexp(0) - math.log(len(terms))).mean())
     is_easy = network.likelihood.offers("class_codes") and guess > _EASY
-    if is_easy or (rows.y == rows.y[:1]).all() or float(terms[0].mean()) - guess > _LEAST_GAIN:
+    gains = float(terms[0].mean()) - guess > _LEAST_GAIN
+    if len(rows) < _JUDGED_ROWS:
+        gains = bool((terms - terms[0]).abs().max() > _SAME)
+    if is_easy or gains or (rows.y == rows.y[:1]).all():
         return ()
     text = (
         "the fit is no better than guessing, even on its own rows. Check that the inputs tell "
-        "about the targets, and have sds near 1 if you gave the prior; then try more epochs"
+        "about the targets, and have sds near 1 if you gave the prior; then try more epochs, "
+        "or a wider prior_scale"
     )
     return (Doubt(text, "guessing"),)

@@ -29,6 +29,7 @@ _USUAL_ROWS = 1024
 _SUMS = 16
 _TOLERANCE = 1e-3
 _NOT_FINITE = -100.0  # in place of asinh(log p)
+PRIOR = "the prior differs"
 _LIKELIHOOD = "the likelihood, or a frozen weight, differs"
 
 
@@ -99,7 +100,7 @@ def _outlines_differ(saved: Fingerprint, found: Fingerprint) -> str | None:
                 continue
             both_nan = math.isnan(was) and math.isnan(now)
             if not (math.isclose(was, now, rel_tol=_TOLERANCE, abs_tol=1e-4) or both_nan):
-                return _LIKELIHOOD if index else "the prior differs"
+                return _LIKELIHOOD if index else PRIOR
     return None
 
 

@@ -6,6 +6,7 @@ and y if they had been given by position.
 """
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bayes_cl.continual.checkpoints import fingerprint
 from bayes_cl.continual.encoding import decode
 from bayes_cl.continual.history import History
 from bayes_cl.continual.state import State
@@ -55,7 +57,7 @@ def migrated(header: Node, tensors: dict[str, Tensor], model: Model) -> tuple[No
         tuple(map(_schema, old["templates"])),
         History.of([*map(_marked, old["history"], count())]),
         old["method"],
-        old.get("prior_scale"),
+        old.get("prior_scale") or _usual_networks_scale(header, model, old["templates"]),
         old.get("points", {}),
     )
     if any(_scales_discrete_latents(model, template) for template in old["templates"]):
@@ -65,6 +67,16 @@ def migrated(header: Node, tensors: dict[str, Tensor], model: Model) -> tuple[No
             "scale wrongly; its posterior has that error, so learn the stream again"
         )
     return {"check": True, "retractable": None} | header, state
+
+
+def _usual_networks_scale(header: Node, model: Model, templates: Sequence[Task]) -> str | None:
+    """`Network` with no prior had "inverse_fan_in", where any other module had N(0, 1)."""
+    if not (model.network and model.network.prior.is_open):
+        return None
+    saved, narrow = decode(header["model"], {}), model.network.with_prior_scale("inverse_fan_in")
+    fits = [fingerprint.difference(saved, one, templates, {}) for one in (model, narrow)]
+    differ = [found == fingerprint.PRIOR for found in fits]
+    return "inverse_fan_in" if differ == [True, False] else None
 
 
 def _marked(info: Info, number: int) -> Info:

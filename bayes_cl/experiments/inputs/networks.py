@@ -27,12 +27,11 @@ class Network:
     Attributes:
         hidden: the hidden layers' widths; none makes a linear model. By default 200 for split
             MNIST, Fashion-MNIST and notMNIST, 100 and 100 for permuted ones, and else 50.
-        prior_scale: as in `from_module`. None, which `compare` takes unless it is given a model, is
-            "inverse_fan_in".
+        prior_scale: as in `from_module`.
     """
 
     hidden: Sequence[int] | None = None
-    prior_scale: Scale = 1.0
+    prior_scale: Scale = None
 
     def __post_init__(self) -> None:
         for width in self.hidden or ():
@@ -65,7 +64,7 @@ class Network:
             ]
         body = nn.Sequential(*[nn.Flatten()] * (len(stream.input_shape) > 1), *layers)
         module = body.append(make_head(None)) if None in outputs else MultiHead(body, make_head)
-        return as_model(module, stream, self.prior_scale or "inverse_fan_in", device)
+        return as_model(module, stream, self.prior_scale, device)
 
 
 def as_model(module: nn.Module, stream: Stream, prior_scale: Scale, device: str) -> ModuleModel:

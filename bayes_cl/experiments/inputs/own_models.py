@@ -12,6 +12,8 @@ from typing import Any
 from pyro.nn import PyroModule
 from torch import nn
 
+from bayes_cl.continual.checkpoints.fingerprint import MISFITS
+from bayes_cl.continual.prior_scale import choose_scale, with_scale
 from bayes_cl.data import Stream
 from bayes_cl.errors import InputError
 from bayes_cl.experiments.inputs import own_code
@@ -20,6 +22,7 @@ from bayes_cl.models import Model
 from bayes_cl.models.programs.call import unhandled
 from bayes_cl.models.programs.program import Program
 from bayes_cl.models.programs.pyro.model import from_pyro
+from bayes_cl.models.tasks import prepare_like
 from bayes_cl.randomness import derive_seed, seeded
 
 _FACTORY_ARGUMENTS = {"inputs", "outputs", "stream", "device"}
@@ -34,11 +37,24 @@ def build_model(source: Any, stream: Stream, seed: int = 0, device: str = "cpu")
             whichever of `inputs`, `outputs`, `stream` and `device` it names; or `file.py:name` for
             any of these.
     """
+    model = _built(source, stream, seed, device)
+    if not (model.network and model.network.prior.is_open):
+        return model
+    # The prior is chosen now, so that what is stored names it.
+    try:
+        with seeded(0):
+            first = prepare_like(model, stream[0].data, None)
+    except MISFITS:  # the caller says why
+        return model
+    return with_scale(model, choose_scale(model, [first], seed))
+
+
+def _built(source: Any, stream: Stream, seed: int, device: str) -> Model:
     name = _name(source)
     source = as_program(source, device) or (
         own_code.load(source) if isinstance(source, str) else source
     )
-    source = Network(prior_scale=None) if source is None else source
+    source = Network() if source is None else source
     if callable(source) and not isinstance(source, Model | nn.Module):
         parameters = inspect.signature(source).parameters
         outputs = max(task.outputs for task in stream)
@@ -56,7 +72,7 @@ def build_model(source: Any, stream: Stream, seed: int = 0, device: str = "cpu")
     if isinstance(source, Network):
         return source.build(stream, seed, device)
     if isinstance(source, nn.Module):
-        return as_model(copy.deepcopy(source), stream, 1.0, device)
+        return as_model(copy.deepcopy(source), stream, None, device)
     if not isinstance(source, Model):
         raise InputError(
             f"{name} must give a module, a model or a program, not {type(source).__name__}"

@@ -69,7 +69,7 @@ PRESETS = {
     "owm-permuted": Preset(
         "Ten permutations of MNIST, one head, 100 hidden units.",
         data.permuted_mnist,
-        Network([100]),
+        Network([100], 1.0),
         {"owm": _PERMUTED_OWM},
         {"owm": (Claim(95.21, "OWM", checked=True),)},
         rivals={"owm": varied(_PERMUTED_OWM, alpha=[(1.0, 0.3)])},

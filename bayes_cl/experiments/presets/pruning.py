@@ -50,7 +50,7 @@ PRESETS = {
         "Five pairs of digits, a head for each, 200 hidden units, 600 epochs from fresh means. "
         "The claim is that each task recruits one unit.",
         data.split_mnist,
-        Network(),
+        Network(prior_scale=1.0),
         {
             **_rows(_SPLIT, 40, _linear_split),
             "laplace-diagonal": Laplace(covariance="diagonal", epochs=20, lr=0.003),
@@ -61,7 +61,7 @@ PRESETS = {
         "Four permutations, one head, 2×200 hidden units, 800 epochs from fresh means. The claim "
         "is that each task recruits lower units, and that the same 11 or so upper units serve all.",
         lambda folder: data.permuted_mnist(folder, tasks=4),
-        Network((_UNITS, _UNITS)),
+        Network((_UNITS, _UNITS), 1.0),
         _rows(_PERMUTED, 200, _linear_permuted),
         pruning=True,
     ),

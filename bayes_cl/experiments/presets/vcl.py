@@ -19,6 +19,7 @@ def _priors(scheme: Scheme, *scales: float) -> dict[str, Arm]:
     return {f"prior_scale={sd}": Arm(scheme, model=Network(prior_scale=sd)) for sd in scales}
 
 
+_WIDE = Network(prior_scale=1.0)
 _NARROW = Network(prior_scale=0.1)
 _PAPERS = VCL(kl_weight=1.0)
 _REFINE = replace(_PAPERS, start="previous", epochs=20, lr=0.01, scale_lr=0.003)
@@ -45,7 +46,7 @@ PRESETS = {
         "Five pairs of digits, a head for each, 200 hidden units, prior "
         "N(0, 1); for ADF, N(0, 0.03²).",
         data.split_mnist,
-        Network(),
+        _WIDE,
         {
             "vcl": VCL(),
             "vcl-random": Arm(_PAPERS, Random(40, scheme=_REFINE)),
@@ -65,10 +66,10 @@ PRESETS = {
         data.permuted_mnist,
         _NARROW,
         {
-            "vcl": Arm(_SLOW_VARIANCES, model=Network()),
-            "vcl-fresh": Arm(_FRESH, model=Network()),
-            "vcl-random": Arm(_SLOW_VARIANCES, Random(200, scheme=_REFINE), Network()),
-            "vcl-k-center": Arm(_SLOW_VARIANCES, KCenter(200, scheme=_REFINE), Network()),
+            "vcl": Arm(_SLOW_VARIANCES, model=_WIDE),
+            "vcl-fresh": Arm(_FRESH, model=_WIDE),
+            "vcl-random": Arm(_SLOW_VARIANCES, Random(200, scheme=_REFINE), _WIDE),
+            "vcl-k-center": Arm(_SLOW_VARIANCES, KCenter(200, scheme=_REFINE), _WIDE),
             "vcl-kronecker": VCL(covariance="kronecker", epochs=3),
             "laplace-kronecker": Laplace(epochs=4, curvature_weight=3),
             "laplace-diagonal": Laplace(covariance="diagonal", epochs=4),
@@ -87,16 +88,14 @@ PRESETS = {
         },
         # benchmarks/searches/permuted-mnist.toml searches the strengths and the curvature weight.
         rivals={
-            "vcl": varied(_SLOW_VARIANCES, Network(), scale_lr=[0.0003, 0.003]),
-            "vcl-random": {
-                "refined as it is trained": Arm(_SLOW_VARIANCES, Random(200), Network())
-            },
+            "vcl": varied(_SLOW_VARIANCES, _WIDE, scale_lr=[0.0003, 0.003]),
+            "vcl-random": {"refined as it is trained": Arm(_SLOW_VARIANCES, Random(200), _WIDE)},
         },
     ),
     "permuted-mnist-long": Preset(
         "Mean-field VCL with the settings of the 2018 and 2019 code. Hours for each seed.",
         data.permuted_mnist,
-        Network(),
+        _WIDE,
         {
             "vcl-2018": _AS_IN_2018,
             "vcl-2019": AS_IN_2019,
@@ -113,7 +112,7 @@ PRESETS = {
     "coreset-sizes": Preset(
         "Permuted MNIST with random coresets of five sizes a task, under VCL and alone.",
         data.permuted_mnist,
-        Network(),
+        _WIDE,
         {
             f"{name}-{size}": Arm(scheme, Random(size, scheme=refine))
             for size in (200, 400, 1000, 2500, 5000)
@@ -127,7 +126,7 @@ PRESETS = {
     "split-fashion": Preset(
         "Five pairs of Fashion-MNIST classes, a head for each, 200 hidden units, prior N(0, 1).",
         data.split_fashion,
-        Network(),
+        _WIDE,
         {"laplace": _FASHION},
         {"laplace": (Claim(99.17, "S-FSVI", checked=True),)},
         rivals={

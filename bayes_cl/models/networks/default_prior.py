@@ -10,7 +10,7 @@ from torch import Tensor
 from bayes_cl.models.base import NetworkModel
 from bayes_cl.models.networks import likelihoods
 from bayes_cl.models.networks.anatomy.probe import Probe, record
-from bayes_cl.models.networks.priors import AROUND_WEIGHTS, Prior, Scale, looks_trained
+from bayes_cl.models.networks.priors import AROUND_WEIGHTS, FEW_INPUTS, Prior, Scale, looks_trained
 from bayes_cl.models.networks.units import (
     FEW_ROWS,
     REACH,
@@ -24,31 +24,37 @@ from bayes_cl.models.networks.units import (
 from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
 
+_MANY_ROWS = 500
+
 
 @torch.no_grad()
 def suitable(network: NetworkModel, task: Task) -> Scale | Prior:
-    scale = by_weights(network, task)
-    if scale == AROUND_WEIGHTS:
-        return scale
+    if is_trained(network, task):
+        return AROUND_WEIGHTS
     with seeded(0):
         rows = next(task.batches(network.chunk_size(1), shuffle=True))
         if network.is_small([task]):
             return _wide_enough(network, rows)
         units = _units(network, rows)
+    scale = _by_layers(network, task)
     return Prior(scale=scale, units=units) if units else scale
 
 
-def by_weights(network: NetworkModel, task: Task) -> Scale:
-    """The choice before any row is read.
-
-    Tasks that share their outputs need narrow layers to keep each other's work. With a head each,
-    they can take their own units, and a wide prior leaves the others free for later tasks.
-    """
+def is_trained(network: NetworkModel, task: Task) -> bool:
     network.layout([task])  # which shows the layer that is last
-    if looks_trained(network.weights(task.head).values()):
-        return AROUND_WEIGHTS
-    anatomy = network.anatomy([task])
-    return "inverse_fan_in" if anatomy.hidden_layers and not anatomy.heads else 1.0
+    return looks_trained(network.weights(task.head).values())
+
+
+def _by_layers(network: NetworkModel, task: Task) -> Scale:
+    """Tasks that share their outputs need narrow layers to keep each other's work.
+
+    With a head each they can take their own units, which a wide prior leaves free for them. And a
+    few rows cannot repay a narrow prior's cost: its mode would be a network of zeros.
+    """
+    anatomy, layout = network.anatomy([task]), network.layout([task])
+    is_wide = any(math.prod(shape[1:]) > FEW_INPUTS for shape in layout.values())
+    shares_outputs = anatomy.hidden_layers and not anatomy.heads
+    return "inverse_fan_in" if is_wide and shares_outputs and len(task) >= _MANY_ROWS else 1.0
 
 
 def _units(network: NetworkModel, rows: Task) -> Units:

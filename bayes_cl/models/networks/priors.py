@@ -19,7 +19,7 @@ from bayes_cl.models.networks.units import Units
 
 _RELATIVE_SD = 0.1  # of a pretrained layer, as a share of the rms of its weights
 _LEAST_WEIGHTS = 30  # fewer may fit by chance, and the data soon outweigh their prior
-_FEW_INPUTS = 64  # a layer with no more than these keeps an sd of 1 under "inverse_fan_in"
+FEW_INPUTS = 64  # a layer with no more than these keeps an sd of 1 under "inverse_fan_in"
 _BY_SHAPE = ("fan_in", "inverse_fan_in")
 RULES = (*_BY_SHAPE, "evidence", "evidence_by_layer")
 AROUND_WEIGHTS = "around the trained weights"  # what an open prior may get in place of a scale
@@ -66,7 +66,7 @@ class Prior:
         weight = parameter if parameter.dim() > 1 or weight is None else weight
         inputs = weight.shape[1:].numel() if weight.dim() > 1 else 0
         if scale == "inverse_fan_in":  # many inputs are correlated, and so add up as n, not √n
-            return _FEW_INPUTS / max(inputs, _FEW_INPUTS)
+            return FEW_INPUTS / max(inputs, FEW_INPUTS)
         fan_in = 1 / math.sqrt(inputs + 1)
         if scale is not None:  # the search by the evidence starts here too
             return fan_in

@@ -7,7 +7,8 @@ import torch
 
 from bayes_cl.arguments import Arguments
 from bayes_cl.models.base import NetworkModel
-from bayes_cl.models.networks.default_prior import by_weights
+from bayes_cl.models.networks.default_prior import is_trained
+from bayes_cl.models.networks.priors import AROUND_WEIGHTS
 from bayes_cl.models.prediction import Prediction, predict_sites
 from bayes_cl.randomness import seeded
 
@@ -22,7 +23,7 @@ def predict_prior(
         y = network.made_up_targets(task)
         roles = replace(task.roles, blank=("y",))
         task = network.prepare(task.replace(rows=task.rows | {"y": y}, roles=roles))
-    if network.prior.is_open:
-        network = network.with_prior_scale(by_weights(network, task))
+    if network.prior.is_open and is_trained(network, task):
+        network = network.with_prior_scale(AROUND_WEIGHTS)
     prior = network.gaussian_prior([task])
     return predict_sites(network, prior, task, method or "sampled", draws, seed)

@@ -19,7 +19,7 @@ from bayes_cl.schemes.owm.projection import Projector
 from bayes_cl.schemes.owm.readout import known_variance
 from bayes_cl.schemes.owm.settings import Settings, by_layer
 from bayes_cl.schemes.owm.state import LayerState, estimate_noise
-from bayes_cl.schemes.shared.descent import count_steps, more_epochs, rows_a_step
+from bayes_cl.schemes.shared.descent import count_steps, more_epochs, rows_a_step, share_of_work
 from bayes_cl.schemes.shared.loss import Loss, Trail
 from bayes_cl.task import Step, Task, count_rows, minibatches
 
@@ -63,7 +63,7 @@ class Training:
         """Take the steps. Returns a warning if they stopped short."""
         settings = self.settings
         classifies = self.model.likelihood.offers("class_codes")
-        least = 300 if classifies else 1500
+        least = round((300 if classifies else 1500) * share_of_work(self.target))
         first_lr = settings.lr or (0.1 if classifies else 0.02)
         steps = count_steps(self.tasks, self.batch_size, settings.epochs, 5, least)
         # Each visit adds a share of a row to Φ, so that the row counts once in all.

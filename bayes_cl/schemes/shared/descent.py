@@ -20,6 +20,7 @@ BATCH_SIZE = 256
 OPTIONS = ("epochs", "batch_size", "lr")
 _MORE_ROUNDS = 3
 _ADVISED_STEPS = 1000
+_FULL_WORK = 100  # rows
 
 
 def rows_a_step(given: int | None, tasks: Sequence[Task], usual: int = BATCH_SIZE) -> int:
@@ -33,6 +34,13 @@ def count_steps(
     """`epochs` passes if given. Otherwise `default_epochs`, but no fewer than `least` steps."""
     batches = math.ceil(count_rows(tasks) / batch_size)
     return epochs * batches if epochs else max(least, default_epochs * batches)
+
+
+def share_of_work(target: Target) -> float:
+    """Of the usual least number of steps. A few more rows move a large network only a little."""
+    if target.new or not target.model.network or target.layout.size <= SMALL:
+        return 1.0
+    return min(1.0, max(0.1, count_rows(target.tasks) / _FULL_WORK))
 
 
 def more_epochs(scheme: str, tasks: Sequence[Task], batch_size: int, steps: int) -> str:
@@ -95,12 +103,18 @@ class Descent:
         """
         batch_size = rows_a_step(self.batch_size, target.tasks)
         regression = is_regression(target)
-        steps = count_steps(target.tasks, batch_size, self.epochs, 8, 1500 if regression else 200)
+        least = 1500 if regression else 200
+        steps, full = (
+            count_steps(target.tasks, batch_size, self.epochs, 8, round(share * least))
+            for share in (share_of_work(target), 1)
+        )
         lr = self.lr or (0.01 if regression else 0.003)
         rows = count_rows(target.tasks)
         loss = Loss(target, batch_size, with_prior, tracks_path, drops_out)
         flat = target.initial() if start is None else target.layout.flatten(start)
         end = loss.minimise(flat, steps, lr)
+        if steps < full and not end.is_level(rows):  # these rows were a surprise
+            end, steps = loss.minimise(flat, full, lr), full
         taken = steps
         path_integral = end.path_integral
         extended = self.epochs is None and target.layout.size <= SMALL

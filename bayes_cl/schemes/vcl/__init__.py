@@ -29,9 +29,16 @@ from bayes_cl.models.base import SMALL, require_dense
 from bayes_cl.pasts.carried import discounted
 from bayes_cl.posteriors import Gaussian, Posterior
 from bayes_cl.schemes.base import Info, Traits, reproducible, require_forgetting, require_unweighted
-from bayes_cl.schemes.shared.descent import count_steps, is_regression, more_epochs, rows_a_step
+from bayes_cl.schemes.shared.descent import (
+    count_steps,
+    is_regression,
+    more_epochs,
+    rows_a_step,
+    share_of_work,
+)
 from bayes_cl.schemes.shared.gaussians import COVARIANCES, hierarchy_warnings, sharpened
 from bayes_cl.schemes.vcl.convergence import (
+    LEAST_JUDGED,
     estimate_elbo,
     not_converged,
     still_rising,
@@ -62,7 +69,7 @@ class VCL:
         beta2: Adam's memory of squared gradients.
         samples: draws in a step.
         kl_weight: tempering. Below 1 the data count for more than Bayes' rule gives them. Left
-            out, it is 1, unless a classifier's mean field would then ignore a task of few rows.
+            out, it is 1, unless a network's mean field would then ignore a task of few rows.
         start: "previous" (the last posterior), "previous-means" (with its wide variances made
             small again), "maximum-likelihood" (as "previous", but new sites start from a plain
             fit), "fresh" (small random means) or "mode" (the Laplace approximation).
@@ -137,7 +144,7 @@ class VCL:
             fit = self._fit_groups(target, groups.start)
         else:
             fit = self._fit(target)
-        may_temper = plain and self.kl_weight is None and _is_large_classifier(target)
+        may_temper = plain and self.kl_weight is None and _has_hidden_layers(target)
         if may_temper and ignores_rows(target, fit.posterior):
             fit = replace(self, kl_weight=TEMPERED)._fit(target)
         kl_weight = fit.plan.kl_weight
@@ -216,12 +223,16 @@ class VCL:
         if model.is_neural and model.schema(tasks).local:
             size = target.layout.size + sum(point.numel() for point in model.free_points)
             schedule = SCHEDULES["autoencoder" if size > SMALL else "small autoencoder"]
+        share = 1.0 if fresh or self.epochs else share_of_work(target)
+        schedule = replace(schedule, least_steps=round(share * schedule.least_steps))
         plan = self._plan(target, schedule, prior_metric(target, start, scaled))
         if (model.network or layers) and self.covariance != "full":
             plan = replace(plan, local=self.local)
         if plan.local:
             require_unweighted("VCL with local reparameterisation", tasks)
         fit = fit_guide(model, target.prior, tasks, start, plan)
+        if share < 1 and plan.steps < LEAST_JUDGED:  # brief on purpose
+            return fit
         return replace(fit, warnings=still_rising(fit.losses, schedule.level_by))
 
     def _fit_small(self, target: Target) -> Fit:
@@ -307,11 +318,8 @@ class VCL:
         return target.weighted(1 / (self.kl_weight or 1))
 
 
-def _is_large_classifier(target: Target) -> bool:
-    model, tasks = target.model, target.tasks
-    if model.network is None or model.is_small(tasks) or is_regression(target):
-        return False
-    return model.anatomy(tasks).hidden_layers
+def _has_hidden_layers(target: Target) -> bool:
+    return target.model.network is not None and target.model.anatomy(target.tasks).hidden_layers
 
 
 def _keeps_weights(model: Model) -> bool:

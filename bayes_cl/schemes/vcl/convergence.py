@@ -10,7 +10,7 @@ from bayes_cl.errors import Doubt
 from bayes_cl.posteriors import Diagonal, Full, Gaussian
 from bayes_cl.schemes.base import NOT_CONVERGED
 
-_LEAST_STEPS = 100  # with fewer, annealing levels the ELBO however far from its peak it is
+LEAST_JUDGED = 100  # with fewer, annealing levels the ELBO however far from its peak it is
 
 
 def estimate_elbo(target: Target, guide: Gaussian, draws: int = 64) -> float:
@@ -55,7 +55,7 @@ def not_converged(unsettled: list[str]) -> tuple[Doubt, ...]:
 
 def still_rising(losses: Tensor, by: float = 0.5) -> tuple[Doubt, ...]:
     """A warning if the ELBO was not level `by` that share of the steps. Annealing comes later."""
-    if len(losses) < _LEAST_STEPS:
+    if len(losses) < LEAST_JUDGED:
         return (Doubt(f"VCL took only {len(losses)} steps, too few to converge", NOT_CONVERGED),)
     before, after = losses[int((by - 0.25) * len(losses)) : int(by * len(losses))].tensor_split(2)
     gain = float(before.mean() - after.mean())
