@@ -135,7 +135,7 @@ class Gaussian(Storable):
         return diagonals
 
     def layer_precision(self, sites: Sequence[str]) -> Kronecker:
-        """Of a layer's (weight,) or (weight, bias): Kronecker, or declared alike for all outputs."""
+        """Of a layer's (weight,) or (weight, bias): Kronecker, or a prior alike in each row."""
         blocks = self.split(sites)[0].blocks
         if isinstance(blocks[0].precision, Kronecker):
             return blocks[0].precision

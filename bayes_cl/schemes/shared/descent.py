@@ -113,7 +113,7 @@ class Descent:
         loss = Loss(target, batch_size, with_prior, tracks_path, drops_out)
         flat = target.initial() if start is None else target.layout.flatten(start)
         end = loss.minimise(flat, steps, lr)
-        if steps < full and not end.is_level(rows):  # these rows were a surprise
+        if steps < full and end.stopped_short(rows):  # these rows were a surprise
             end, steps = loss.minimise(flat, full, lr), full
         taken = steps
         path_integral = end.path_integral
