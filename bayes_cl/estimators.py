@@ -22,12 +22,15 @@ from bayes_cl.models.networks import likelihoods
 from bayes_cl.models.networks.heads import GrowingLinear
 from bayes_cl.models.networks.module import from_module
 from bayes_cl.models.prediction import Prediction
-from bayes_cl.pasts.coresets import Coreset, Random
+from bayes_cl.pasts.coresets import Coreset, Moments, Random
+from bayes_cl.pasts.coresets.moments import MOST_INPUTS
 from bayes_cl.randomness import seeded
 from bayes_cl.schemes import Laplace, Scheme
 from bayes_cl.task import Roles, Task, as_task
 
-_KEPT_ROWS = 1000  # a Gaussian alone cannot teach a new class that the earlier rows are not its own
+_KEPT_NUMBERS = 2**20
+_LEAST_KEPT_ROWS = 1000
+_WIDE = 128  # columns
 
 
 class _Continual(BaseEstimator):
@@ -65,12 +68,21 @@ class _Continual(BaseEstimator):
             model = self.model or self._network(task.x.shape[1], likelihood, seed)
             coreset = self.coreset
             if self.scheme is None and coreset is None and task.roles.classes:
-                coreset = Random(budget=_KEPT_ROWS)
+                coreset = self._memory(task.x.shape[1])
             scheme = Laplace() if self.scheme is None else self.scheme
             learner = Learner(model, scheme, coreset, seed)
         learner.update(*([task] if task.roles.classes else [task.x, task.y]))
         self.learner_ = learner  # only now, so that a first fit that fails leaves it unfitted
         return self
+
+    def _memory(self, columns: int) -> Coreset:
+        """A Gaussian alone cannot teach a new class that the earlier rows are not its own.
+
+        Rows can, whatever their distribution, but too few of a wide table's fit.
+        """
+        if self.model is None and _WIDE < columns <= MOST_INPUTS:
+            return Moments()
+        return Random(budget=max(_LEAST_KEPT_ROWS, _KEPT_NUMBERS // columns))
 
     def _network(self, inputs: int, likelihood: likelihoods.Likelihood, seed: int) -> Model:
         sizes = [inputs, *np.atleast_1d(self.hidden).tolist(), 1]
@@ -93,7 +105,7 @@ class ContinualClassifier(ClassifierMixin, _Continual):
     """A Bayesian classifier whose posterior after one `partial_fit` is the prior of the next.
 
     Args:
-        scheme: any scheme. By default `Laplace()`, with a coreset of 1,000 real rows.
+        scheme: any scheme. By default `Laplace()`, with a coreset of real rows or of moments.
         hidden: the widths of ReLU layers. With none, the model is softmax regression.
         prior_scale: the prior sd of each weight, or "fan_in". By default as in `from_module`.
         model: your own model instead of that network. It sees each label as its place in the

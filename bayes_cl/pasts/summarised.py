@@ -1,4 +1,4 @@
-"""A past that is Gaussians of each class's inputs. Each update fits draws from them afresh."""
+"""A past that is Gaussians of each class's inputs. As classes come or go, it fits their draws."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from bayes_cl.task import Rows, Task
 
 _CHUNK = 512  # rows; adding them takes time as the cube of this
 _DRAWS_A_ROW = 20
+_OVERDUE = 12  # rows that a class was expected to have; by chance it has none once in e¹²
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,12 +32,14 @@ class Summary:
         template: made-up rows with their shapes.
         classes: the clusters of each, by its label's place.
         low, high: the least and the greatest of all their inputs.
+        missed: for each class, the rows that were expected since it was last fitted.
     """
 
     template: Task
     classes: Mapping[int, tuple[Scatter, ...]] = field(default_factory=dict)
     low: float = math.inf
     high: float = -math.inf
+    missed: Mapping[int, float] = field(default_factory=dict)
 
     def faded(self, by: float) -> Summary:
         classes = {k: tuple(one.faded(by) for one in parts) for k, parts in self.classes.items()}
@@ -54,6 +57,12 @@ class Summary:
                 classes[label] = policy.added(classes.get(label, ()), x[own], weights[own])
                 present.add(label)
         return Summary(self.template, classes, low, high), present
+
+    def missed_after(self, rows: int, present: set[int]) -> dict[int, float]:
+        """`missed`, after so many more rows that have only these classes."""
+        counts = {k: sum(one.count for one in parts) for k, parts in self.classes.items()}
+        rate = rows / (sum(counts.values()) or 1)
+        return {k: self.missed.get(k, 0) + rate * counts[k] for k in counts.keys() - present}
 
     def drawn(self, network: NetworkModel, most: int) -> Task:
         """Rows whose weights add up to each class's count.
@@ -92,8 +101,9 @@ class Summary:
 class Summarised(Past):
     """Forgetting multiplies each class's count by γ.
 
-    A network learns to tell real rows from drawn ones, and takes that for their class. So a batch
-    is fitted as it is only if it has every class; otherwise draws stand for it too.
+    While the classes come in their usual mix, the posterior is carried. A network learns to tell
+    real rows from drawn ones, and takes that for their class. So a fresh fit takes a batch as it is
+    only if it has every class; otherwise draws stand for it too.
     """
 
     summaries: tuple[Summary, ...] = ()
@@ -115,6 +125,11 @@ class Summarised(Past):
         like = task.template()
         own = replace(before.pop(task.head, Summary(like)), template=like)
         after, present = own.adding(task, coreset)
+        missed = own.missed_after(len(task), present)
+        is_usual = own.classes.keys() >= present and max(missed.values(), default=0) < _OVERDUE
+        if is_usual and isinstance(self.posterior, Gaussian) and not self._grows(model, task):
+            summaries = (*before.values(), replace(after, missed=missed))
+            return Lesson(self.posterior, [task], summaries=summaries)
         stands_in = present != after.classes.keys()
         drawn = (*before.values(), after if stands_in else own)
         old = [one.drawn(model.network, coreset.draws) for one in drawn if one.classes]
@@ -137,6 +152,9 @@ class Summarised(Past):
             )
         account = Account("draws from each class's moments") if lesson.old else Account()
         return Summarised(posterior, summaries=lesson.summaries), account
+
+    def _grows(self, model: Model, task: Task) -> bool:
+        return not model.layout([task]).items() <= self.posterior.layout.items()
 
     @property
     def apart(self) -> set[int]:

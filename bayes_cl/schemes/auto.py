@@ -8,6 +8,7 @@ from bayes_cl.engines.hierarchy import has_many, is_exact, read
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL, NetworkModel
 from bayes_cl.pasts.coresets import Moments, Weighted
+from bayes_cl.pasts.coresets.moments import MOST_INPUTS
 from bayes_cl.posteriors import Posterior
 from bayes_cl.schemes.base import Choice, Info, Traits, require_forgetting
 from bayes_cl.schemes.laplace import Laplace
@@ -19,7 +20,6 @@ from bayes_cl.schemes.vcl import VCL
 from bayes_cl.task import Task
 
 _SLOW_TO_SAMPLE = 300  # values
-_MOST_INPUTS = 4096  # of a row, for the draws of `Moments` to fit in a laptop's memory
 _ROWS_A_CLASS = 10  # of those in a batch, for the absence of the others to be no accident
 
 
@@ -89,7 +89,7 @@ def _starts_afresh(network: NetworkModel, tasks: Sequence[Task]) -> bool:
     layout, like = network.layout(tasks), tasks[-1].template()
     names = (name for name, _ in network.module.named_parameters())
     is_whole = all(name in layout or name.startswith("heads.") for name in names)
-    is_drawable = Moments.suit(network, like) and like.x[0].numel() <= _MOST_INPUTS
+    is_drawable = Moments.suit(network, like) and like.x[0].numel() <= MOST_INPUTS
     return is_whole and is_drawable and not network.keeps_weights
 
 

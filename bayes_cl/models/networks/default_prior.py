@@ -46,15 +46,15 @@ def is_trained(network: NetworkModel, task: Task) -> bool:
 
 
 def _by_layers(network: NetworkModel, task: Task) -> Scale:
-    """Tasks that share their outputs need narrow layers to keep each other's work.
+    """Wide layers must be narrow in their prior, for tasks to keep each other's work.
 
-    With a head each they can take their own units, which a wide prior leaves free for them. And a
-    few rows cannot repay a narrow prior's cost: its mode would be a network of zeros.
+    But a few rows cannot repay a narrow prior's cost: its mode would be a network of zeros.
     """
     anatomy, layout = network.anatomy([task]), network.layout([task])
     is_wide = any(math.prod(shape[1:]) > FEW_INPUTS for shape in layout.values())
-    shares_outputs = anatomy.hidden_layers and not anatomy.heads
-    return "inverse_fan_in" if is_wide and shares_outputs and len(task) >= _MANY_ROWS else 1.0
+    return (
+        "inverse_fan_in" if is_wide and anatomy.hidden_layers and len(task) >= _MANY_ROWS else 1.0
+    )
 
 
 def _units(network: NetworkModel, rows: Task) -> Units:

@@ -22,6 +22,7 @@ from bayes_cl.models import Model
 from bayes_cl.pasts.coresets.selection import Coreset
 from bayes_cl.task import Task
 
+MOST_INPUTS = 4096  # of a row, for the draws to fit in a laptop's memory
 _LEAST_ROWS = 5  # of a new cluster, on average
 
 

@@ -76,6 +76,8 @@ class OWM(Settings):
             posterior, evidence = regress(self, network, posterior, tasks)
             return posterior, self._readout_info(network, evidence)
         training = Training(self, network, posterior, tasks)
+        if exact:
+            training.soften(posterior)
         warnings = training.descend()
         posterior = training.record(posterior, solvable_readouts(network, tasks) if exact else [])
         if exact:

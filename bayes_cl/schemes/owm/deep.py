@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from bayes_cl.engines.adam import decay, without_denormals
@@ -22,6 +23,8 @@ from bayes_cl.schemes.owm.state import LayerState, estimate_noise
 from bayes_cl.schemes.shared.descent import count_steps, more_epochs, rows_a_step, share_of_work
 from bayes_cl.schemes.shared.loss import Loss, Trail
 from bayes_cl.task import Step, Task, count_rows, minibatches
+
+_SOFT = 0.5  # of the gain's first guess
 
 
 class Training:
@@ -57,6 +60,19 @@ class Training:
             scale = known_variance(model) / (self.rows * (1 - settings.momentum))
             for layer in self.projectors:
                 self.stiffness[layer] = scale * float(precision[layer.weight].mean())
+
+    def soften(self, prior: Gaussian) -> None:
+        """Lower the gain of a readout that will be solved anew, if the rows lack some classes.
+
+        Calibrated logits are sure that such rows belong to the absent classes. The steep gradients
+        that follow move the hidden layers further than the rows need.
+        """
+        for task in self.tasks if self.model.likelihood.softmax else ():
+            layer = self.model.anatomy([task]).layers[-1]
+            past = LayerState.read(prior, layer)
+            labels = torch.cat([rows.y.unique() for rows in task.batches(4096)]).unique()
+            if past.offset and len(labels) < len(past.weights):
+                self.projectors[layer].matrix.mul_(_SOFT / math.exp(past.offset.mean))
 
     @without_denormals()
     def descend(self) -> tuple[str, ...]:
