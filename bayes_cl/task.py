@@ -269,7 +269,7 @@ def _concatenate(tasks: Sequence[Task]) -> Task:
     if like is None:
         return tasks[-1].replace(rows=rows)
     weights = [like.new_ones(len(task)) if task.weights is None else task.weights for task in tasks]
-    return tasks[-1].replace(rows=rows, weights=torch.cat(weights))
+    return tasks[-1].replace(rows=rows, weights=torch.cat([one.to(like.device) for one in weights]))
 
 
 def pad_rows(rows: Rows, padding: Mapping[str, int], length: int) -> Rows:

@@ -174,3 +174,24 @@ def test_a_merge_and_a_retraction_on_the_gpu_give_the_conjugate_mean(scheme, sds
     assert (error.abs() <= sds * covariance.diagonal().sqrt()).all()
     assert whole.predict(x).quantile([0.1, 0.9]).isfinite().all()
     assert whole.to_arviz().posterior["weight"].shape[-1] == 3
+
+
+def test_the_default_learner_thins_its_rows_on_the_gpu():
+    x = torch.randn(3000, 3, dtype=torch.float64, device=DEVICE)
+    y = x.sum(1) + 0.5 * torch.randn_like(x[:, 0])
+    learner = bcl.Learner(bcl.from_pyro(regression, DEVICE), retractable=0)
+    for task in zip(x.chunk(3), y.chunk(3), strict=True):
+        learner.update(*task)
+    covariance = torch.linalg.inv(torch.eye(3).to(x) + x.T @ x / 0.25)
+    error = learner.posterior.mean["weight"][0] - covariance @ x.T @ y / 0.25
+    assert learner.stored < 1000 and (error.abs() <= 0.25 * covariance.diagonal().sqrt()).all()
+
+
+@pytest.mark.parametrize("scheme", [None, bcl.VCL(epochs=300), bcl.OWM(epochs=300)])
+def test_a_regression_in_odd_units_learns_on_the_gpu(scheme):
+    z = torch.randn(100, 4)
+    x, y = 2000 + 10 * z, 300 + 50 * z[:, 0] + 5 * torch.randn(100)
+    model = bcl.from_module(mlp(4, 16, 1).to(DEVICE), bcl.likelihoods.Gaussian())
+    learner = bcl.Learner(model, scheme)
+    learner.update(x, y)
+    assert (learner.module()(x.to(DEVICE))[:, 0].cpu() - y).std() < 15  # a guess has 50

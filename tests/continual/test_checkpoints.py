@@ -229,3 +229,10 @@ def test_format_2_still_opens_and_goes_on():
     assert learner.stored == 2
     learner.update(clinic=[2, 0], n_clinics=3, noise=1.0, y=[6.0, 1.0])
     assert learner.posterior.mean["level"].tolist() == pytest.approx([1, 2, 3])
+
+
+def test_the_usual_network_of_format_2_opens_under_the_prior_that_it_had():
+    model = bcl.from_module(mlp(2, 80, 2), bcl.likelihoods.Categorical())
+    learner = bcl.Learner.load(TESTS / "fixtures" / "checkpoint-v2-network.safetensors", model)
+    assert learner.model.prior_scale == "inverse_fan_in"
+    assert learner.predict([[-1.0, -1.0], [1.0, 1.0]]).probs.argmax(1).tolist() == [0, 1]

@@ -177,3 +177,17 @@ def test_what_moments_cannot_do_is_refused(tmp_path):
     learn(model, bcl.Laplace(), [rows]).save(tmp_path / "carried")
     with pytest.raises(bcl.InputError, match="learnt without it"):
         bcl.Learner.load(tmp_path / "carried", model, coreset=FEW).update(*rows)
+
+
+def test_the_posterior_is_carried_until_a_class_is_overdue():
+    x, y = blobs()
+    learner = bcl.Learner(growing(2), bcl.Laplace(), FEW)
+    learner.update(x, y)
+
+    def is_drawn(rows):
+        return "moments" in learner.update(x[rows], y[rows]).approximation
+
+    assert not is_drawn(slice(None, None, 10))
+    # Each absent class is due a quarter of the rows or a little less, and 12 make it overdue.
+    assert [is_drawn(slice(start, start + 20)) for start in (0, 20, 40)] == [False, False, True]
+    assert accuracy(learner, x, y) > 0.97

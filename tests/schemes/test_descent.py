@@ -73,7 +73,7 @@ def test_a_search_that_crawls_says_so_though_it_gains_little(problem):
 
 
 def test_a_network_that_can_fit_every_row_is_not_told_to_train_for_longer():
-    model = bcl.from_module(mlp(8, 40, 1), bcl.likelihoods.Gaussian())
+    model = bcl.from_module(mlp(8, 40, 1), bcl.likelihoods.Gaussian(), 1.0)
     with pytest.warns(bcl.InferenceWarning, match="'noise_scale' is still falling.*bcl.VCL"):
         learn(model, bcl.Laplace(), [(torch.randn(40, 8), torch.randn(40))])
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_diabetes, load_digits
 from torch import nn
 
 import bayes_cl as bcl
@@ -61,3 +61,49 @@ def test_the_default_classifier_keeps_the_classes_that_came_first():
     at_once = bcl.ContinualClassifier(bcl.Laplace(), random_state=0).fit(x, y)
     assert at_once.learner_.stored == 0
     assert in_pairs.score(X[TEST], Y[TEST]) > at_once.score(X[TEST], Y[TEST]) - 0.02
+
+
+@pytest.mark.parametrize("scheme", [bcl.Laplace(), bcl.VCL(), bcl.OWM()])
+def test_the_steps_of_a_later_update_follow_its_rows(scheme):
+    learner = streamed(scheme, 200, 200)[0]
+
+    def steps(rows):
+        seen = []
+        with bcl.reporting(lambda *step: seen.append(step)):
+            learner.snapshot().update(X[200 : 200 + rows], Y[200 : 200 + rows])
+        return len(seen)
+
+    assert 0 < 4 * steps(10) < steps(200)
+
+
+def test_a_narrow_prior_is_chosen_only_for_rows_that_repay_it():
+    def update(rows, scale=None):
+        model = bcl.from_module(network(), bcl.likelihoods.Categorical(), scale)
+        return bcl.Learner(model).update(X[:rows], Y[:rows])
+
+    assert update(600).details["prior_scale"] == "inverse_fan_in"
+    assert update(10).details["prior_scale"] == 1
+    with pytest.warns(bcl.InferenceWarning, match="no better than guessing"):
+        update(10, 0.01)
+
+
+@pytest.mark.filterwarnings("ignore::bayes_cl.InferenceWarning")
+def test_a_default_network_does_not_overfit_a_small_table():
+    x, y = load_diabetes(return_X_y=True, scaled=False)
+    linear, hidden = (
+        bcl.ContinualRegressor(hidden=one, random_state=0)
+        .fit(x[:200], y[:200])
+        .score(x[200:], y[200:])
+        for one in ((), [50])
+    )
+    assert hidden > linear - 0.1  # under N(0, 1) its R² is negative
+
+
+@pytest.mark.filterwarnings("ignore::bayes_cl.InferenceWarning")
+def test_vcl_tempers_a_regression_that_it_would_ignore():
+    x = torch.linspace(-3, 3, 40)[:, None]
+    net = nn.Sequential(nn.Linear(1, 50), nn.ReLU(), nn.Linear(50, 1))
+    learner = bcl.Learner(bcl.from_module(net, bcl.likelihoods.Gaussian()), bcl.VCL())
+    info = learner.update(x, (2 * x).sin() + 0.2 * torch.randn_like(x))
+    assert info.details["kl_weight"] == 0.1
+    assert (learner.predict(x).mean - (2 * x).sin()).square().mean() < 0.25  # a guess has 0.5

@@ -84,7 +84,7 @@ def test_new_sites_start_narrow_even_at_zero_and_carried_ones_as_they_were(kind)
     module = bcl.from_module(net, bcl.likelihoods.Gaussian(0.5))
     model = module if kind == "module" else bcl.from_pyro(linear_program)
     standstill = bcl.VCL(start="previous", epochs=1, lr=1e-9, scale_lr=1e-9, initial_variance=1e-3)
-    with pytest.warns(bcl.InferenceWarning, match="converge"):
+    with pytest.warns(bcl.InferenceWarning, match="converge|guessing"):
         learner = learn(model, standstill, TASKS[:1])
         learner.scheme = replace(standstill, initial_variance=1e-5)
         learner.update(*TASKS[1])

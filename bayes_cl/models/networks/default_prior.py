@@ -52,9 +52,8 @@ def _by_layers(network: NetworkModel, task: Task) -> Scale:
     """
     anatomy, layout = network.anatomy([task]), network.layout([task])
     is_wide = any(math.prod(shape[1:]) > FEW_INPUTS for shape in layout.values())
-    return (
-        "inverse_fan_in" if is_wide and anatomy.hidden_layers and len(task) >= _MANY_ROWS else 1.0
-    )
+    is_narrowed = is_wide and anatomy.hidden_layers and len(task) >= _MANY_ROWS
+    return "inverse_fan_in" if is_narrowed else 1.0
 
 
 def _units(network: NetworkModel, rows: Task) -> Units:

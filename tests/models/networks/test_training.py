@@ -101,7 +101,7 @@ def test_a_fit_that_is_no_better_than_guessing_says_so(scheme):
     x, y = rows(200)
 
     def kinds(x, y):
-        learner = bcl.Learner(bcl.from_module(mlp(2, 8, 2), CATEGORICAL), scheme)
+        learner = bcl.Learner(bcl.from_module(mlp(2, 8, 2), CATEGORICAL, 1.0), scheme)
         return {doubt.kind for doubt in learner.update(x, y).doubts}
 
     assert "guessing" in kinds(x / 10_000, y)
