@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from bayes_cl.arrays import (
 )
 from bayes_cl.errors import InputError, unknown
 from bayes_cl.frames import aligned, as_frame, column_names, is_frame
+from bayes_cl.frozen import replace
 from bayes_cl.task import Head, Label, Roles, Task, as_head
 
 
@@ -43,7 +44,13 @@ class Arguments:
 
     @classmethod
     def of(
-        cls, x: Any, y: Any, head: Any, named: Mapping[str, Any], outcomes: str = "required"
+        cls,
+        x: Any,
+        y: Any,
+        head: Any,
+        named: Mapping[str, Any],
+        outcomes: str = "required",
+        latest: Task | None = None,
     ) -> Arguments:
         """A dict in place of x stands for its items."""
         given = {"x": x, "y": y, "head": head, **named}
@@ -55,7 +62,7 @@ class Arguments:
             given = {**x, **keywords}
         head = as_head(given.pop("head", None))
         given = {name: as_frame(value, name) for name, value in given.items()}
-        return cls(given.pop("x", None), given.pop("y", None), head, given, outcomes)
+        return cls(given.pop("x", None), given.pop("y", None), head, given, outcomes, latest)
 
 
 def read_pair(given: Arguments, like: Task | None) -> Task:
@@ -99,10 +106,10 @@ def read_rows(values: Mapping[str, Any], head: Head, like: Task | None, count: i
             value = aligned(value, columns.setdefault(name, own), name)
         rows[name] = as_rows(value, name, finite=False)
     require_equal_lengths(rows)
-    count = next(map(len, rows.values()), count)
+    count = next((one.shape[0] for one in rows.values()), count)
     earlier = {} if like is None else like.rows
     blank = {
-        name: example[:1].expand(count, *example.shape[1:])
+        name: example[:1] if count == 1 else example[:1].expand(count, *example.shape[1:])
         for name, example in earlier.items()
         if name not in rows
     }
@@ -111,7 +118,7 @@ def read_rows(values: Mapping[str, Any], head: Head, like: Task | None, count: i
 
 
 def conform(task: Task, like: Task) -> Task:
-    """The task in the shapes and dtypes of an earlier one."""
+    """The task in the shapes and dtypes of an earlier one, whose count of rows it goes on from."""
     if differing := task.rows.keys() ^ like.rows.keys():
         raise InputError(f"{min(differing)} must be in every task or in none")
     if like.roles.classes:
@@ -122,12 +129,20 @@ def conform(task: Task, like: Task) -> Task:
     }
     columns = like.roles.columns | task.roles.columns
     own = {name: getattr(task.roles, name) for name in ("blank", "classes", "batch_size")}
-    roles = replace(like.roles, columns=columns, grown=_grown(task, like), **own)
+    roles = replace(
+        like.roles,
+        columns=columns,
+        grown=_grown(task, like),
+        seen=like.roles.seen + len(task),
+        **own,
+    )
     return task.replace(rows=rows, roles=roles).with_groupings(task.roles.groupings)
 
 
 def _grown(task: Task, like: Task) -> tuple[str, ...]:
     before, now = like.constants, task.constants
+    if not now:
+        return ()
     whole = (name for name in sorted(now) if type(now[name]) is type(before.get(name)) is int)
     return tuple(name for name in whole if now[name] > before[name] or name in like.roles.grown)
 

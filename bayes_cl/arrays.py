@@ -20,6 +20,7 @@ from bayes_cl.frames import as_frame
 from bayes_cl.memory import require_memory
 
 _NUMBERS = (Real, Decimal, np.bool_)
+_USUAL = {*map(np.dtype, ("float64", "float32", "int64"))}  # which need no mending
 _DATES = (datetime.date, np.datetime64)
 _DURATIONS = (datetime.timedelta, np.timedelta64)
 _TO_DAYS = {  # by whether they are durations, and whether they are polars'
@@ -42,6 +43,8 @@ def as_tensor(values: Any, name: str) -> Tensor:
     if isinstance(values, Tensor):
         values = values.clone() if values.is_inference() else values  # which autograd refuses
         return _widened(values.detach().to_dense(), name)
+    if type(values) is np.ndarray and values.dtype in _USUAL:
+        return torch.from_numpy(values.copy())
     if isinstance(values, np.ndarray):
         return _numbers(as_cells(values, name), name)
     if isinstance(frame := nw.from_native(as_frame(values, name), pass_through=True), nw.DataFrame):
@@ -86,7 +89,7 @@ def as_rows(values: Any, name: str, finite: bool = True) -> Tensor:
     values = as_tensor(values, name)
     if values.dim() == 0:
         raise InputError(f"{name} must have one row for each example, but it is a single number")
-    if len(values) == 0:
+    if values.shape[0] == 0:
         raise InputError(f"{name} is empty: a task needs at least one row")
     if finite:
         require_finite(values, name)
@@ -130,7 +133,7 @@ def require_finite(
 
 
 def require_equal_lengths(rows: Mapping[str, Tensor]) -> None:
-    if len({len(values) for values in rows.values()}) > 1:
+    if len({values.shape[0] for values in rows.values()}) > 1:
         *others, last = rows
         lengths = ", ".join(f"{len(values)} rows of {name}" for name, values in rows.items())
         raise InputError(f"{', '.join(others)} and {last} differ in length: {lengths}")

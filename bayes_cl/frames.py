@@ -8,9 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import narwhals.stable.v2 as nw
+import numpy as np
 from narwhals.dependencies import is_pandas_like_dataframe, is_pyarrow_table
+from torch import Tensor
 
 from bayes_cl.errors import InputError
+
+_PLAIN = {type(None), np.ndarray, Tensor}  # the usual arguments, of which nothing need be asked
 
 
 def as_frame(values: Any, name: str) -> Any:
@@ -18,6 +22,8 @@ def as_frame(values: Any, name: str) -> Any:
 
     A table's columns have names, and not just pandas' 0, 1, 2, … So may those of xarray's matrices.
     """
+    if type(values) in _PLAIN:
+        return values
     if _is_a(values, "xarray", "DataArray") and values.ndim == 2 and _label_axes(values):
         values = values.to_pandas()
     elif _is_a(values, "pyarrow", "RecordBatch"):
@@ -37,6 +43,8 @@ def as_frame(values: Any, name: str) -> Any:
 
 
 def is_frame(values: Any) -> bool:
+    if type(values) in _PLAIN:
+        return False
     if _is_a(values, "polars", "LazyFrame"):  # which need not be computed for this
         return True
     return isinstance(as_frame(values, "the data frame"), nw.DataFrame)

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 import random
 import threading
 from collections.abc import Callable, Iterator
@@ -11,11 +12,14 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 import torch
 from numpy.random import mtrand
+from torch import Tensor
 
 # The generators, Pyro's handlers and a module's swapped-in weights belong to the whole process.
 _TURN = threading.RLock()
 _ENDINGS: list[ExitStack] = []  # that of the outermost turn, while there is one
 _LENT: list[np.random.MT19937] = []  # one for each `seeded` that is open
+_SHORT = np.random.PCG64(0)
+_KEPT_NORMALS = 2**9, 2**16  # fewer are quick to draw, and more are too many to keep
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -32,9 +36,11 @@ def own_turn() -> Iterator[ExitStack]:
             yield _ENDINGS[0]
             return
         with ExitStack() as ending:
-            ending.callback(_ENDINGS.clear)
-            _ENDINGS.append(ending)
-            yield ending
+            try:
+                _ENDINGS.append(ending)
+                yield ending
+            finally:
+                _ENDINGS.clear()
 
 
 def exclusive(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -42,10 +48,18 @@ def exclusive(function: Callable[Parameters, Result]) -> Callable[Parameters, Re
 
     @functools.wraps(function)
     def in_turn(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        with own_turn():
-            return function(*args, **kwargs)
+        with _TURN:
+            if _is_our_turn():
+                return function(*args, **kwargs)
+            with own_turn():
+                return function(*args, **kwargs)
 
     return in_turn
+
+
+def _is_our_turn() -> bool:
+    """Whether `own_turn` would add nothing, for a thread that has the lock."""
+    return bool(_ENDINGS) and not torch.is_inference_mode_enabled()
 
 
 def derive_seed(*keys: object) -> int:
@@ -56,12 +70,12 @@ def derive_seed(*keys: object) -> int:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators, which Pyro and users' code draw from, and then restore them."""
-    with own_turn():
+    with _TURN, nullcontext() if _is_our_turn() else own_turn():
         cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
         cpu, python = torch.default_generator.get_state(), random.getstate()
         # Copying NumPy's state takes longer than all else, so a spare generator takes its place.
         # Only a normal value that the user's has in hand would be lost by that.
-        numpy: Any = None if _LENT else np.random.get_state(legacy=False)
+        numpy = np.random.get_state(legacy=False) if not _LENT and _has_normal_in_hand() else None
         bits = mtrand.get_bit_generator()
         depth = len(_LENT)
         try:
@@ -76,12 +90,43 @@ def seeded(seed: int) -> Iterator[None]:
         finally:
             del _LENT[depth:]
             mtrand.set_bit_generator(bits)
-            if numpy and numpy["has_gauss"]:
+            if numpy:
                 np.random.set_state(numpy)
             random.setstate(python)
             torch.default_generator.set_state(cpu)
             if cuda:
                 torch.cuda.set_rng_state_all(cuda)
+
+
+def normals(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """`torch.randn`, in the dtype and on the device of `like`.
+
+    Each prediction starts from the same seed, so the latest few are kept, by the generator's state.
+    """
+    if not (like.is_cpu and _KEPT_NORMALS[0] <= math.prod(shape) <= _KEPT_NORMALS[1]):
+        return torch.randn(shape, dtype=like.dtype, device=like.device)
+    generator = torch.default_generator
+    drawn, after = _normals_from(generator.get_state().numpy().tobytes(), shape, like.dtype)
+    generator.set_state(after)
+    return drawn.clone()
+
+
+@functools.lru_cache(4)
+def _normals_from(
+    state: bytes, shape: tuple[int, ...], dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    return torch.randn(shape, dtype=dtype), torch.default_generator.get_state()
+
+
+def _has_normal_in_hand() -> bool:
+    """Whether NumPy's global generator has one. Only its state tells, so a short one stands in."""
+    legacy: Any = mtrand._rand
+    bits = legacy._bit_generator
+    try:
+        legacy._bit_generator = _SHORT
+        return bool(legacy.get_state(legacy=False)["has_gauss"])
+    finally:
+        legacy._bit_generator = bits
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
@@ -14,11 +14,14 @@ from torch import Tensor
 
 from bayes_cl.arrays import as_rows, require_equal_lengths
 from bayes_cl.errors import InputError
+from bayes_cl.frozen import replace
 from bayes_cl.labels import Grouping, joined
 from bayes_cl.labels import Label as Label
 
 Head = int | str | None
 Rows = dict[str, Tensor]  # {name: (N, …)}
+
+SITE_VALUE = "="  # a row named "=site" holds that site's values: observed, or local
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class Constants(dict[str, Any]):
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         super().__init__(values)
-        self.key = tuple((name, self._key(values[name])) for name in sorted(values))
+        self.key = tuple([(name, self._key(values[name])) for name in sorted(values)])
 
     @staticmethod
     def _key(value: Any) -> Any:
@@ -89,6 +92,9 @@ class Task:
         weights: (N,), how many times each row's log-likelihood counts, or None for once.
     """
 
+    __slots__ = ("__dict__", "__weakref__", "_form")  # so that `vars` has the fields alone
+    _form: tuple
+
     def __init__(
         self,
         x: Tensor | None = None,
@@ -100,8 +106,8 @@ class Task:
         constants: Mapping[str, Any] | None = None,
         weights: Tensor | None = None,
     ) -> None:
-        pair = {name: values for name, values in (("x", x), ("y", y)) if values is not None}
-        self.rows = pair | (rows or {})
+        pair = {} if x is None else {"x": x}
+        self.rows = (pair if y is None else pair | {"y": y}) | (rows or {})
         self.head = head
         self.roles = roles or Roles()
         self.constants = (
@@ -127,6 +133,21 @@ class Task:
     def y(self) -> Tensor:
         """The one outcome, or else all of them side by side: (N, ·)."""
         return self._side_by_side(self.outcomes)
+
+    @property
+    def form(self) -> tuple:
+        """Equal for tasks that a program cannot tell apart but by their rows' number and values."""
+        form = getattr(self, "_form", None)
+        if form is None or type(self) is not Task:
+            rows = [
+                (name, values.shape[1:], values.dtype, values.device)
+                for name, values in self.rows.items()
+                if not name.startswith(SITE_VALUE)
+            ]
+            own = self.roles
+            form = self.head, *rows, own.outcomes, own.counts, own.grown, self.constants.key
+            self._form = form
+        return form
 
     def __len__(self) -> int:
         return next(iter(self.rows.values())).shape[0]
@@ -167,11 +188,15 @@ class Task:
 
     def is_wider_than(self, other: Task) -> bool:
         """Whether it has in float64 some rows that the other has in float32."""
+        if self.form == other.form:
+            return False
         pairs = ((values, other.rows.get(name, values)) for name, values in self.rows.items())
         return any((a.dtype, b.dtype) == (torch.float64, torch.float32) for a, b in pairs)
 
     def with_groupings(self, *others: Sequence[Grouping]) -> Task:
         """With these labels too, which must go on from its own, or its own from them."""
+        if not any(others):
+            return self
         groupings = joined(*others, self.roles.groupings)
         if groupings == self.roles.groupings:
             return self
@@ -197,6 +222,8 @@ class Task:
 
     def batches(self, size: int, shuffle: bool = False) -> Iterator[Task]:
         """One pass over the rows. In order, the last batch may be short; shuffled, none is."""
+        if 0 < len(self) <= size:
+            return iter([self])
         if shuffle and size < len(self):
             order = torch.randperm(len(self)).to(next(iter(self.rows.values())).device)
             return (self[chosen] for chosen in order.split(even_sizes(len(self), size)))
@@ -210,9 +237,18 @@ class Task:
         """The task with `convert`, which treats each row alone, applied to its rows."""
         return convert(self)
 
-    def template(self) -> Task:
-        """Two made-up rows with this task's shapes, dtypes and constants, and no one's data."""
+    def template(self, like: Task | None = None) -> Task:
+        """Two made-up rows with this task's shapes, dtypes and constants, and no one's data.
+
+        They are those of an earlier template, `like`, if it has the same.
+        """
         first = self.peek(1)
+        if (
+            like
+            and (like.form, like.roles.filler) == (first.form, first.roles.filler)
+            and like.rows.keys() == first.rows.keys()
+        ):
+            return first.replace(rows=like.rows, weights=None)
         rows = {}
         for name, values in first.rows.items():
             zeros = values.new_zeros(2, *values.shape[1:])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -79,6 +79,7 @@ _CLASSES: dict[str, type] = {
     "units": Units,
 }
 _NAMES = {kind: name for name, kind in _CLASSES.items()}
+_PLAIN = {type(None), bool, int, float, str}
 
 
 class OwnCode(Exception):
@@ -89,7 +90,7 @@ def encode(value: Any, tensors: dict[str, Tensor], whole: bool = True) -> Any:
     """Adds to `tensors`. What cannot come back is refused if `whole`, and else only named."""
 
     def each(items: Any) -> list[Any]:
-        return [encode(item, tensors, whole) for item in items]
+        return [one if type(one) in _PLAIN else encode(one, tensors, whole) for one in items]
 
     def by_name(items: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(items, each(items.values()), strict=True))
@@ -165,8 +166,14 @@ def _fields(value: Any) -> dict[str, Any]:
         return value.fields()
     if isinstance(value, Block):
         return value._asdict()
-    stored = (field for field in dataclasses.fields(value) if field.metadata.get("stored", True))
-    return {field.name: getattr(value, field.name) for field in stored if field.init}
+    kind: Any = type(value)
+    return {name: getattr(value, name) for name in _stored(kind)}
+
+
+@cache
+def _stored(kind: Any) -> list[str]:
+    own = dataclasses.fields(kind)
+    return [field.name for field in own if field.init and field.metadata.get("stored", True)]
 
 
 def _require_fields_alone(value: Any) -> None:

@@ -18,6 +18,7 @@ from bayes_cl.errors import InputError
 from bayes_cl.schemes import Info
 
 _PAGE = 256  # updates that are compressed together
+_LATEST = 4
 Page = tuple[Info, ...] | bytes
 
 
@@ -26,6 +27,7 @@ class History(Sequence[Info]):
     """An immutable sequence of `Info`. All its pages but the last are full, and compressed."""
 
     pages: tuple[Page, ...] = ((),)
+    latest: tuple[Info, ...] = ()  # a few, which each update reads, and so must not be compressed
 
     @classmethod
     def of(cls, infos: Sequence[Info]) -> History:
@@ -44,12 +46,13 @@ class History(Sequence[Info]):
 
     def then(self, info: Info) -> History:
         last = _opened(self.pages[-1])
+        latest = (*self.latest, info)[-_LATEST:]
         if len(last) < _PAGE:
-            return History((*self.pages[:-1], (*last, info)))
+            return History((*self.pages[:-1], (*last, info)), latest)
         full: Page = last
         with suppress(InputError):  # details that cannot be stored are refused only by `save`
             full = _compressed(last)
-        return History((*self.pages[:-1], full, (info,)))
+        return History((*self.pages[:-1], full, (info,)), latest)
 
     def __len__(self) -> int:
         return _PAGE * (len(self.pages) - 1) + len(self.pages[-1])
@@ -62,7 +65,15 @@ class History(Sequence[Info]):
     @overload
     def __getitem__(self, index: slice) -> tuple[Info, ...]: ...
     def __getitem__(self, index: int | slice) -> Info | tuple[Info, ...]:
-        chosen = range(len(self))[index]
+        count = len(self)
+        chosen = range(count)[index]
+        if (
+            isinstance(chosen, range)
+            and chosen
+            and chosen.start >= count - len(self.latest)
+            and chosen.step > 0
+        ):
+            return tuple([self.latest[one - count] for one in chosen])
         if isinstance(chosen, int):
             return _opened(self.pages[chosen // _PAGE])[chosen % _PAGE]
         pages = {page: _opened(self.pages[page]) for page in {one // _PAGE for one in chosen}}

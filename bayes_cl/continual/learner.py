@@ -8,7 +8,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from contextlib import nullcontext
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -49,6 +49,7 @@ from bayes_cl.errors import (
 )
 from bayes_cl.export import to_arviz
 from bayes_cl.frames import is_frame
+from bayes_cl.frozen import replace
 from bayes_cl.labels import Label, labels_of
 from bayes_cl.memory import require_memory
 from bayes_cl.models import Model
@@ -167,7 +168,7 @@ class Learner:
                 "the draws alone do not show the shapes of the model's data; "
                 "call update first, or give from_draws some rows as like="
             )
-        if not self.heads:
+        if not self._state.templates:
             raise InputError("the learner has seen no task yet; call update first")
         if (template := self._earlier(as_head(head))) is not None:
             return template
@@ -211,7 +212,8 @@ class Learner:
             if model.network and task.head not in self.heads:
                 learnt = state.past.posterior.mean if index else None
                 model = model.network.with_statistics(task, learnt)
-            turn = next_turn(model, self._state, task.template(), self.coreset, self.retractable)
+            template = task.template(self._earlier(task.head))
+            turn = next_turn(model, self._state, template, self.coreset, self.retractable)
             fit = partial(learn, model, choice, state, turn=turn, seed=seed, check=self.check)
             task, past, info = (
                 followed(model, task, rows, fit) if model.series else (task, *fit(task))
@@ -380,12 +382,12 @@ class Learner:
         latest: Task | None = None,
     ) -> Task:
         """The arguments of `update` as a prepared task. The last two are as in `Arguments`."""
-        if latest is None and self.heads:
+        if latest is None and self._state.templates:
             latest = self._state.templates[-1]
         if isinstance(x, Task):
             return self.prepare(x)
-        if not isinstance(x, Dataset | DataLoader):
-            given = replace(Arguments.of(x, y, head, data, outcomes), latest=latest)
+        if not isinstance(x, (Dataset, DataLoader)):
+            given = Arguments.of(x, y, head, data, outcomes, latest)
             like = (
                 self._earlier(given.head) if outcomes == "required" else self.template(given.head)
             )
@@ -396,7 +398,7 @@ class Learner:
 
         def read_batch(x: Any, y: Any) -> Task:
             nonlocal like
-            given = replace(Arguments.of(x, y, head, data, outcomes), latest=latest)
+            given = Arguments.of(x, y, head, data, outcomes, latest)
             batch = prepare_like(self.model, self.model.read(given, like), like)
             like = self.model.widen(like, batch) if like else batch.template()
             like = like.replace(roles=batch.roles)
@@ -523,9 +525,10 @@ class Learner:
         raised = {kind: size for kind, size in raised.items() if kind not in EVENTS}
         seconds = round(time.perf_counter() - began, 6)
         info = replace(info, stored=state.past.stored, seconds=seconds, mark=secrets.randbits(48))
-        latest = {task.head: task.template() for task in tasks}
+        latest = {task.head: task.template(self._earlier(task.head)) for task in tasks}
         others = (other for other in state.templates if other.head not in latest)
-        with seeded(0):  # a data set may draw as it is read
+        is_streamed = any(isinstance(task, StreamedTask) for task in tasks)
+        with seeded(0) if is_streamed else nullcontext():  # a data set may draw as it is read
             spans = spanning(state.spans, tasks)
         state = replace(
             state.with_templates(model, [*others, *latest.values()]),

@@ -39,7 +39,7 @@ class Span:
         apart = fixed_length and values.dim() == 2 and values.shape[1] <= _MOST_ENTRIES
         table = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
         table = table if apart else table.reshape(-1, 1)
-        if len(table) == 1 and math.isfinite(table.sum()):
+        if len(table) == 1 and math.isfinite(sum(table[0].tolist())):
             row = table[0].astype(float)
             return cls(row, row, row == np.rint(row), 1)
         low, high = table.min(0).astype(float), table.max(0).astype(float)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +14,7 @@ from bayes_cl.continual.history import History
 from bayes_cl.continual.spans import Spans
 from bayes_cl.continual.track import Track
 from bayes_cl.continual.watching.repeats import no_digests
+from bayes_cl.frozen import replace
 from bayes_cl.models import Model
 from bayes_cl.models.networks.priors import Prior, Scale
 from bayes_cl.models.schema import Schema
@@ -39,6 +41,8 @@ class State:
         return tuple(schema.template for schema in self.schemas if schema.template is not None)
 
     def with_templates(self, model: Model, templates: Iterable[Task]) -> State:
+        if (templates := tuple(templates)) == self.templates:
+            return self
         known = {schema.template: schema for schema in self.schemas}
         schemas = [
             known[one] if one in known else replace(model.schema([one]), template=one)
@@ -60,7 +64,7 @@ def _in_float64(value: Any) -> Any:
         return value.double() if value.is_floating_point() else value
     if is_dataclass(value) and not isinstance(value, type):
         own = {one.name: getattr(value, one.name) for one in fields(value) if one.init}
-        return replace(value, **_in_float64(own))
+        return dataclasses.replace(value, **_in_float64(own))
     if isinstance(value, dict):
         return {key: _in_float64(item) for key, item in value.items()}
     if isinstance(value, tuple):

@@ -136,8 +136,7 @@ def with_latents_told(
     info: Info, model: Model, point: Sites, scheme: Scheme, tasks: Sequence[Task]
 ) -> Info:
     """`info`, with how the local sites were inferred and any doubt of that at this point."""
-    if not (local := model.schema(tasks).local):
-        return info
+    local = model.schema(tasks).local
     doubts: tuple[str, ...] = ()
     if model.has_guide:
         how = "left to the guide's ELBO"

@@ -13,6 +13,8 @@ from bayes_cl.posteriors import Particles, Posterior, Sites
 LEVELS = (0.05, 0.5, 0.95)
 MOST_SITES = 64
 _MOST = 64  # snapshots
+_LEVELS = torch.tensor(LEVELS, dtype=torch.float64)
+_SDS = torch.special.ndtri(_LEVELS)[:, None]  # of a Gaussian's quantiles, from its mean
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,9 +43,15 @@ class Track:
         ]
         quantiles = {}
         for name, latest in _quantiles(posterior).items():
+            old = self.quantiles.get(name)
+            if old is not None and old.shape == (
+                len(kept),
+                *latest.shape,
+            ):  # as it nearly always is
+                quantiles[name] = torch.cat([old.to(latest), latest[None]])
+                continue
             quantiles[name] = whole = latest.new_full((len(kept) + 1, *latest.shape), torch.nan)
             whole[-1] = latest
-            old = self.quantiles.get(name)
             if old is not None and old.dim() == whole.dim():
                 corner = tuple(map(slice, map(min, old.shape[1:], latest.shape)))
                 whole[:-1, *corner] = old[kept][:, *corner]
@@ -57,13 +65,12 @@ def is_tracked(posterior: Posterior) -> bool:
 
 def _quantiles(posterior: Posterior) -> Sites:
     """{site: (levels, *shape)}."""
-    levels = torch.tensor(LEVELS, dtype=torch.float64)
     layout = posterior.layout
     if isinstance(posterior, Particles):
         draws = layout.flatten(posterior.take(torch.arange(len(posterior))))
-        return layout.unflatten(_weighted(draws, posterior.weights, levels))
+        return layout.unflatten(_weighted(draws, posterior.weights, _LEVELS))
     mean, variance = map(layout.flatten, (posterior.mean, posterior.variance))
-    return layout.unflatten(mean + torch.special.ndtri(levels).to(mean)[:, None] * variance.sqrt())
+    return layout.unflatten(mean + _SDS.to(mean) * variance.sqrt())
 
 
 def _weighted(draws: Tensor, weights: Tensor, levels: Tensor) -> Tensor:

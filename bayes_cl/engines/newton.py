@@ -105,7 +105,7 @@ def repaired_root(engine: Engine, precision: Array) -> tuple[Array, Array]:
         return (
             engine.cholesky(matrix + xp.diag(jitter * scale)),
             jitter,
-            xp.clip(10 * jitter, 1e-12),
+            10 * jitter + 1e-12 * engine.cast(jitter == 0, jitter),
         )
 
     zero = xp.zeros_like(scale[0])
@@ -148,7 +148,7 @@ def conditional_mode(
         step = root @ (here.gradient @ root)
         gain = xp.where(xp.isfinite(here.precision).all(), step @ here.gradient, math.nan)
         near = (gain < NEAR) & (jitter < 1e-6)
-        last = gain < xp.clip(xp.clip(tolerance[1] * xp.abs(here.value), 0, NEAR), tolerance[0])
+        last = (gain < tolerance[0]) | ((gain < NEAR) & (gain < tolerance[1] * xp.abs(here.value)))
         last = last | (near & (gain >= best.gain))  # a program may round its own terms to float32
         short = (gain < _SHORT) & (jitter < 1e-6)
         share = engine.cond(

@@ -34,6 +34,7 @@ from bayes_cl.posteriors.growth import Growth
 from bayes_cl.task import Head, Rows, Task, as_task
 
 SMALL = 1000  # the most values for which dense matrices and Newton's method are the default
+_NO_ANATOMY = Anatomy()
 
 Selector = str | Sequence[str] | Callable[[str], bool] | None
 Inputs = Tensor | Rows  # a module's x, or all its inputs by name
@@ -44,10 +45,13 @@ class Model(ABC):
     """A prior over named sites and a likelihood with one term for each row."""
 
     device = torch.device("cpu")  # where a loaded checkpoint goes
-    terms: Any = None  # its own subclass of a density's `Terms`, if its engine is not torch
+    terms: Any = None  # its own subclass of a density's `Terms`, if it has one
+    is_compiled = False  # whether its engine is JAX, and not torch
     series: Any = None  # the model itself, if it is a `Series`
     signature: Signature | None = None  # a program's arguments
     growth = Growth(Layout({}), Layout({}))  # which sites it holds in two parts; see `growing`
+
+    grows_at_random = True  # whether `grow` may draw
 
     # Whether it is a program with a guide or modules, which is fitted by minibatches alone.
     is_neural = False
@@ -200,7 +204,7 @@ class Model(ABC):
 
     def anatomy(self, tasks: Sequence[Task]) -> Anatomy:
         """The layers and other structure that these tasks' rows meet, if it has modules."""
-        return Anatomy()
+        return _NO_ANATOMY
 
     @property
     def by_rows(self) -> Model:
@@ -243,6 +247,8 @@ class Model(ABC):
 
     def extend(self, prior: Gaussian, tasks: Sequence[Task]) -> Gaussian:
         """`prior`, joined by the declared Gaussian priors of the sites that it lacks."""
+        if self.layout(tasks).keys() <= prior.loc.keys():
+            return prior
         added = self.gaussian_prior(tasks).split(prior.loc)[1]
         return prior | replace(added, new=frozenset(added.loc))
 
@@ -352,4 +358,4 @@ def in_parts(read: Callable[[Any], Any], draws: Any, size: int | None) -> Any:
 
 
 def count_draws(theta: Sites) -> int:
-    return len(next(iter(theta.values())))
+    return next(iter(theta.values())).shape[0]

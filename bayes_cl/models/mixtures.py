@@ -48,19 +48,19 @@ class Sampled:
                     lambda name: name in posterior.values, posterior.fixed
                 )
             self.theta = posterior.take(torch.arange(len(posterior))) | posterior.values
-        log_weights = torch.zeros(count_draws(self.theta))
+        log_weights = _uniform(count_draws(self.theta))
         if isinstance(posterior, Particles) and method != "mean":
-            log_weights = posterior.log_weights
+            log_weights = posterior.log_weights.double().log_softmax(0)
         shapes = {name: values.shape[1:] for name, values in self.theta.items()}
         unseen_groups = not self.model.layout([task]).items() <= shapes.items()
         if len(log_weights) == 1 and (unseen_groups or model.schema([task]).local):
             self.theta = {
                 name: one.expand(draws, *shapes[name]) for name, one in self.theta.items()
             }
-            log_weights = torch.zeros(draws)
+            log_weights = _uniform(draws)
         if unseen_groups:
             self.theta = self.model.sample_prior(self.theta, [task], len(log_weights))
-        self.log_weights = log_weights.double().log_softmax(0)
+        self.log_weights = log_weights
         self.rows = _rows_for(self.model, task, len(self.log_weights))
         # Moments hold every draw's outputs at once, but a density needs them only in turn.
         self.density_rows = model.chunk_size(len(log_weights)) if model.is_neural else self.rows
@@ -117,7 +117,7 @@ class Linearised:
         )
         half = torch.randn(count // 2, outputs.shape[1]).to(outputs)
         self.normals = torch.cat([half, -half])  # shared by all rows, so chunking changes nothing
-        self.log_weights = torch.zeros(count, dtype=torch.float64).log_softmax(0)
+        self.log_weights = _uniform(count)
         self.rows = rows_at_once(network, task, posterior.structure)
         self.rows = self.density_rows = min(self.rows, _rows_for(network, task, count))
 
@@ -297,6 +297,10 @@ def information_share(mixture: Sampled | Linearised | PlugIn, batch: Task) -> Te
     total = torch.special.entr(torch.tensordot(weights, probs, 1)).sum(-1)
     noise = torch.tensordot(weights, torch.special.entr(probs).sum(-1), 1)
     return (1 - noise / total).nan_to_num(0).clamp(0, 1)
+
+
+def _uniform(count: int) -> Tensor:
+    return torch.full((count,), -math.log(count), dtype=torch.float64)
 
 
 def _rows_for(model: Model, task: Task, draws: int) -> int:

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -208,11 +208,13 @@ def predict_sites(
     model: Model, posterior: Posterior, task: Task, method: str, draws: int | None, seed: int
 ) -> Prediction:
     """All of a model's observables. Each is computed when it is first asked for."""
+    found: dict[str, Prediction] = {}
 
-    @cache
     def of(name: str) -> Prediction:
-        with seeded(seed):  # every site meets the same draws
-            return predict(model.focus(name, task), posterior, task, method, draws)
+        if name not in found:
+            with seeded(seed):  # every site meets the same draws
+                found[name] = predict(model.focus(name, task), posterior, task, method, draws)
+        return found[name]
 
     return by_site(model.schema([task]).row_sites, of, method)
 
@@ -252,10 +254,11 @@ def predict(
     mixture = MIXTURES[method](model, posterior, task, method, draws)
     weights = mixture.log_weights.exp()
 
-    @torch.no_grad()
     def moments() -> dict[str, Any]:
         chunks = [mix(mixture.moments(batch), weights) for batch in task.batches(mixture.rows)]
-        mean, spread, noise, *probs = (torch.cat(parts) for parts in zip(*chunks, strict=True))
+        mean, spread, noise, *probs = (
+            map(torch.cat, zip(*chunks, strict=True)) if chunks[1:] else chunks[0]
+        )
         found = {"mean": mean, "model_variance": spread, "noise_variance": noise}
         if not probs:
             return found | {"probs": None, "classes": None}
@@ -265,12 +268,12 @@ def predict(
             classes = grouping.names(columns)
         return found | {"probs": probs[0], "classes": classes}
 
-    @torch.no_grad()
     def average(labelled: Task) -> Importance:
         parts = []
-        for terms in map(mixture.log_likelihood, labelled.batches(mixture.density_rows)):
-            terms = terms + mixture.log_weights[:, None].to(terms)
-            parts.append((terms.logsumexp(0), 1 / terms.softmax(0).square().sum(0)))
+        with torch.no_grad():
+            for terms in map(mixture.log_likelihood, labelled.batches(mixture.density_rows)):
+                terms = terms + mixture.log_weights[:, None].to(terms)
+                parts.append((terms.logsumexp(0), 1 / terms.softmax(0).square().sum(0)))
         return Importance(*map(torch.cat, zip(*parts, strict=True)))
 
     def importance(y: Any) -> Importance:
@@ -291,7 +294,7 @@ def predict(
     shared: dict[str, Any] = {"method": method, "_importance": importance, "_share": share}
     shared |= {"_draws": partial(drawn, draw=mixture.simulate), "_joint": jointly}
     if model.schema([task]).local:
-        later = seeded(int(torch.randint(2**31, ())))(moments)
+        later = seeded(int(torch.randint(2**31, ())))(torch.no_grad()(moments))
         return _Deferred(later, _log_prob=lambda y: importance(y).log_prob, **shared)
     found = moments()
     probs = found["probs"]
@@ -318,9 +321,11 @@ def mix(moments: Moments, weights: Tensor) -> list[Tensor]:
     """Mean, model variance, noise variance and any probabilities: the law of total variance."""
 
     def average(values: Tensor) -> Tensor:
-        return torch.tensordot(weights.to(values), values, 1)
+        return (weights.to(values) @ values.reshape(values.shape[0], -1)).view(values.shape[1:])
 
     mean = average(moments.mean)
-    model_variance = average((moments.mean - mean).square()) + moments.spread
-    parts = [mean, model_variance.clamp_min(0), average(moments.noise)]
+    model_variance = average((moments.mean - mean).square_())
+    if isinstance(moments.spread, Tensor) or moments.spread:
+        model_variance = (model_variance + moments.spread).clamp_min(0)
+    parts = [mean, model_variance, average(moments.noise)]
     return parts if moments.probs is None else [*parts, average(moments.probs)]

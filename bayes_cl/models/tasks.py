@@ -1,7 +1,6 @@
 """Several tasks of one model, made to agree in names, dtypes and sizes of plates."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from bayes_cl.arguments import Arguments, conform
 from bayes_cl.arrays import require_finite
 from bayes_cl.errors import InputError
+from bayes_cl.frozen import replace
 from bayes_cl.models.base import Model
 from bayes_cl.task import Head, Task, groupings_of
 
@@ -49,9 +49,10 @@ def prepare_like(model: Model, task: Task, like: Task | None) -> Task:
     if task.roles.dependence:  # reading it has joined it to the earlier rows
         return task
     task = with_own_names(model, task)
-    task = task if like is None else conform(task, like)
-    seen = len(task) + (0 if like is None else like.roles.seen)
-    task = model.prepare(task.replace(roles=replace(task.roles, seen=seen)))
+    if like is None:
+        task = model.prepare(task.replace(roles=replace(task.roles, seen=len(task))))
+    else:
+        task = model.prepare(conform(task, like))
     if model.signature is None:  # a program judges its own values
         for name, values in task.rows.items():  # a narrower dtype can overflow
             require_finite(values, name, missing=True)

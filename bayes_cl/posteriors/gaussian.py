@@ -16,6 +16,7 @@ from bayes_cl.errors import InputError
 from bayes_cl.posteriors.layout import Layout, Sites, settled
 from bayes_cl.posteriors.precision import Diagonal, Full, Kronecker, Precision, Sparse
 from bayes_cl.posteriors.storable import Storable
+from bayes_cl.randomness import normals
 
 
 class Block(NamedTuple):
@@ -64,7 +65,7 @@ class Gaussian(Storable):
     def layout(self) -> Layout:
         return Layout({name: value.shape for name, value in self.loc.items()})
 
-    @property
+    @cached_property
     def structure(self) -> str:
         """The richest structure among the blocks."""
         precisions = [block.precision for block in self.blocks]
@@ -96,7 +97,7 @@ class Gaussian(Storable):
         """{name: (count, *shape)}, drawn from torch's global generator."""
         draws: Sites = {}
         for layout, loc, precision in self.parts():
-            noise = torch.randn(count, layout.size, dtype=loc.dtype, device=loc.device)
+            noise = normals((count, layout.size), loc)
             draws |= layout.unflatten(loc + precision.colour(noise))
         return {name: draws[name] for name in self.loc}
 
@@ -116,6 +117,8 @@ class Gaussian(Storable):
     def dense_precision(self, layout: Layout | None = None) -> Tensor:
         """Λ as a float64 matrix in the order of `layout`. Sites that it lacks get zeros."""
         layout = layout or self.layout
+        if own := self._one_matrix(layout):
+            return own.matrix.clone()
         device = next((value.device for value in self.loc.values()), None)
         matrix = torch.zeros(layout.size, layout.size, dtype=torch.float64, device=device)
         for sites, precision in self.blocks:
@@ -123,9 +126,19 @@ class Gaussian(Storable):
             matrix[positions[:, None], positions] = precision.dense().to(matrix)
         return matrix
 
+    def full_precision(self, layout: Layout | None = None) -> Full:
+        """`dense_precision`, with any factors that have been found of it."""
+        return self._one_matrix(layout or self.layout) or Full(self.dense_precision(layout))
+
+    def _one_matrix(self, layout: Layout) -> Full | None:
+        if len(self.blocks) != 1 or self.blocks[0].sites != tuple(layout):
+            return None
+        precision = self.blocks[0].precision
+        return precision if type(precision) is Full else None
+
     def covariance(self) -> Tensor:
         """Λ⁻¹ as a float64 matrix, in the order of `layout`."""
-        root = Full(self.dense_precision()).root
+        root = self.full_precision().root
         return root @ root.T
 
     def precision_diagonal(self) -> Sites:
@@ -152,8 +165,9 @@ class Gaussian(Storable):
 
     def split(self, sites: Collection[str]) -> tuple[Gaussian, Gaussian]:
         """The blocks that touch `sites`, and the independent rest."""
-
         wanted = set(sites)
+        if type(self) is Gaussian and wanted >= self.loc.keys():  # it keeps what it has cached
+            return self, self._regrouped(loc={}, blocks=(), new=frozenset())
         touched = tuple(block for block in self.blocks if not wanted.isdisjoint(block.sites))
         others = tuple(block for block in self.blocks if wanted.isdisjoint(block.sites))
         names = {site for block in touched for site in block.sites}
@@ -166,6 +180,8 @@ class Gaussian(Storable):
 
     def __or__(self, other: Gaussian) -> Gaussian:
         """The product of two Gaussians over different sites. A user's subclass is kept."""
+        if type(self) is Gaussian and not (self.loc or self.state):
+            return other
         if shared := self.loc.keys() & other.loc.keys():
             raise InputError(f"each site must be in exactly one block, but {min(shared)} is in two")
         return (self if type(other) is Gaussian else other)._regrouped(

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping
 
 import torch
 from torch import Tensor
@@ -32,14 +31,8 @@ class Layout(Mapping[str, tuple[int, ...]]):
 
     def __init__(self, shapes: Mapping[str, Iterable[int]]) -> None:
         self._shapes = {name: tuple(shape) for name, shape in shapes.items()}
-
-    @cached_property
-    def sizes(self) -> list[int]:
-        return [math.prod(shape) for shape in self._shapes.values()]
-
-    @cached_property
-    def size(self) -> int:
-        return sum(self.sizes)
+        self.sizes = [*map(math.prod, self._shapes.values())]
+        self.size = sum(self.sizes)
 
     def __getitem__(self, name: str) -> tuple[int, ...]:
         return self._shapes[name]
@@ -50,28 +43,42 @@ class Layout(Mapping[str, tuple[int, ...]]):
     def __len__(self) -> int:
         return len(self._shapes)
 
+    # The dict's own are many times quicker than those that a Mapping makes from the three above.
+    def __contains__(self, name: object) -> bool:
+        return name in self._shapes
+
+    def __eq__(self, other: object) -> bool:
+        return self._shapes == (other._shapes if isinstance(other, Layout) else other)
+
+    def keys(self) -> KeysView[str]:
+        return self._shapes.keys()
+
+    def items(self) -> ItemsView[str, tuple[int, ...]]:
+        return self._shapes.items()
+
     def __repr__(self) -> str:
         return f"Layout({self._shapes})"
 
     def __or__(self, other: Mapping[str, Iterable[int]]) -> Layout:
-        return Layout({**self, **other})
+        return self if self == other else Layout({**self, **other})
 
     def only(self, names: Iterable[str]) -> Layout:
-        return Layout({name: self[name] for name in names})
+        names = [*names]
+        return self if names == [*self._shapes] else Layout({name: self[name] for name in names})
 
     def flatten(self, values: Mapping[str, Tensor]) -> Tensor:
         """{name: (…, *shape)} → (…, size)."""
-        parts = [
-            values[name].reshape(*values[name].shape[: values[name].dim() - len(shape)], size)
-            for (name, shape), size in zip(self.items(), self.sizes, strict=True)
-        ]
+        parts = []
+        for (name, shape), size in zip(self._shapes.items(), self.sizes, strict=True):
+            value = values[name]
+            parts.append(value.reshape(*value.shape[: value.ndim - len(shape)], size))
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def unflatten(self, flat: Tensor) -> Sites:
         """(…, size) → {name: (…, *shape)}."""
-        parts = flat.split(self.sizes, -1)
+        parts = flat.split_with_sizes(self.sizes, -1) if len(self.sizes) != 1 else [flat]
         return {
-            name: part.reshape(flat.shape[:-1] + shape)
+            name: part.reshape((*flat.shape[:-1], *shape))
             for (name, shape), part in zip(self.items(), parts, strict=True)
         }
 

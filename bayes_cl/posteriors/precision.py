@@ -14,8 +14,11 @@ from torch import Tensor
 
 from bayes_cl.errors import DivergenceError
 from bayes_cl.memory import require_memory
+from bayes_cl.posteriors.cholesky import inverse_transposed, is_small, log_determinant, lower_factor
 from bayes_cl.posteriors.elimination import Factor, Plan
 from bayes_cl.posteriors.storable import Storable
+
+_JITTERS = (0.0, *(10.0**power for power in range(-12, 13)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +64,8 @@ class Full(Storable):
     matrix: Tensor
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "matrix", self.matrix.double())
+        if self.matrix.dtype != torch.float64:
+            object.__setattr__(self, "matrix", self.matrix.double())
 
     def matvec(self, vector: Tensor) -> Tensor:
         return (vector.double() @ self.matrix).to(vector.dtype)
@@ -73,7 +77,7 @@ class Full(Storable):
         return (noise.double() @ self.root.T).to(noise.dtype)
 
     def logdet(self) -> Tensor:
-        return -2 * self.root.diagonal().log().sum()
+        return log_determinant(self.lower)
 
     def diagonal(self) -> Tensor:
         return self.matrix.diagonal()
@@ -90,10 +94,13 @@ class Full(Storable):
     @cached_property
     def root(self) -> Tensor:
         """The upper triangular R with RRᵀ = Λ⁻¹."""
-        identity = torch.eye(len(self.matrix)).to(self.matrix)
-        return torch.linalg.solve_triangular(
-            torch.linalg.cholesky(self.matrix).T, identity, upper=True
-        )
+        return inverse_transposed(self.lower)
+
+    @cached_property
+    def lower(self) -> Tensor:
+        """Cholesky's L, with LLᵀ = Λ."""
+        lower = lower_factor(self.matrix)
+        return torch.linalg.cholesky(self.matrix) if lower is None else lower  # torch raises
 
     @classmethod
     def from_covariance(cls, covariance: Tensor) -> Full:
@@ -101,14 +108,15 @@ class Full(Storable):
 
     def repaired(self) -> tuple[Full, float]:
         """A positive definite Λ + jitter·diag|Λ|, and the jitter: 0, or the least power of ten."""
-        matrix = (self.matrix + self.matrix.T) / 2
-        scale = matrix.diagonal().abs()
-        scale = torch.where(scale > 0, scale, 1.0)
-        for jitter in [0.0, *(10.0**power for power in range(-12, 13))]:
-            candidate = matrix + torch.diag(jitter * scale)
-            factor, failed = torch.linalg.cholesky_ex(candidate)
-            if not failed and (factor.diagonal().square() > 1e-14 * scale).all():
-                return Full(candidate), jitter
+        matrix = (self.matrix + self.matrix.T).mul_(0.5)
+        scale = np.array([abs(one) or 1.0 for one in _diagonal(matrix).tolist()])
+        for jitter in _JITTERS:
+            raised = matrix + matrix.new_tensor(jitter * scale).diag() if jitter else matrix
+            lower = lower_factor(raised)
+            if lower is not None and (_diagonal(lower) ** 2 > 1e-14 * scale).all():
+                repaired = Full(raised)
+                vars(repaired)["lower"] = lower
+                return repaired, jitter
         raise DivergenceError(
             "the fit diverged: the curvature is not finite; "
             "check the scale of the data and the priors"
@@ -294,6 +302,10 @@ def symmetric(size: int, ends: Any, values: np.ndarray) -> sparse.csr_array:
     rows, columns = ends
     half = sparse.csr_array((values / (1 + (rows == columns)), (rows, columns)), (size, size))
     return half + half.T
+
+
+def _diagonal(matrix: Tensor) -> np.ndarray:
+    return matrix.numpy().diagonal() if is_small(matrix) else matrix.diagonal().numpy(force=True)
 
 
 def _by_columns(function: Callable[[np.ndarray], np.ndarray], vector: Tensor) -> Tensor:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple, Protocol
+from weakref import WeakSet
 
 from torch import Tensor
 
@@ -19,6 +21,7 @@ from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
 
 NOT_CONVERGED = "not converged"  # a kind of doubt, which explains any error that a check then finds
+_REPRODUCIBLE: WeakSet[Any] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,8 @@ class Info:
     mark: int = field(default=0, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "warnings", self.doubts)
+        if self.warnings != ():
+            object.__setattr__(self, "warnings", self.doubts)
 
     @property
     def doubts(self) -> tuple[Doubt, ...]:
@@ -149,8 +153,8 @@ class Scheme(Protocol):
 
 def traits_of(scheme: Any) -> Traits:
     """A scheme that declares none has the defaults, with its own `forgetting` and `target`."""
-    if hasattr(scheme, "traits"):
-        return scheme.traits
+    if (traits := getattr(scheme, "traits", None)) is not None:
+        return traits
     own = (name for name in ("forgetting", "target") if hasattr(scheme, name))
     return Traits(**{name: getattr(scheme, name) for name in own})
 
@@ -159,13 +163,24 @@ def reproducible(update: Callable[..., tuple[Any, Info]]) -> Callable[..., tuple
     """Run an `update` method under its seed, leaving the global generators as they were."""
 
     @functools.wraps(update)
-    def seeded_update(
+    def under_seed(
         self: Any, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int, **start: Any
     ) -> tuple[Any, Info]:
         with seeded(seed):
             return update(self, model, prior, tasks, seed, **start)
 
-    return seeded_update
+    _REPRODUCIBLE.add(under_seed)
+    return under_seed
+
+
+def seeded_update(
+    scheme: Scheme, model: Model, prior: Posterior, tasks: Sequence[Task], seed: int, **start: Any
+) -> tuple[Posterior, Info]:
+    """`scheme.update` under its seed, whether or not it sees to that itself."""
+    with (
+        nullcontext() if getattr(scheme.update, "__func__", type) in _REPRODUCIBLE else seeded(seed)
+    ):
+        return scheme.update(model, prior, tasks, seed, **start)
 
 
 def idle_warnings(scheme: Any, model: Model, tasks: Sequence[Task]) -> tuple[Doubt, ...]:

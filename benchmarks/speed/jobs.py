@@ -108,7 +108,7 @@ def one_row(engine, scheme, count, seed, predicts=True):
     def learn(places):
         for place in places:
             if predicts:
-                learner.predict(x=rows["x"][place : place + 1])
+                float(learner.predict(x=rows["x"][place : place + 1]).mean)
             learner.update(**part(rows, place, place + 1))
 
     learn(range(20, 40))

@@ -26,6 +26,14 @@ def test_it_reads_as_a_tuple_does_across_its_pages():
         history[600]
 
 
+def test_the_latest_few_are_read_without_opening_a_page(monkeypatch):
+    infos = tuple(bcl.Info("a", rows=k) for k in range(258))
+    history = History.of(infos)
+    assert history[-6:] == infos[-6:]
+    monkeypatch.delattr("bayes_cl.continual.history._opened")
+    assert history[-4:] == infos[-4:] and history[-3:-1] == infos[-3:-1]
+
+
 def test_a_one_row_update_adds_a_few_dozen_bytes(tmp_path):
     [(x, y)] = linear_tasks(1, rows=300)
     rows = list(zip(x.split(1), y.split(1), strict=True))

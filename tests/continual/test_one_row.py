@@ -1,5 +1,6 @@
 """What spares an update of one row its overheads must let nothing through."""
 
+import dataclasses
 import random
 
 import numpy as np
@@ -9,7 +10,11 @@ import pytest
 import torch
 
 import bayes_cl as bcl
-from bayes_cl.randomness import seeded
+from bayes_cl import frozen
+from bayes_cl.continual.state import State
+from bayes_cl.models.schema import Schema
+from bayes_cl.randomness import normals, seeded
+from bayes_cl.task import Task
 
 
 def counts(ppl):
@@ -84,3 +89,44 @@ def test_seeds_nest_and_leave_the_generators_where_they_were():
     random.seed(1), np.random.seed(1), torch.manual_seed(1)
     first = draws()
     assert after(nested) == after(lambda: first)
+
+
+def test_normals_that_are_kept_are_those_that_would_be_drawn():
+    def drawn(draw, seed):
+        with seeded(seed):
+            return torch.cat([draw().flatten().add_(1), torch.rand(2)])
+
+    for seed in (0, 0, 1, 0):
+        kept = drawn(lambda: normals((100, 10), torch.zeros(())), seed)
+        assert kept.equal(drawn(lambda: torch.randn(100, 10), seed))
+
+
+@pytest.mark.parametrize("ppl", [pyro, numpyro], ids=["pyro", "numpyro"])
+def test_one_bad_row_is_refused_in_a_prediction(ppl):
+    learner = taught(ppl)
+    learner.predict(group=[1], x=[0.5])
+    for group, x, cause in [(2, 0.5, "out of range"), (-1, 0.5, "begin at 0"), (1, np.nan, "NaN")]:
+        with pytest.raises(bcl.InputError, match=cause):
+            learner.predict(group=[group], x=[x])
+
+
+def test_newtons_method_is_the_same_in_numpy_as_in_torch(monkeypatch):
+    quick = taught(pyro).posterior
+    monkeypatch.setattr("bayes_cl.models.density._FEW_VALUES", 0)
+    monkeypatch.setattr("bayes_cl.posteriors.cholesky._SMALL", 0)
+    plain = taught(pyro).posterior
+    torch.testing.assert_close(
+        (quick.mean, quick.covariance(), quick.log_normaliser),
+        (plain.mean, plain.covariance(), plain.log_normaliser),
+    )
+
+
+def test_a_changed_copy_is_the_one_that_dataclasses_would_make():
+    info = bcl.Info("exact")
+    changed = frozen.replace(info, warnings=("too wide",), rows=3)
+    assert changed == dataclasses.replace(info, warnings=("too wide",), rows=3)
+    assert changed.warnings[0].kind and not info.warnings
+    state = State(schemas=(Schema(Task(torch.ones(2))),))
+    assert state.templates and not frozen.replace(state, schemas=()).templates
+    with pytest.raises(TypeError, match="row"):
+        frozen.replace(info, row=3)

@@ -1,9 +1,7 @@
 """How an update checks itself: `signs` estimates its errors, `anchors` notes where the earlier
 fits lay, and `advice` puts it all in words."""
 
-import random
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
@@ -12,11 +10,13 @@ from bayes_cl.continual.checking.advice import advise
 from bayes_cl.continual.checking.anchors import Anchors
 from bayes_cl.engines.target import Target
 from bayes_cl.errors import Doubt
+from bayes_cl.frozen import replace
 from bayes_cl.labels import by_axis, entry_name
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL
 from bayes_cl.pasts.carried import discounted
 from bayes_cl.posteriors import Gaussian, Sites
+from bayes_cl.randomness import derive_seed, seeded
 from bayes_cl.schemes import Info, Scheme, traits_of
 from bayes_cl.schemes.base import NOT_CONVERGED, Check, worst_site
 from bayes_cl.task import Task, count_rows, groupings_of
@@ -34,6 +34,7 @@ def checked(
     posterior: Gaussian,
     info: Info,
     anchors: Sites,
+    seed: int,
 ) -> tuple[Info, Sites]:
     """`info` with the figures of its check and a warning if they are bad, and the new anchors."""
     traits = traits_of(scheme)
@@ -42,16 +43,18 @@ def checked(
     symmetric = model.anatomy(tasks).hidden_layers  # no Gaussian is near such a posterior
     if not traits.aims_at_posterior or symmetric or posterior.layout.size > SMALL:
         return info, anchors
-    updates = _stood_for(prior, tasks, posterior, anchors)
+    seed = derive_seed(seed, "check")
+    updates = _stood_for(prior, tasks, posterior, anchors, seed)
     if not updates:
         return info, anchors
     try:
-        if traits.target:
-            target = traits.target(model, prior, tasks)
-        else:
-            target = Target(model, discounted(model, prior, tasks, traits.forgetting), tasks)
-        earlier = Anchors.read(target, anchors, traits.forgetting**updates)
-        errors, joined = signs.estimate(target, posterior, earlier, updates)
+        with seeded(seed):
+            if traits.target:
+                target = traits.target(model, prior, tasks)
+            else:
+                target = Target(model, discounted(model, prior, tasks, traits.forgetting), tasks)
+            earlier = Anchors.read(target, anchors, traits.forgetting**updates)
+            errors, joined = signs.estimate(target, posterior, earlier, updates)
     except Exception as error:  # the update itself is sound, and must not be lost
         failure = f"the update could not be checked: {error!r}. Try bcl.Learner(..., check=False)"
         return replace(info, warnings=(*info.warnings, Doubt(failure, "unchecked"))), anchors
@@ -65,7 +68,9 @@ def _advised(info: Info, check: Check, scheme: Scheme, structure: str) -> Info:
     return replace(info, check=check, warnings=info.warnings + doubts)
 
 
-def _stood_for(prior: Gaussian, tasks: Sequence[Task], posterior: Gaussian, anchors: Sites) -> int:
+def _stood_for(
+    prior: Gaussian, tasks: Sequence[Task], posterior: Gaussian, anchors: Sites, seed: int
+) -> int:
     """How many updates this one's check stands for; 0 if it is left to another.
 
     A few rows among many, which have hardly moved the posterior, cannot have added much error.
@@ -80,13 +85,13 @@ def _stood_for(prior: Gaussian, tasks: Sequence[Task], posterior: Gaussian, anch
         or prior.layout != posterior.layout
     ):
         return 1
-    if max(float(own[0].max()) for own in anchors.values()) < _SPREAD * rows:
+    if max(own.numpy(force=True)[0].max() for own in anchors.values()) < _SPREAD * rows:
         return 1
     change = abs(posterior.log_normaliser - prior.log_normaliser)
     for layout, loc, precision in posterior.parts():
         move = loc - layout.flatten(prior.loc)
         change += float(move @ precision.matvec(move)) / 2
-    return _SPREAD * (random.randrange(_SPREAD) == 0) if change < _SLIGHT else 1
+    return _SPREAD * (seed % _SPREAD == 0) if change < _SLIGHT else 1
 
 
 def _worst(target: Target, errors: signs.Errors) -> Check:

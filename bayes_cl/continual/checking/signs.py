@@ -49,7 +49,7 @@ def estimate(
 ) -> tuple[Errors, Anchors]:
     """The posterior's errors, and the anchors with the target's rows added so many times."""
     loc = target.layout.flatten(posterior.loc)
-    own = Full(posterior.dense_precision(target.layout))
+    own = posterior.full_precision(target.layout)
     root = own.root if posterior.structure == "full" else _correlated(target, loc, own).root
     sds = root.norm(dim=1)
     entries = (root / sds[:, None]).T  # each entry of θ, as a unit vector among the ε

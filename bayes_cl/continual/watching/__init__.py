@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from bayes_cl.continual.watching.repeats import REPEAT
 from bayes_cl.continual.watching.score import score
 from bayes_cl.continual.watching.surprise import SURPRISE, surprise
 from bayes_cl.errors import InputError
+from bayes_cl.frozen import replace
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL
 from bayes_cl.pasts import Lesson

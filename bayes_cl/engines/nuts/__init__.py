@@ -45,7 +45,7 @@ class Sampled(NamedTuple):
 
 def is_compiled(density: Density) -> bool:
     """A row's latents are in compiled code only if the sampler itself holds them."""
-    return density.model.terms is not None and not density.terms.integrates
+    return density.model.is_compiled and not density.terms.integrates
 
 
 def sample(density: Density, launch: Launch, effort: Effort) -> Sampled:

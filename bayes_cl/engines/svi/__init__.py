@@ -16,7 +16,7 @@ def fit_guide(
     model: Model, prior: Gaussian, tasks: Sequence[Task], start: Gaussian, plan: Plan
 ) -> Fit:
     """SVI from `start`, in its structure."""
-    if model.terms is not None:
+    if model.is_compiled:
         from bayes_cl.engines.svi import compiled  # loads JAX
 
         return compiled.fit(model, prior, tasks, start, plan)

@@ -1,6 +1,7 @@
 """The log density that one update approximates, in the model's own engine.
 
-`terms` has the model's part, `quadratic` the part in closed form, and `engine` what loops use.
+`terms` has the model's part, `quadratic` the part in closed form, and `engine` and `in_numpy` what
+loops use.
 """
 
 from __future__ import annotations
@@ -17,12 +18,15 @@ from torch import Tensor
 from bayes_cl.errors import InputError, warn
 from bayes_cl.models.base import SMALL, Model, in_parts
 from bayes_cl.models.density.engine import TORCH, Expansion
+from bayes_cl.models.density.in_numpy import InNumPy
 from bayes_cl.models.density.quadratic import Quadratic
 from bayes_cl.models.density.terms import Terms
 from bayes_cl.models.networks.likelihoods import NOISE
 from bayes_cl.posteriors import Full, Gaussian
 from bayes_cl.posteriors.precision import Precision
 from bayes_cl.task import Task
+
+_FEW_VALUES = 64  # beyond these, the arithmetic of a loop outweighs the cost of its calls
 
 
 class Density:
@@ -84,6 +88,8 @@ class Density:
         if self.compiles(long):
             width = None if long else self.layout.size
             return self.terms.run(loop, self.quadratic(), *arguments, width=width)
+        if not long and self.layout.size <= _FEW_VALUES and self.model.device.type == "cpu":
+            return InNumPy(self).run(loop, *arguments)
         return loop(self, *arguments)
 
     def quadratic(self) -> Quadratic:
@@ -112,8 +118,11 @@ class Density:
 
     def expand(self, at: Tensor) -> Expansion:
         value, gradient, precision = self.terms.expand(at)
-        known = self.quadratic().about(at.double())
-        return Expansion(value + known.level, gradient + known.slope, precision + known.curvature)
+        centre, level, slope, curvature = self.quadratic()
+        gap = at - centre
+        there = slope.addmv(curvature.T, gap, alpha=-1)  # a quadratic rises by its mean slope
+        value = (value + level).add(gap.dot(slope + there), alpha=0.5)
+        return Expansion(value, gradient + there, precision + curvature)
 
     def curvature(self, at: Tensor) -> Precision:
         """Minus the Hessian at a point (size,). A module's rows have Gauss–Newton's matrix."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,7 @@ class Engine(NamedTuple):
     """Code that uses these in place of `while` and `if` runs at once in torch, and compiles in JAX.
 
     Attributes:
-        xp: `torch` or `jax.numpy`.
+        xp: `torch`, `numpy` or `jax.numpy`.
         while_loop: (goes_on, advance, state) → the first state that does not go on.
         cond: (truth, then, otherwise) → what one of the two functions returns.
         choose: (truth, one, other) → one of two values of the same structure.
@@ -38,6 +39,8 @@ class Engine(NamedTuple):
 
     def identity(self, vector: Array) -> Array:
         """As wide as the vector is long, and in its dtype."""
+        if self.xp is np:
+            return np.eye(len(vector), dtype=vector.dtype)
         return self.xp.diag(self.xp.ones_like(vector))
 
 

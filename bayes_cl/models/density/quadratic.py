@@ -23,7 +23,7 @@ class Quadratic(NamedTuple):
     def of(cls, gaussian: Gaussian, layout: Layout, device: torch.device) -> Quadratic:
         """The Gaussian's log density, which is flat along the sites that it lacks."""
         zeros = torch.zeros(layout.size, dtype=torch.float64, device=device)
-        level = zeros.new_tensor(gaussian.log_normaliser)
+        level = torch.scalar_tensor(gaussian.log_normaliser, dtype=torch.float64, device=device)
         if [block.sites for block in gaussian.blocks] == [tuple(layout)]:  # nothing need be placed
             centre, matrix = layout.flatten(gaussian.loc), gaussian.blocks[0].precision.dense()
             return cls(centre.to(zeros), level, zeros, matrix.to(zeros))

@@ -28,7 +28,7 @@ Term = Callable[[Sites], Tensor]  # θ → (S,)
 class Terms:
     """Σ shareₛ · log p(site s | its parents) + Σ wₙ · log p(rowₙ | θ), over flat vectors.
 
-    A model of another engine has a subclass, which it names in `Model.terms`.
+    A program has a subclass for its engine, which it names in `Model.terms`.
 
     Attributes:
         shares: the power of each declared prior that counts.

@@ -5,18 +5,19 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from bayes_cl.arguments import given_as_pair
 from bayes_cl.errors import InputError
+from bayes_cl.frozen import replace
 from bayes_cl.models.programs.room import Room, padded_sizes
 from bayes_cl.models.schema import Shape as Shape
+from bayes_cl.task import SITE_VALUE as SITE_VALUE
 from bayes_cl.task import Constants, Head, Task
 
-SITE_VALUE = "="  # a row named "=site" holds that site's values: observed, or local
 PLACES = f"{SITE_VALUE}places of the latents"  # (N, d): where they lie in a sampler's flat vector
 ALL = f"{SITE_VALUE}all "  # the constant "=all x" holds every row of x so far
 ITEM = "/"  # "data/x" names the item x of an argument that is a dict
@@ -61,7 +62,7 @@ class Signature:
 
     def named(self, task: Task) -> Task:
         """`Task(x, y)` under the names of the arguments that take x and y. Others are unchanged."""
-        if task.roles.aliases or not given_as_pair(task):
+        if task.roles.aliases or self.pair == ["x", "y"] or not given_as_pair(task):
             return task
         if len(self.pair) < 2:
             raise InputError("the program takes no y beside x; give its data by name")

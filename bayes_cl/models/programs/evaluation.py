@@ -219,11 +219,15 @@ class Evaluation:
 
     def is_finite(self) -> Array:
         """Whether each observed site has finite terms, and they lie along all the rows."""
-        terms = [self.first.log_prob(site) for site in self.first.observed.values()]
-        total = sum(one.sum() for one in terms) + self.first.zeros(())
-        return self.kind.xp.isfinite(total) & all(
-            one.shape[:1] == (self.first.count,) for one in terms
-        )
+        run = self.first
+        total = sum(run.log_prob(site).sum() for site in run.observed.values()) + run.zeros(())
+        return self.kind.xp.isfinite(total) & self.has_rows()
+
+    def has_rows(self) -> Array:
+        """Whether each observed site's terms lie along all the rows. No value decides that."""
+        run = self.first
+        lengths = [site.shape[site.row_axis :][:1] for site in run.observed.values()]
+        return (run.zeros(()) == 0) & all(length == (run.count,) for length in lengths)
 
     def rerun(self, constrained: Arrays) -> None:
         """The program's own code again, at these `values`, with no transform and no density."""

@@ -5,9 +5,8 @@ from __future__ import annotations
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from torch import Tensor
 from bayes_cl.arguments import Arguments
 from bayes_cl.arrays import as_rows, require_equal_lengths
 from bayes_cl.errors import InputError
+from bayes_cl.frozen import replace
 from bayes_cl.labels import Grouping, as_entries, as_labels, by_column
 from bayes_cl.models.base import Model, Moments, count_draws, one_draw
 from bayes_cl.models.programs.call import SITE_VALUE, Call, Signature
@@ -40,6 +40,7 @@ class Program(Model):
     # What to remind the user of when the function fails.
     requirement = "take any number of rows, and any number of groups as an argument"
     joint = RowJoint
+    grows_at_random = False
 
     def __init__(
         self,
@@ -72,7 +73,14 @@ class Program(Model):
         """The `Series` that tries a filter on it, if its engine has any."""
         return None
 
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
     def schema(self, tasks: Sequence[Task]) -> Schema:
+        if len(tasks) == 1 and not self.growth:
+            return self.structure(tasks[0]).schema
         whole = Schema.join([structure.schema for structure in self.structures(tasks)])
         if not self.growth:
             return whole
@@ -98,6 +106,8 @@ class Program(Model):
         return list(dict.fromkeys(map(self.structure, tasks)))
 
     def layout(self, tasks: Sequence[Task]) -> Layout:
+        if len(tasks) == 1 and not self.growth:
+            return self.structure(tasks[0]).layout
         shapes: dict[str, tuple[int, ...]] = {}
         for structure in self.structures(tasks):
             for name, shape in structure.layout.items():
@@ -117,7 +127,9 @@ class Program(Model):
     def growing(self, known: Layout, tasks: Sequence[Task]) -> Program:
         """Old entries keep their posterior. New ones have their prior, given its parents."""
         whole = self._with_growth(Model.growth)
-        growth = Growth(known, whole.layout(tasks))
+        if (layout := whole.layout(tasks)) == known:
+            return whole
+        growth = Growth(known, layout)
         return self._with_growth(growth) if growth else whole
 
     def gaussian_prior(self, tasks: Sequence[Task]) -> Gaussian:
@@ -160,7 +172,7 @@ class Program(Model):
     def log_likelihood(self, theta: Sites, task: Task) -> Tensor:
         if self.structure(task).call.local:
             return self._integrated(integration.by_quadrature, theta, task)
-        return self._densities(Evaluation.log_likelihood, theta, task)[:, : len(task)]
+        return _cropped(self._densities(Evaluation.log_likelihood, theta, task), task)
 
     def log_weights(self, theta: Sites, task: Task) -> Tensor:
         if self.structure(task).call.local:
@@ -193,6 +205,10 @@ class Program(Model):
         focused._focus = name
         focused._require_inputs(task.peek(1024))
         return focused
+
+    @property
+    def in_focus(self) -> bool:
+        return self._focus is not None
 
     def with_outcome(self, task: Task, values: Any) -> Task:
         site = self._site(task)
@@ -228,7 +244,7 @@ class Program(Model):
     def _moments(self, theta: Sites, task: Task) -> Moments:
         """Of the one observed site, or of all of them side by side."""
         each = [
-            [part[:, : len(task)] for part in self._each(Evaluation.moments, theta, task, call)]
+            [_cropped(part, task) for part in self._each(Evaluation.moments, theta, task, call)]
             for call in (self._call(task, site) for site in self._sites(task))
         ]
         if len(each) == 1:
@@ -372,12 +388,13 @@ class Program(Model):
 
     def _own(self, theta: Sites, task: Task) -> Sites:
         """The task's sites, each whole. Entries that `theta` lacks are drawn from their priors."""
-        layout = self.structure(task).layout
+        structure = self.structure(task)
+        layout = structure.layout
         if not theta.keys().isdisjoint(self.growth.added.values()):
             theta = self.growth.join(theta)
         if any(name not in theta or theta[name].shape[1:] != layout[name] for name in layout):
             theta = self._with_growth(Model.growth).sample_prior(theta, [task], count_draws(theta))
-        wide = self.structure(task).runner.dtype == torch.float64  # as a prediction's rows may be
+        wide = structure.runner.dtype == torch.float64  # as a prediction's rows may be
         return {name: theta[name].double() if wide else theta[name] for name in layout}
 
     def _each(self, read: Read, theta: Sites, task: Task, call: Call) -> Any:
@@ -409,3 +426,8 @@ class Program(Model):
     def _beside(self, parts: list[Tensor], theta: Sites, task: Task) -> Tensor:
         none = next(iter(theta.values())).new_zeros(count_draws(theta), len(task), 0)
         return torch.cat([none, *(part.reshape(*none.shape[:2], -1) for part in parts)], 2)
+
+
+def _cropped(values: Tensor, task: Task) -> Tensor:
+    """(S, N, …), without any rows of padding."""
+    return values if values.shape[1] == len(task) else values[:, : len(task)]

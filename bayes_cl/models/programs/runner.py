@@ -38,8 +38,8 @@ class Runner(Protocol):
         is that is made from the data.
         """
 
-    def admits(self, call: Call, point: Sites, rows: Rows) -> bool:
-        """A quick sign that a strict `report` would show nothing amiss. It may raise too."""
+    def admits(self, read: Read, call: Call, point: Sites, rows: Rows) -> bool:
+        """Whether `read` is true, and a strict `report` would not raise. It may raise too."""
 
     def provenance(self, read: Read, call: Call, point: Sites, rows: Rows) -> Any:
         """`read`, with each array replaced by the rows and the "=sites" that it is made from."""

@@ -8,6 +8,7 @@ propagation through a ReLU network (`network`).
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -57,7 +58,7 @@ class ADF:
         require_count(passes=self.passes)
         require_forgetting(self.forgetting)
 
-    @property
+    @cached_property
     def traits(self) -> Traits:
         return Traits(
             forgetting=self.forgetting,
@@ -122,7 +123,7 @@ class ADF:
 
     def _ordered(self, task: Task) -> Iterable[Task]:
         """The task's rows in the order of filtering. A streamed task is never loaded whole."""
-        if not self.shuffle:
+        if not self.shuffle or len(task) == 1:
             return [task]
         parts = [task] if type(task) is Task else task.batches(_STREAMED_ROWS, shuffle=True)
         return (part[torch.randperm(len(part))] for part in parts)

@@ -12,7 +12,9 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
 import torch
+from scipy.linalg.lapack import dgeqrf, dgesvd, dorgqr, dpotrf
 from torch import Tensor
 
 from bayes_cl.models import Model, NetworkModel
@@ -20,11 +22,11 @@ from bayes_cl.models.density.terms import Terms
 from bayes_cl.models.networks.curvature import Sensitivity, rows_at_once
 from bayes_cl.models.networks.likelihoods import Likelihood
 from bayes_cl.posteriors import Diagonal, Full, Gaussian, Kronecker
-from bayes_cl.schemes.adf.tilted import Tilted, tilted_moments
+from bayes_cl.schemes.adf.tilted import Array, Tilted, tilted_moments
 from bayes_cl.task import Task
 
 # Small ones too: far out, a sigmoid has no gradient.
-_PROBE_SCALES = (1.0, 1.0, 1.0, 1.0, 0.3, 0.1, 0.01, 0.001)
+_PROBE_SCALES = np.array([1.0, 1.0, 1.0, 1.0, 0.3, 0.1, 0.01, 0.001])
 
 
 class GaussianFilter:
@@ -37,13 +39,9 @@ class GaussianFilter:
         self.layout = prior.layout
         self.full = full
         self.like = prior.layout.flatten(prior.loc)
-        self.loc = self.like.double().cpu().clone()
-        root = (
-            Full(prior.dense_precision()).root
-            if full
-            else prior.layout.flatten(prior.variance).sqrt()
-        )
-        self.root = root.double().cpu()
+        self.loc = _as_array(self.like)
+        root = prior.full_precision().root if full else prior.layout.flatten(prior.variance).sqrt()
+        self.root = _as_array(root)
         self.rank = 0  # the most dimensions that any integral had
 
     def absorb(self, task: Task) -> Iterator[float | None]:
@@ -57,18 +55,19 @@ class GaussianFilter:
 
     def posterior(self) -> Gaussian:
         if self.full:
-            inverse = torch.linalg.inv(self.root).to(self.like.device)
-            precision: Full | Diagonal = Full(inverse.T @ inverse).repaired()[0]
+            inverse = np.linalg.inv(self.root)
+            matrix = torch.from_numpy(inverse.T @ inverse).to(self.like.device)
+            precision: Full | Diagonal = Full(matrix).repaired()[0]
         else:
-            precision = Diagonal((self.root**-2).to(self.like))
-        return Gaussian.from_flat(self.layout, self.loc.to(self.like), precision)
+            precision = Diagonal(self._as_tensor(self.root**-2))
+        return Gaussian.from_flat(self.layout, self._as_tensor(self.loc), precision)
 
     def _linear_rows(self, model: NetworkModel, task: Task) -> Iterator[float | None]:
         """The outputs are offset + Jθ, so the module need not run again."""
         likelihood = model.likelihood
         zero = self.layout.unflatten(torch.zeros_like(self.like))
         # Each of the likelihood's sites is taken as one more output.
-        site_rows = self.loc.new_zeros(len(likelihood.sites), len(self.loc))
+        site_rows = torch.zeros(len(likelihood.sites), len(self.loc), dtype=torch.float64)
         for row, name in zip(site_rows, likelihood.sites, strict=True):
             row[self.layout.positions([name])] = 1
         for batch in task.batches(rows_at_once(model, task, "full")):
@@ -80,70 +79,74 @@ class GaussianFilter:
             jacobians = torch.cat([jacobians, site_rows.expand(len(batch), -1, -1)], 1)
             offsets = torch.nn.functional.pad(at_zero.outputs.double().cpu(), (0, len(site_rows)))
             for jacobian, offset, y in zip(jacobians, offsets, batch.y.cpu(), strict=True):
-                left, values, right = torch.linalg.svd(self._whiten(jacobian), full_matrices=False)
+                whitened = torch.from_numpy(self._whiten(jacobian.numpy()))
+                left, values, right = torch.linalg.svd(whitened, full_matrices=False)
                 rank = max(1, int((values > 1e-12 * values[0]).sum()))
-                tilted = _tilt_outputs(
-                    likelihood, offset + jacobian @ self.loc, (left * values)[:, :rank], y
-                )
-                yield self._match(right[:rank].T, tilted)
+                mean = offset + jacobian @ torch.from_numpy(self.loc)
+                tilted = _tilt_outputs(likelihood, mean, (left * values)[:, :rank], y)
+                yield self._match(right[:rank].T.numpy(), tilted)
 
     def _any_row(self, row: Task) -> float | None:
         directions = self._directions(row)
         steps = self._colour(directions)
 
         def log_factor(z: Tensor) -> Tensor:
-            theta = self.layout.unflatten((self.loc + z @ steps.T).to(self.like))
-            return self.model.log_likelihood(theta, row)[:, 0].double().cpu()
+            theta = self.layout.unflatten(self._as_tensor(self.loc + np.dot(z.numpy(), steps.T)))
+            return self.model.log_likelihood(theta, row)[:, 0].double()
 
         return self._match(directions, tilted_moments(log_factor, directions.shape[1]))
 
-    def _directions(self, row: Task) -> Tensor:
+    def _directions(self, row: Task) -> Array:
         """The span of the row's gradients at a few draws, or all, if they are independent."""
-        scales = torch.tensor(_PROBE_SCALES)
-        noise = scales * torch.randn(len(self.loc), len(scales), dtype=torch.float64)
-        points = (self.loc + self._colour(noise).T).to(self.like)
+        noise = torch.randn(len(self.loc), len(_PROBE_SCALES), dtype=torch.float64).numpy()
+        points = self._as_tensor(self.loc + self._colour(_PROBE_SCALES * noise).T)
         terms = Terms.of(self.model, self.layout, [row], {})
-        gradients = terms.value_and_grad(points)[1].double().cpu()
-        directions = self._span(gradients)
-        if directions.shape[1] == 2:  # the steepest first: nearby gradients differ most along it
-            change = (self._whiten(gradients[-1] - gradients[-2]) @ directions).nan_to_num()
-            directions = directions @ torch.linalg.svd(change[:, None]).U
+        gradients = _as_array(terms.value_and_grad(points)[1])
+        with np.errstate(all="ignore"):
+            directions = self._span(gradients)
+            if directions.shape[1] == 2:  # the steepest first: nearby gradients differ most on it
+                change = np.nan_to_num(self._whiten(gradients[-1] - gradients[-2]) @ directions)
+                directions = directions @ np.linalg.svd(change[:, None]).U
         return directions
 
-    def _span(self, gradients: Tensor) -> Tensor:
-        sizes = gradients.abs().amax(1, keepdim=True)
-        gradients = (gradients / sizes)[(sizes[:, 0] > 1e-25) & sizes[:, 0].isfinite()]
+    def _span(self, gradients: Array) -> Array:
+        sizes = np.abs(gradients).max(1)
+        gradients = (gradients / sizes[:, None])[(sizes > 1e-25) & (sizes < np.inf)]
         if len(gradients):
-            units = gradients.abs().amax(0).clamp_min(1e-300)  # no site hides behind its units
-            _, values, right = torch.linalg.svd(gradients / units, full_matrices=False)
-            rank = int((values > 100 * torch.finfo(self.like.dtype).eps * values[0]).sum())
+            units = np.abs(gradients).max(0, initial=1e-300)  # no site hides behind its units
+            _, values, right, _ = dgesvd(gradients / units, full_matrices=False)
+            rank = np.count_nonzero(values > 100 * torch.finfo(self.like.dtype).eps * values[0])
             if rank < len(gradients) - 1:
-                return torch.linalg.qr(self._whiten(right[:rank] * units).T).Q
-        return torch.eye(len(self.loc), dtype=torch.float64)
+                return dorgqr(*dgeqrf(self._whiten(right[:rank] * units).T)[:2])[0]
+        return np.eye(len(self.loc))
 
-    def _match(self, directions: Tensor, tilted: Tilted | None) -> float | None:
+    def _match(self, directions: Array, tilted: Tilted | None) -> float | None:
         if tilted is None:
             return None
         self.rank = max(self.rank, len(tilted.mean))
         steps = self._colour(directions)
-        identity = torch.eye(len(tilted.mean), dtype=torch.float64)
+        identity = np.eye(len(tilted.mean))
         self.loc = self.loc + steps @ tilted.mean
         if self.full:
-            self.root = torch.addmm(
-                self.root,
-                steps @ (torch.linalg.cholesky(tilted.covariance) - identity),
-                directions.T,
-            )
+            change = steps @ (dpotrf(tilted.covariance, lower=True)[0] - identity)
+            self.root = self.root + np.dot(change, directions.T)
         else:
             shrink = 1 + (directions @ (tilted.covariance - identity) * directions).sum(1)
-            self.root = self.root * shrink.clamp_min(1e-16).sqrt()
+            self.root = self.root * np.sqrt(np.maximum(shrink, 1e-16))
         return tilted.log_mass
 
-    def _colour(self, columns: Tensor) -> Tensor:
+    def _colour(self, columns: Array) -> Array:
         return self.root @ columns if self.full else self.root[:, None] * columns
 
-    def _whiten(self, rows: Tensor) -> Tensor:
+    def _whiten(self, rows: Array) -> Array:
         return rows @ self.root if self.full else rows * self.root
+
+    def _as_tensor(self, values: Array) -> Tensor:
+        return torch.from_numpy(values).to(self.like)
+
+
+def _as_array(values: Tensor) -> Array:
+    return values.double().numpy(force=True)
 
 
 class MatrixFilter:
@@ -178,9 +181,9 @@ class MatrixFilter:
                 if tilted is not None:
                     direction = a @ column_root / sd
                     step = column_root @ direction
-                    matrix.addr_(row_root @ tilted.mean, step)
+                    matrix.addr_(row_root @ torch.from_numpy(tilted.mean), step)
                     column_root.addr_(
-                        step, direction, alpha=float(tilted.covariance.diagonal().mean().sqrt()) - 1
+                        step, direction, alpha=math.sqrt(tilted.covariance.diagonal().mean()) - 1
                     )
                 yield None if tilted is None else tilted.log_mass
         inverse = torch.linalg.inv(column_root).to(like.device)
@@ -208,7 +211,9 @@ def _tilt_outputs(likelihood: Likelihood, mean: Tensor, root: Tensor, y: Tensor)
     centre = covariance @ root.T @ residual
     misfit = (residual - root @ centre).square().sum() + centre.square().sum()
     constant = len(residual) * math.log(2 * math.pi * noise.scale**2)
-    return Tilted(float(covariance.logdet() - misfit - constant) / 2, centre, covariance)
+    return Tilted(
+        float(covariance.logdet() - misfit - constant) / 2, centre.numpy(), covariance.numpy()
+    )
 
 
 def _log_factor(likelihood: Likelihood, mean: Tensor, root: Tensor, y: Tensor, z: Tensor) -> Tensor:

@@ -5,12 +5,15 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from scipy.linalg.lapack import dpotrf
 from torch import Tensor
 
 from bayes_cl.schemes.shared.tempering import ess_fraction, largest_power
 
-LogFactor = Callable[[Tensor], Tensor]  # (Q, rank) → (Q,)
+Array = np.ndarray  # in float64. On so few numbers NumPy is several times quicker than torch.
+LogFactor = Callable[[Array], Array]  # (Q, rank) → (Q,)
 
 _NEGLIGIBLE = 20.0  # nats below the peak
 _MOST_ZOOMS = 12
@@ -20,26 +23,32 @@ _MOST_ADAPTATIONS = 24
 
 class Tilted(NamedTuple):
     log_mass: float
-    mean: Tensor  # (rank,)
-    covariance: Tensor  # (rank, rank)
+    mean: Array  # (rank,)
+    covariance: Array  # (rank, rank)
 
 
-def tilted_moments(log_factor: LogFactor, rank: int) -> Tilted | None:
+def tilted_moments(log_factor: Callable[[Tensor], Tensor], rank: int) -> Tilted | None:
     """None if the integral cannot be resolved. Of two dimensions, the first should be steeper."""
 
-    def guarded(points: Tensor) -> Tensor:
-        return log_factor(points).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+    def guarded(points: Array) -> Array:
+        values = log_factor(torch.from_numpy(points)).numpy(force=True)
+        return np.where(np.isfinite(values), values, -np.inf)
 
-    return _on_a_grid(guarded, rank) if rank <= 2 else _by_importance(guarded, rank)
+    with np.errstate(all="ignore"):
+        return _on_a_grid(guarded, rank) if rank <= 2 else _by_importance(guarded, rank)
 
 
-def _summary(points: Tensor, log_terms: Tensor) -> Tilted | None:
-    weights = log_terms.softmax(0)
+def _summary(points: Array, log_terms: Array) -> Tilted | None:
+    peak = log_terms.max()
+    weights = np.exp(log_terms - peak)
+    total = weights.sum()
+    weights /= total
     mean = weights @ points
-    covariance = (points - mean).T @ (weights[:, None] * (points - mean))
-    if not covariance.isfinite().all() or torch.linalg.cholesky_ex(covariance).info:
+    gaps = points - mean
+    covariance = (gaps.T * weights) @ gaps
+    if not math.isfinite(covariance.sum()) or dpotrf(covariance, lower=True)[1]:
         return None
-    return Tilted(float(log_terms.logsumexp(0)), mean, covariance)
+    return Tilted(float(peak) + math.log(total), mean, covariance)
 
 
 def _on_a_grid(log_factor: LogFactor, rank: int) -> Tilted | None:
@@ -50,44 +59,52 @@ def _on_a_grid(log_factor: LogFactor, rank: int) -> Tilted | None:
     if rank == 1:
         nodes, log_terms = _zoom(lambda z: log_factor(z.T)[None], 1, 401)
         return _summary(nodes.T, log_terms[0])
-    lines: list[Tensor] = []
+    lines: list[Array] = []
 
-    def marginal(outer: Tensor) -> Tensor:
-        def pairs(inner: Tensor) -> Tensor:
-            return torch.stack([inner, outer.T.expand_as(inner)], -1).view(-1, 2)
+    def marginal(outer: Array) -> Array:
+        def pairs(inner: Array) -> Array:
+            return np.stack([inner, np.broadcast_to(outer.T, inner.shape)], -1).reshape(-1, 2)
 
-        inner, log_terms = _zoom(lambda z: log_factor(pairs(z)).view_as(z), outer.shape[1], 49)
-        lines[:] = pairs(inner), log_terms.log_softmax(1).nan_to_num(-torch.inf, neginf=-torch.inf)
-        return log_terms.logsumexp(1)[None]
+        inner, log_terms = _zoom(lambda z: log_factor(pairs(z)).reshape(z.shape), outer.size, 49)
+        log_masses = torch.from_numpy(log_terms).logsumexp(1, keepdim=True).numpy()
+        lines[:] = pairs(inner), np.where(log_masses > -np.inf, log_terms - log_masses, -np.inf)
+        return log_masses.T
 
     log_masses = _zoom(marginal, 1, 41)[1]
     return _summary(lines[0], (lines[1] + log_masses.T).flatten())
 
 
-def _zoom(log_factor: LogFactor, lines: int, count: int) -> tuple[Tensor, Tensor]:
+def _zoom(log_factor: LogFactor, lines: int, count: int) -> tuple[Array, Array]:
     """Nodes and log terms (lines, count) of ∫ N(z) f(z) dz, on grids fitted to each line's mass."""
-    fractions = torch.linspace(0, 1, count, dtype=torch.float64)
-    indices = torch.arange(count)
-    low = torch.full((lines, 1), -9.0, dtype=torch.float64)
-    width = -2 * low
-    for _ in range(_MOST_ZOOMS):
-        nodes = low + width * fractions
-        spacing = width / (count - 1)
-        log_terms = (
-            log_factor(nodes) - nodes.square() / 2 + (spacing / math.sqrt(2 * math.pi)).log()
-        )
-        peak = log_terms.amax(1, keepdim=True)
+    low, spacing, nodes, log_weights = _first_grid(lines, count)
+    for left in reversed(range(_MOST_ZOOMS)):
+        log_terms = log_factor(nodes) + log_weights
+        peak = log_terms.max(1, keepdims=True)
         matters = log_terms >= peak - _NEGLIGIBLE
-        first = torch.where(matters, indices, count).amin(1, keepdim=True)
-        last = torch.where(matters, indices, -1).amax(1, keepdim=True)
-        misfit = ((first == 0) | (last == count - 1) | (last - first < count / 2)) & peak.isfinite()
-        if not misfit.any():
+        before = matters.argmax(1, keepdims=True)  # the nodes on either side of those that matter
+        after = matters[:, ::-1].argmax(1, keepdims=True)
+        misfit = ((before * after == 0) | (before + after > count / 2 - 1)) & np.isfinite(peak)
+        if not (left and misfit.any()):
             break
-        start = torch.where(first == 0, -2 * count, first - 1)  # reach beyond mass at an edge
-        stop = torch.where(last == count - 1, 3 * count, last + 1)
-        low = torch.where(misfit, low + start * spacing, low)
-        width = torch.where(misfit, (stop - start) * spacing, width)
+        start = np.where(before == 0, -2 * count, before - 1)  # reach beyond mass at an edge
+        stop = np.where(after == 0, 3 * count, count - after)
+        low = np.where(misfit, low + start * spacing, low)
+        spacing = np.where(misfit, (stop - start) * spacing / (count - 1), spacing)
+        nodes, log_weights = _grid(low, spacing, count)
     return nodes, log_terms
+
+
+def _grid(low: Array, spacing: Array, count: int) -> tuple[Array, Array]:
+    """The nodes, and their log weights under N(0, 1)."""
+    nodes = low + spacing * np.arange(count)
+    return nodes, np.log(spacing / math.sqrt(2 * math.pi)) - nodes**2 / 2
+
+
+@cache
+def _first_grid(lines: int, count: int) -> tuple[Array, ...]:
+    low = np.full((lines, 1), -9.0)
+    spacing = -2 * low / (count - 1)
+    return low, spacing, *_grid(low, spacing, count)
 
 
 @cache
@@ -109,16 +126,17 @@ def _by_importance(log_factor: LogFactor, rank: int) -> Tilted | None:
     uniform = torch.full_like(nodes[:, 0], -math.log(len(nodes)))
     correction = torch.zeros(())
     for adaptations in range(_MOST_ADAPTATIONS):
-        log_ratios = log_factor(points) + correction
+        log_ratios = torch.from_numpy(log_factor(points.numpy())) + correction
         if log_ratios.max() == -torch.inf:
             return None
         if ess_fraction(log_ratios, uniform) >= (_GOOD_ESS if adaptations < 6 else _GOOD_ESS / 30):
-            return _summary(points, uniform + log_ratios)
-        step = _summary(points, log_ratios * largest_power(log_ratios, uniform, _GOOD_ESS))
+            return _summary(points.numpy(), (uniform + log_ratios).numpy())
+        power = largest_power(log_ratios, uniform, _GOOD_ESS)
+        step = _summary(points.numpy(), power * log_ratios.numpy())
         if step is None:
             return None
-        root = torch.linalg.cholesky(step.covariance)
-        points = step.mean + nodes @ root.T
+        root = torch.from_numpy(np.linalg.cholesky(step.covariance))
+        points = torch.from_numpy(step.mean) + nodes @ root.T
         correction = (
             nodes.square().sum(1) - points.square().sum(1)
         ) / 2 + root.diagonal().log().sum()

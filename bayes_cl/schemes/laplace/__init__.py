@@ -9,6 +9,7 @@ effects are integrated out first, so that μ holds the mode of the other sites' 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from torch import Tensor
 
@@ -67,7 +68,7 @@ class Laplace(ModeSearch):
         if not isinstance(self.integrate, list | tuple | None):
             raise InputError(f"integrate must be a list of sites, not {self.integrate!r}")
 
-    @property
+    @cached_property
     def traits(self) -> Traits:
         return Traits(
             forgetting=self.forgetting,

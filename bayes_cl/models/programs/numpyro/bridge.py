@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -53,12 +53,14 @@ class Compiler:
 
     Attributes:
         takes_floats: by head and constants, whether the program's floats can be arguments.
+        admitted: the kinds of rows that no values can make wrong.
         surveys: of the program as a series, each with a compiler of its own.
     """
 
     def __init__(self) -> None:
         self._code: dict[tuple, OrderedDict[tuple, dict[tuple, Any]]] = {}  # by sites, by shapes
         self.takes_floats: dict[tuple, bool] = {}
+        self.admitted: set[tuple] = set()
         self.surveys: dict[tuple, Any] = {}
 
     def __reduce__(self) -> tuple[type, tuple]:
@@ -71,25 +73,30 @@ class Compiler:
         dtype: torch.dtype,
         *arguments: Any,
         brief: bool = False,
+        count: int | None = None,
     ) -> Any:
         """`function(*static, *arguments)`, on tensors. JAX works in `dtype` for this call alone.
 
         Code that is `brief` is not optimised. It runs half as fast, and compiles in a third of
-        the time.
+        the time. Of each result only the first `count` entries come back, if that is given.
         """
-        last = [one for one in jax.tree.leaves(static) if isinstance(one, Call)][-1]
+        last = static[-1]
+        if not isinstance(last, Call):
+            last = [one for one in jax.tree.leaves(static) if isinstance(one, Call)][-1]
         code = self._code_for(last)
-        leaves, tree = jax.tree.flatten(arguments)
-        leaves = [_to_array(dtype, leaf) for leaf in leaves]
-        key = (function, static, brief, dtype, tree, *map(_kind, leaves))
+        leaves, tree = jax.tree_util.tree_flatten(arguments)
+        leaves = [_to_array(dtype, leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        kinds = [(one.shape, one.dtype) if hasattr(one, "shape") else type(one) for one in leaves]
+        key = (function, static, brief, dtype, tree, *kinds)
         with jax.enable_x64(dtype == torch.float64):
             if (ready := code.get(key)) is None:
                 jitted = jax.jit(partial(function, *static), compiler_options=_options(brief))
                 lowered = jitted.lower(*tree.unflatten(leaves))
                 # Code for all the rows at once holds them, and serves no other length: no cache.
                 ready = code[key] = lowered.compile() if last.whole.rows else compiled(lowered)
-            result = ready(*tree.unflatten(leaves))
-        return jax.tree.map(lambda array: torch.from_numpy(np.array(array)), result)
+            results, tree = jax.tree_util.tree_flatten(ready(*tree.unflatten(leaves)))
+        arrays = [np.array(one) if count is None else np.array(one)[:count] for one in results]
+        return tree.unflatten(map(torch.from_numpy, arrays))
 
     def inner(self, function: Callable[..., Any], call: Call) -> Inner:
         code = self._code_for(call)
@@ -98,7 +105,7 @@ class Compiler:
         return code[function, call]
 
     def _code_for(self, call: Call) -> dict[tuple, Any]:
-        sizes = self._code.setdefault(tuple(name for name, _ in call.shapes), OrderedDict())
+        sizes = self._code.setdefault(tuple(dict(call.shapes)), OrderedDict())
         code = sizes.setdefault(call.shapes, {})
         sizes.move_to_end(call.shapes)
         if len(sizes) > _SIZES_KEPT:
@@ -119,17 +126,13 @@ def _options(brief: bool = False) -> dict[str, Any]:
     return wanted
 
 
-def _kind(leaf: Any) -> Any:
-    """All that compiled code depends on."""
-    return (leaf.shape, leaf.dtype) if hasattr(leaf, "shape") else type(leaf)
+def _to_array(dtype: torch.dtype, value: Tensor) -> np.ndarray:
+    if value.dtype != dtype and value.dtype.is_floating_point:
+        value = value.to(dtype)
+    return value.numpy() if value.is_cpu and not value.requires_grad else value.numpy(force=True)
 
 
-def _to_array(dtype: torch.dtype, value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    return (value.to(dtype) if value.is_floating_point() else value).numpy(force=True)
-
-
+@lru_cache(256)
 def room_for(count: int) -> int:
     """The least of 1, 16, 64, 256, 512, 1024, 2048, … that holds `count`."""
     return next((size for size in (1, 16, 64, 256) if count <= size), 1 << (count - 1).bit_length())
@@ -137,21 +140,27 @@ def room_for(count: int) -> int:
 
 def padded(rows: Tensor, size: int | None = None) -> Tensor:
     """The rows, and then copies of the first: whatever is finite on real rows stays so."""
-    extra = (size or room_for(len(rows))) - len(rows)
-    return torch.cat([rows, rows[:1].expand(extra, *rows.shape[1:])]) if extra else rows
+    count = rows.shape[0]
+    if (size := size or room_for(count)) == count:
+        return rows
+    given = rows.numpy(force=True)
+    whole = np.empty((size, *given.shape[1:]), given.dtype)
+    whole[:count], whole[count:] = given, given[:1]
+    return torch.from_numpy(whole)
 
 
 def padded_rows(tasks: Sequence[Task], size: int | None = None) -> tuple[Rows, Tensor]:
     """The rows of tasks that are alike, and each one's weight, which is zero for the padding."""
-    tasks = [task[:] for task in tasks]
+    tasks = [task if type(task) is Task else task[:] for task in tasks]
     size = size or room_for(count_rows(tasks))
-    rows = {name: torch.cat([task.rows[name] for task in tasks]) for name in tasks[0].rows}
-    weights = torch.zeros(size, dtype=torch.float64)
-    for task, own in zip(
-        tasks, weights[: count_rows(tasks)].split([*map(len, tasks)]), strict=True
-    ):
-        own += 1 if task.weights is None else task.weights
-    return {name: padded(values, size) for name, values in rows.items()}, weights
+    rows = tasks[0].rows
+    if len(tasks) > 1:
+        rows = {name: torch.cat([task.rows[name] for task in tasks]) for name in rows}
+    weights, stop = np.zeros(size), 0
+    for task in tasks:
+        start, stop = stop, stop + len(task)
+        weights[start:stop] = 1 if task.weights is None else task.weights.numpy(force=True)
+    return {name: padded(values, size) for name, values in rows.items()}, torch.from_numpy(weights)
 
 
 def random_seeds(count: int) -> Tensor:

@@ -8,11 +8,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import Array
 from torch import Tensor
@@ -259,9 +260,10 @@ class JaxTerms(Terms):
         return self._total(Traced.log_prob, padded(flat), repeats=True)[: len(flat)].to(flat)
 
     def value_and_grad(self, flat: Tensor) -> tuple[Tensor, Tensor]:
-        draws = padded(flat, 32 if 16 < len(flat) <= 32 else None)
+        count, size = flat.shape
+        draws = padded(flat, 32 if 16 < count <= 32 else None)
         value, gradient = self._total(Traced.value_and_grad, draws, repeats=True)
-        return value[: len(flat)].to(flat), gradient[: len(flat), : self.layout.size].to(flat)
+        return value[:count].to(flat), gradient[:count, :size].to(flat)
 
     def on_minibatch(self, step: Step, at: Tensor) -> Tensor:
         return -self.descent(step, at)[0]
@@ -283,8 +285,7 @@ class JaxTerms(Terms):
         first = structures[0]
         is_whole = len(structures) == 1 and [*first.layout.items()] == [*self.layout.items()]
         if is_whole and not (growth or self.shares):  # as in most small updates
-            order, none = torch.arange(self.layout.size), torch.zeros(self.layout.size).double()
-            return [Part(order, order, none, first.template.rows, _floats(first, ()))]
+            return [Part(*_in_place(self.layout.size), first.template.rows, _floats(first, ()))]
         places = growth.join(self.layout.unflatten(torch.arange(self.layout.size)))
         shares = {
             name: torch.full(shape, self.shares.get(name, 0.0), dtype=torch.float64)
@@ -351,7 +352,7 @@ class JaxTerms(Terms):
 
         pieces = list(map(chunked, groups, each))
         rows, weights, floats = jax.tree.map(_joined, *pieces) if pieces[1:] else pieces[0]
-        return part._replace(rows=rows, floats=floats, weights=weights, chunks=torch.tensor(chunks))
+        return part._replace(rows=rows, floats=floats, weights=weights, chunks=np.array(chunks))
 
     def _expanded(self, at: Tensor) -> Expansion:
         value, gradient, precision = self._total(Traced.expand, at)
@@ -376,7 +377,7 @@ class JaxTerms(Terms):
     def _total(self, read: Callable[..., Any], *arguments: Tensor, repeats: bool = False) -> Any:
         total = None
         arguments = tuple(pad(one, (0, self._spare)) if self._spare else one for one in arguments)
-        width = _TIMES * len(arguments[0]) if repeats else max(arguments[0].shape)
+        width = _TIMES * arguments[0].shape[0] if repeats else max(arguments[0].shape)
         for piece in self._pieces():
             found = piece._enter(piece._padded, read, None, *arguments, width=width)
             total = found if total is None else jax.tree.map(torch.add, total, found)
@@ -398,8 +399,15 @@ def parted(structure: Structure) -> tuple[Call, dict[str, float]]:
     return cast(NumPyroRunner, structure.runner).parted(structure.call)
 
 
+@lru_cache(16)
+def _in_place(size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The places, inverse and shares of a part that is the whole vector, and has no priors."""
+    return torch.arange(size), torch.arange(size), torch.zeros(size, dtype=torch.float64)
+
+
 def _floats(structure: Structure, shape: tuple[int, ...]) -> dict[str, Tensor]:
-    floats = parted(structure)[1]
+    if not (floats := parted(structure)[1]):
+        return {}
 
     def repeated(one: Any) -> Tensor:
         values = one if isinstance(one, Tensor) else torch.tensor(one, dtype=torch.float64)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -44,6 +45,7 @@ class NumPyroProgram(Program):
         "and take the number of groups as an argument"
     )
     terms = JaxTerms
+    is_compiled = True
     joint = CompiledJoint
 
     def __init__(
@@ -64,9 +66,7 @@ class NumPyroProgram(Program):
 
     def chunk_size(self, draws: int) -> int:
         """One that needs no padding, which could double the work."""
-        most = super().chunk_size(draws)
-        powers = (1 << bit for bit in range(most.bit_length()))
-        return max(rows for rows in powers if room_for(rows) == rows)
+        return _unpadded(super().chunk_size(draws))
 
     def describe(self) -> dict[str, Any]:
         return {"kind": "numpyro"}
@@ -77,3 +77,9 @@ class NumPyroProgram(Program):
         flat = structure.layout.flatten(point)
         squares = runner.squared_scores(structure.call, flat, *padded_rows([batch]))
         return structure.layout.unflatten(squares)
+
+
+@lru_cache(64)
+def _unpadded(most: int) -> int:
+    powers = (1 << bit for bit in range(most.bit_length()))
+    return max(rows for rows in powers if room_for(rows) == rows)

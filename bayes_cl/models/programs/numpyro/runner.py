@@ -58,12 +58,19 @@ class NumPyroRunner:
             raise IndexError(message)  # JAX would clamp it in silence
         return report
 
-    def admits(self, call: Call, point: Sites, rows: Rows) -> bool:
+    def admits(self, read: Read, call: Call, point: Sites, rows: Rows) -> bool:
+        kind = read, call, *((name, one.shape, one.dtype) for name, one in rows.items())
+        if kind in self.compiler.admitted:
+            return True
         if room := call.room:
             call, point = call.padded(), room.padded(point, math.nan)
-        rows = {name: padded(values) for name, values in rows.items()}
-        error, finite = self.run(_checked, call, point, rows, read=Evaluation.is_finite, brief=True)
-        return bool(finite) and not jax.tree.map(Tensor.numpy, error).get()
+        rows = _all_padded(rows)
+        error, is_true = self.run(_checked, call, point, rows, read=read, brief=True)
+        if jax.tree.leaves(error):  # some index might be out of range
+            return bool(is_true) and not jax.tree.map(Tensor.numpy, error).get()
+        if read is Evaluation.has_rows and is_true and not call.constants:
+            self.compiler.admitted.add(kind)
+        return bool(is_true)
 
     def provenance(self, read: Read, call: Call, point: Sites, rows: Rows) -> Any:
         with jax.enable_x64(self.dtype == torch.float64):
@@ -83,18 +90,18 @@ class NumPyroRunner:
     def each(self, read: Read, call: Call, theta: Sites, rows: Rows, count: int) -> Any:
         if room := call.room:
             return room.cropped(self.each(read, call.padded(), room.padded(theta), rows, count))
-        arguments = jax.tree.map(padded, (theta, random_seeds(count), rows))
-        brief = _is_brief(arguments[1], arguments[2])
-        stacked = self.run(_each, call, *arguments, read=read, brief=brief)
-        return jax.tree.map(lambda part: part[:count], stacked)
+        theta, seeds, rows = _all_padded(theta), padded(random_seeds(count)), _all_padded(rows)
+        brief = _is_brief(seeds, rows)
+        return self.run(_each, call, theta, seeds, rows, read=read, brief=brief, count=count)
 
     def densities(self, read: Read, call: Call, theta: Sites, rows: Rows) -> Tensor:
         if room := call.room:
             terms = self.densities(read, call.padded(), room.padded(theta), rows)
             return terms[:, room.places] if read is Evaluation.log_priors else terms
         flat = Layout(dict(call.shapes)).flatten(theta)
-        arguments = jax.tree.map(padded, (flat, rows))
-        return self.run(_terms, call, *arguments, read=read)[: len(flat)]
+        return self.run(
+            _terms, call, padded(flat), _all_padded(rows), read=read, count=flat.shape[0]
+        )
 
     def termwise(self, call: Call, rows: Rows) -> JaxTermwise:
         return JaxTermwise(self.run, call, rows, self.room_for(call.count(rows)))
@@ -109,13 +116,13 @@ class NumPyroRunner:
         return call, {}
 
     def run(
-        self, function: Any, call: Call, *given: Any, read: Read | None = None, brief: bool = False
+        self, function: Any, call: Call, *given: Any, read: Read | None = None, **options: Any
     ) -> Any:
         """`function(call, *given)`, compiled; with `read` before them, if there is one."""
 
         def attempt(call: Call, floats: dict[str, float]) -> Any:
             static = (function, read, call)
-            return self.compiler.call(_given, static, self.dtype, floats, *given, brief=brief)
+            return self.compiler.call(_given, static, self.dtype, floats, *given, **options)
 
         outline, floats = self.parted(call)
         if floats:
@@ -142,7 +149,9 @@ class NumPyroRunner:
     def _may_pass_floats(self, call: Call) -> bool:
         """Float32 would round them, and the scales of discrete latents are compared in Python."""
         narrow = self.dtype != torch.float64
-        return not (narrow or call.discrete or call.whole.rows) and bool(call.floats)
+        return not (narrow or call.discrete or call.whole.rows) and bool(
+            call.constants and call.floats
+        )
 
     def _takes_floats(self, call: Call, point: Sites, rows: Rows) -> bool:
         """Whether the program gives the same with arrays for them. It may branch on one."""
@@ -166,8 +175,12 @@ def _given(function: Any, read: Read | None, call: Call, floats: Arrays, *argume
     return function(call.with_floats(floats), *arguments)
 
 
+def _all_padded(arrays: Rows) -> Rows:
+    return {name: padded(values) for name, values in arrays.items()}
+
+
 def _is_brief(seeds: Tensor, rows: Rows) -> bool:
-    return len(seeds) * len(next(iter(rows.values()))) <= 2**18  # as those of an export are
+    return seeds.shape[0] * next(iter(rows.values())).shape[0] <= 2**18  # as those of an export are
 
 
 def _checked(read: Read, call: Call, point: Arrays, rows: Arrays) -> Any:

@@ -14,13 +14,17 @@ from bayes_cl.models.base import one_draw
 from bayes_cl.models.programs.evaluation import Evaluation
 from bayes_cl.models.programs.program import Program
 from bayes_cl.models.programs.pyro.plates import WholePlates, all_indices
+from bayes_cl.models.programs.pyro.replay import Replays
 from bayes_cl.models.programs.pyro.run import PyroRunner
+from bayes_cl.models.programs.pyro.terms import PyroTerms
 from bayes_cl.models.programs.reading.structure import Structure
 from bayes_cl.posteriors import Sites
 from bayes_cl.task import Rows, Task
 
 
 class PyroProgram(Program):
+    terms = PyroTerms
+
     def __init__(
         self,
         fn: Callable[..., Any],
@@ -32,6 +36,7 @@ class PyroProgram(Program):
     ) -> None:
         super().__init__(fn, rows, constants, labels, any_head)
         self.device = torch.device(device)
+        self.replays = Replays()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the function as the user wrote it."""
@@ -57,7 +62,7 @@ class PyroProgram(Program):
             return structure.call(task.rows, lambda constant: constant)
 
     def runner(self, dtype: torch.dtype) -> PyroRunner:
-        return PyroRunner(dtype)
+        return PyroRunner(dtype, replays=self.replays)
 
     def total_log_likelihood(self, theta: Sites, task: Task) -> Tensor:
         if task.weights is not None or self.structure(task).call.local:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -30,6 +30,7 @@ from bayes_cl.models.programs.pyro.distributions import (
     support,
 )
 from bayes_cl.models.programs.pyro.plates import TooFewIndices, WholePlates, all_indices
+from bayes_cl.models.programs.pyro.replay import Replays
 from bayes_cl.models.programs.pyro.termwise import TorchTermwise
 from bayes_cl.models.programs.pyro.validation import (
     impossible_for_invalid,
@@ -43,6 +44,15 @@ from bayes_cl.randomness import exclusive
 from bayes_cl.task import Rows
 
 Message = dict[str, Any]
+
+_RECURRING = (
+    Evaluation.is_finite,
+    Evaluation.has_rows,
+    Evaluation.moments,
+    Evaluation.log_likelihood,
+    Evaluation.total_log_likelihood,
+    Evaluation.log_priors,
+)
 
 
 class PyroRun(Run, poutine.messenger.Messenger):
@@ -127,6 +137,7 @@ def _run_in(dtype: torch.dtype) -> type[PyroRun]:
 @dataclass(frozen=True)
 class PyroRunner:
     dtype: torch.dtype
+    replays: Replays | None = field(default=None, kw_only=True, compare=False)
     compiles = False
 
     def room_for(self, rows: int) -> int:
@@ -143,11 +154,12 @@ class PyroRunner:
             )
         return self.once(Evaluation.report, call, point, rows)
 
-    @torch.no_grad()
-    def admits(self, call: Call, point: Sites, rows: Rows) -> bool:
-        return bool(
-            tracing.without_wrapping(partial(self.once, Evaluation.is_finite), call, point, rows)
-        )
+    def admits(self, read: Read, call: Call, point: Sites, rows: Rows) -> bool:
+        def strictly(point: Sites, rows: Rows) -> Tensor:
+            with torch.no_grad():
+                return tracing.without_wrapping(partial(self.once, read), call, point, rows)
+
+        return bool(self._replayed(read, "strictly", call, strictly, point, rows))
 
     @torch.no_grad()
     def provenance(self, read: Read, call: Call, point: Sites, rows: Rows) -> Any:
@@ -164,7 +176,10 @@ class PyroRunner:
         return largest.size
 
     def each(self, read: Read, call: Call, theta: Sites, rows: Rows, count: int) -> Any:
-        return stacked(lambda point: self.once(read, call, point, rows), theta, count)
+        def of_draws(theta: Sites, rows: Rows) -> Any:
+            return stacked(lambda point: self.once(read, call, point, rows), theta, count)
+
+        return self._replayed(read, count, call, of_draws, theta, rows)
 
     def densities(self, read: Read, call: Call, theta: Sites, rows: Rows) -> Tensor:
         return self.each(read, call, theta, rows, count_draws(theta))
@@ -179,6 +194,26 @@ class PyroRunner:
     @exclusive
     def once(self, read: Read, call: Call, point: Sites, rows: Rows) -> Any:
         return evaluate(read, Evaluation(_run_in(self.dtype), call, point, rows))
+
+    def _replayed(
+        self,
+        read: Read,
+        way: Hashable,
+        call: Call,
+        function: Callable[[Sites, Rows], Any],
+        sites: Sites,
+        rows: Rows,
+    ) -> Any:
+        """`function(sites, rows)`, which applies `read` in some `way`."""
+        if self.replays is None or read not in _RECURRING:
+            return function(sites, rows)
+
+        def in_order(*inputs: Tensor) -> Any:
+            left = iter(inputs)
+            return function(*({name: next(left) for name in one} for one in (sites, rows)))
+
+        name = read, way, call, self.dtype, tuple(sites), tuple(rows)
+        return self.replays.run(name, [call], in_order, [*sites.values(), *rows.values()])
 
 
 def evaluate(read: Read, evaluation: Evaluation) -> Any:

@@ -11,10 +11,11 @@ from torch import Tensor
 from bayes_cl.arrays import require_finite
 from bayes_cl.errors import InputError
 from bayes_cl.models.programs.call import SITE_VALUE
-from bayes_cl.models.programs.evaluation import Report
+from bayes_cl.models.programs.evaluation import Evaluation, Report
 from bayes_cl.models.programs.reading.failures import Unstructured
 from bayes_cl.models.programs.reading.structure import Structure
 from bayes_cl.models.programs.reading.trials import TRIAL, agree, repeated, trial_point
+from bayes_cl.models.schema import Schema
 from bayes_cl.posteriors import Sites
 from bayes_cl.posteriors.growth import Growth
 from bayes_cl.task import Rows, Task
@@ -53,12 +54,14 @@ def are_plainly_good(structure: Structure, task: Task) -> bool:
         or schema.penalties
     ):
         return False
-    if not all(math.isfinite(values.sum()) for values in task.rows.values()):
+    given = (values for name, values in task.rows.items() if name not in task.roles.blank)
+    if not all(math.isfinite(values.sum()) for values in given):
         return False
+    is_judged = not task.roles.blank or any(_is_given(schema, one, task) for one in schema.observed)
+    read = Evaluation.is_finite if is_judged else Evaluation.has_rows
     with suppress(Exception):
-        return structure.runner.admits(
-            structure.call, structure.usual_point, _with_usable_blanks(task)
-        )
+        rows = _with_usable_blanks(task)
+        return structure.runner.admits(read, structure.call, structure.usual_point, rows)
     return False
 
 
@@ -130,6 +133,14 @@ def _name_negative_index(task: Task, error: IndexError) -> None:
             raise InputError(message) from error
 
 
+def _is_given(schema: Schema, name: str, task: Task) -> bool:
+    """Whether the task has what this site observes, and not just placeholders."""
+    sources = next(
+        (one.sources for one in schema.row_sites.values() if one.name == name), task.rows
+    )
+    return set(task.roles.blank).isdisjoint(sources) or SITE_VALUE + name in task.rows
+
+
 def _check_support(
     structure: Structure, task: Task, origins: Tensor, point: Sites, whole: Report
 ) -> None:
@@ -145,10 +156,9 @@ def _check_support(
         return report.valid[name] & defined
 
     for name in whole.valid:
-        site = sites.get(name)
-        sources = site.sources if site else tuple(task.rows)
-        if set(sources) & set(task.roles.blank) and SITE_VALUE + name not in task.rows:
+        if not _is_given(structure.schema, name, task):
             continue
+        site = sites.get(name)
         admitted = valid(whole, name)
         for level in FAR:
             if not admitted.all():
@@ -161,7 +171,7 @@ def _check_support(
         place = int((~admitted).nonzero()[0, 0])
         value = whole.values[name][place]
         row = int(origins[place])
-        source = ", ".join(sources) or "the value"
+        source = ", ".join(site.sources) or "the value"
         if value.isnan().any():
             raise InputError(f"{source} has NaN in row {row}; mask it, as with obs_mask=")
         if value.isinf().any():

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +13,9 @@ from torch import Tensor
 from bayes_cl.arguments import Arguments, read_rows
 from bayes_cl.arrays import require_unrounded
 from bayes_cl.errors import InputError, unknown
+from bayes_cl.frozen import replace
 from bayes_cl.labels import Grouping
-from bayes_cl.models.programs.call import ITEM, SITE_VALUE, Call, Signature
+from bayes_cl.models.programs.call import ITEM, Call, Signature
 from bayes_cl.models.programs.evaluation import Evaluation
 from bayes_cl.models.programs.reading import checks, dtypes, failures, roles
 from bayes_cl.models.programs.reading.independence import dependence
@@ -61,9 +63,10 @@ class Reader:
             if name.partition(ITEM)[0] not in signature.names and not signature.open:
                 raise unknown("argument", name, signature.names)
         self._structures: dict[tuple, Structure] = {}
+        self._latest: tuple[Any, Any] = None, None
         self._independent: set[Structure] = set()
         self._sizes: dict[tuple, dict[str, object]] = {}
-        self._padding = Padding(self.structure, self._key)
+        self._padding = Padding(self.structure, attrgetter("form"))
 
     @property
     def has_local_sites(self) -> bool:
@@ -100,6 +103,10 @@ class Reader:
     ) -> Task:
         """What `read` makes of the arguments by name, once they hold no labels and lack no size."""
         values = roles.by_argument(self.signature, given, like)
+        if like is not None and not (self.labels or _has_labels(like, given)):
+            lacking = [name for name in self.signature.required if name not in values]
+            if all(name in like.rows for name in lacking) and not _has_dicts(values):
+                return read(values, ())
         batch = Batch(self.signature, values, given, like, self.labels, probe)
         failures = {}
         for columns in batch.readings():
@@ -119,23 +126,30 @@ class Reader:
         seen = max(task.roles.seen, len(task))
         shown = structure.padded or structure
         due = shown not in self._independent or seen >= 2 * task.roles.checked
-        with self.explaining(task):
-            if shown not in self._independent or not checks.are_plainly_good(structure, task):
+        if shown not in self._independent or not checks.are_plainly_good(structure, task):
+            with self.explaining(task):
                 checks.check_rows(structure, task)
-            if due and not task.roles.blank:
+        if due and not task.roles.blank:
+            with self.explaining(task):
                 if found := dependence(structure, task):
                     raise found.refusal()
-                self._independent.add(shown)
-                task = task.replace(roles=replace(task.roles, checked=seen))
+            self._independent.add(shown)
+            task = task.replace(roles=replace(task.roles, checked=seen))
         return roles.with_ranges(task)
 
     def structure(self, task: Task) -> Structure:
         first = task if type(task) is Task else task.peek(64)
-        key = self._key(first)
-        if key not in self._structures and self._within_padding(first) is None:
+        key = first.form
+        form, latest = self._latest
+        if key is form:  # an update asks dozens of times, and a form is slow to hash
+            return latest
+        if known := self._structures.get(key):
+            self._latest = key, known
+            return known
+        if self._within_padding(first) is None:
             with self.explaining(first):
                 found = survey(self._runner_for(first), Call.of(self.signature, first), first)
-            self._structures[key] = self._structures.setdefault(self._key(found.template), found)
+            self._structures[key] = self._structures.setdefault(found.template.form, found)
         return self._structures[key]
 
     def _within_padding(self, task: Task) -> Structure | None:
@@ -145,14 +159,14 @@ class Reader:
         if task.roles.grown and self.runner(self._usual).compiles:
             with suppress(Exception):  # the survey will say what is wrong
                 if found := self._padding.structure(task, latent):
-                    return self._structures.setdefault(self._key(task), found)
+                    return self._structures.setdefault(task.form, found)
         return None
 
     def recall(self, schema: Schema) -> None:
         """Take a saved schema as found, unless the program's sites have been edited since."""
         template = schema.template
         assert template is not None
-        if not schema.latent or template.roles.grown or self._key(template) in self._structures:
+        if not schema.latent or template.roles.grown or template.form in self._structures:
             return
         with suppress(Exception):  # the survey will say what is wrong
             known = Structure(schema, self.signature, self._runner_for(template), {})
@@ -163,12 +177,14 @@ class Reader:
                 [*getattr(sketch, one).items()] == [*getattr(schema, one).items()] for one in parts
             ):
                 known = replace(known, normals=known.report(known.trial_point(), rows).normals)
-                self._structures[self._key(template)] = known
+                self._structures[template.form] = known
                 self._independent.add(known)
 
     def widen(self, earlier: Task, task: Task) -> Task:
         """Earlier rows, with the constants that size the task's grown sites, and in its dtype."""
         earlier = earlier.with_groupings(task.roles.groupings)
+        if type(earlier) is type(task) is Task and earlier.form == task.form:
+            return earlier
         if len(earlier) and task.peek(1).is_wider_than(earlier.peek(1)):
             device = self.structure(task).zero.device
             earlier = dtypes.cast(earlier, dtypes.as_given(earlier), torch.float64, device)
@@ -268,8 +284,8 @@ class Reader:
         """Whole numbers become floats, unless the program can take them only as they are."""
         roles.require_finite_constants(task)
         is_wide = type(task) is Task and dtypes.float_dtype(task) == torch.float64
-        known = is_wide and task.roles.checked and self._structures.get(self._key(task))
-        if known and task.weights is None and known.zero.device == device:
+        known = is_wide and task.roles.checked and self._structures.get(task.form)
+        if known and task.weights is None and known.device == device:
             return task  # it is like one that came from here, and no wider dtype is left
         failure: Exception = ValueError("no dtype suits it")
         tried = []
@@ -315,7 +331,7 @@ class Reader:
     def _runs(self, task: Task) -> bool:
         """False if the program works in a wider dtype. Raises whatever the program does."""
         dtype = dtypes.float_dtype(task)
-        if known := self._structures.get(self._key(task)) or self._within_padding(task):
+        if known := self._structures.get(task.form) or self._within_padding(task):
             return dtype in (known.runner.dtype, None)
         call = Call.of(self.signature, task)
         sketch = self.runner(dtype or self._usual).sketch(call, task.rows)
@@ -360,15 +376,13 @@ class Reader:
                 f"(it must {self.requirement}): {cause}"
             ) from error
 
-    @staticmethod
-    def _key(task: Task) -> tuple:
-        rows = [
-            (name, values.shape[1:], values.dtype, values.device)
-            for name, values in task.rows.items()
-            if not name.startswith(SITE_VALUE)
-        ]
-        given = task.roles
-        return task.head, *rows, given.outcomes, given.counts, given.grown, task.constants.key
+
+def _has_labels(like: Task, given: Arguments) -> bool:
+    return bool(like.roles.groupings or (given.latest is not None and given.latest.roles.groupings))
+
+
+def _has_dicts(values: dict) -> bool:
+    return any(ITEM in name or isinstance(one, Mapping) for name, one in values.items())
 
 
 def _resized(earlier: Task, sizes: dict[str, object], task: Task) -> Task:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -16,6 +15,7 @@ from bayes_cl.arrays import as_tensor, require_equal_lengths, require_finite
 from bayes_cl.columns import columns_by_argument
 from bayes_cl.errors import InputError, unknown
 from bayes_cl.frames import is_frame
+from bayes_cl.frozen import replace
 from bayes_cl.models.programs.call import ITEM, Signature
 from bayes_cl.models.programs.reading.dtypes import too_long
 from bayes_cl.task import Task
@@ -84,7 +84,7 @@ def like_earlier(values: dict[str, Any], given: Arguments, like: Task) -> Task:
     for name, value in constants.items():
         if name not in like.constants and isinstance(value, Tensor) and value.dim():
             raise InputError(f"{name} was not given in earlier tasks; give it in all or in none")
-    return task.replace(constants=constants)
+    return task.replace(constants=constants) if constants else task
 
 
 def possible_tasks(

@@ -72,6 +72,10 @@ class Structure:
                 precision[name] = sd.to(self.zero) ** -2
         return Gaussian.from_diagonal(loc, precision)
 
+    @cached_property
+    def device(self) -> torch.device:
+        return self.zero.device
+
     @property
     def zero(self) -> Tensor:
         """On the device and in the dtype of the work."""

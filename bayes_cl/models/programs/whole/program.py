@@ -33,10 +33,12 @@ class Whole(Program):
         program: the same function, read row by row.
     """
 
+    grows_at_random = True
+
     def __init__(self, program: Program, reason: str) -> None:
         vars(self).update(vars(program))
         self.program = program
-        self.terms = program.terms
+        self.terms, self.is_compiled = program.terms, program.is_compiled
         self.whole_reader = WholeReader(program.reader, program.device, reason)
 
     @property
