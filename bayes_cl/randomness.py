@@ -18,7 +18,6 @@ from torch import Tensor
 _TURN = threading.RLock()
 _ENDINGS: list[ExitStack] = []  # that of the outermost turn, while there is one
 _LENT: list[np.random.MT19937] = []  # one for each `seeded` that is open
-_SHORT = np.random.PCG64(0)
 _KEPT_NORMALS = 2**9, 2**16  # fewer are quick to draw, and more are too many to keep
 
 Parameters = ParamSpec("Parameters")
@@ -75,7 +74,7 @@ def seeded(seed: int) -> Iterator[None]:
         cpu, python = torch.default_generator.get_state(), random.getstate()
         # Copying NumPy's state takes longer than all else, so a spare generator takes its place.
         # Only a normal value that the user's has in hand would be lost by that.
-        numpy = np.random.get_state(legacy=False) if not _LENT and _has_normal_in_hand() else None
+        numpy: Any = None if _LENT else np.random.get_state(legacy=False)
         bits = mtrand.get_bit_generator()
         depth = len(_LENT)
         try:
@@ -90,7 +89,7 @@ def seeded(seed: int) -> Iterator[None]:
         finally:
             del _LENT[depth:]
             mtrand.set_bit_generator(bits)
-            if numpy:
+            if numpy and numpy["has_gauss"]:
                 np.random.set_state(numpy)
             random.setstate(python)
             torch.default_generator.set_state(cpu)
@@ -116,17 +115,6 @@ def _normals_from(
     state: bytes, shape: tuple[int, ...], dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     return torch.randn(shape, dtype=dtype), torch.default_generator.get_state()
-
-
-def _has_normal_in_hand() -> bool:
-    """Whether NumPy's global generator has one. Only its state tells, so a short one stands in."""
-    legacy: Any = mtrand._rand
-    bits = legacy._bit_generator
-    try:
-        legacy._bit_generator = _SHORT
-        return bool(legacy.get_state(legacy=False)["has_gauss"])
-    finally:
-        legacy._bit_generator = bits
 
 
 @functools.cache
