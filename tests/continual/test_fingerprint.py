@@ -118,7 +118,7 @@ def network(activation=nn.ReLU, widths=(2, 8), outputs=1):
         layers = [part for pair in pairs for part in (nn.Linear(*pair), activation())]
         module = nn.Sequential(*layers, nn.Linear(widths[-1], outputs))
     likelihood = bcl.likelihoods.Gaussian(1.0) if outputs == 1 else bcl.likelihoods.Categorical()
-    return bcl.from_module(module, likelihood)
+    return bcl.from_module(module, likelihood, 1.0)
 
 
 def test_relu6_is_not_relu(tmp_path):

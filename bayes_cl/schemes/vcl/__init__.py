@@ -145,7 +145,8 @@ class VCL:
         else:
             fit = self._fit(target)
         may_temper = plain and self.kl_weight is None and _has_hidden_layers(target)
-        if may_temper and ignores_rows(target, fit.posterior):
+        is_cut_short = self.epochs and fit.warnings  # then the steps are at fault, and not the KL
+        if may_temper and not is_cut_short and ignores_rows(target, fit.posterior):
             fit = replace(self, kl_weight=TEMPERED)._fit(target)
         kl_weight = fit.plan.kl_weight
         advice = more_epochs("VCL", tasks, fit.plan.batch_size, len(fit.losses))
