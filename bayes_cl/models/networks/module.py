@@ -66,15 +66,15 @@ def from_module(
         likelihood: one of `bayes_cl.likelihoods`, or an own subclass of its `Likelihood`.
         prior_scale: the prior sd; "fan_in" for 1/√(inputs + 1) in each layer, or
             "inverse_fan_in" for min(1, 64/inputs); "evidence" or "evidence_by_layer" to choose it
-            on the first task; or a dict that gives sds by name, prefix or glob. By default 1.
+            on the first task; or a dict that gives sds by name, prefix or glob.
             Around "weights" the default is a tenth of each layer's rms, and "fan_in" for the last.
         select: the Bayesian parameters; the others stay as they are. "last" is the layer that
             computes the outputs, or the heads. Also a name, a prefix or a glob as in
             `named_parameters()`, a list of these, or a predicate. By default, all that have
             `requires_grad`.
         prior_mean: "zero", or "weights" for the module's own values, to keep what it has learnt.
-            If neither is given, the first update centres the prior on weights that look trained,
-            or widens that of a small linear model to the data's units.
+            If neither is given, the first update chooses a prior that suits the weights, the
+            layers and the data's units.
     """
     return ModuleModel(module, likelihood, Prior(prior_mean, prior_scale), select)
 
