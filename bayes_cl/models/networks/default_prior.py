@@ -25,6 +25,7 @@ from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
 
 _MANY_ROWS = 500
+_SMALL_TARGETS = 0.02  # larger ones may be the noise on a curve that rises later
 
 
 @torch.no_grad()
@@ -64,19 +65,17 @@ def _units(network: NetworkModel, rows: Task) -> Units:
         network.likelihood.gaussian_noise or type(network.likelihood) is likelihoods.StudentT
     )
     if last and is_located and len(y := rows.y[rows.y.isfinite()]):
-        centre, spread = map(float, column_units(y.double()[:, None], last[0].bias is not None))
+        found = column_units(y.double()[:, None], last[0].bias is not None, _SMALL_TARGETS)
+        centre, spread = map(float, found)
     units = Units(target_centre=centre, target_spread=spread, stretch=spread)
     if (entry := _entry(network, rows)) is None:
         return units
     centres, spreads = input_units(rows.x, entry)
     if not anatomy.hidden_layers:  # its weights mean something, and so stay in the data's units
         return replace(units, stretch=spread / min(1.0, float(spreads.max()))) if last else units
-    is_standard = not centres.any() and bool((spreads == 1).all())
-    return (
-        units
-        if is_standard
-        else replace(units, entry=entry.weights, centre=centres, spread=spreads)
-    )
+    if centres.any() or (spreads != 1).any():
+        units = replace(units, entry=entry.weights, centre=centres, spread=spreads)
+    return units
 
 
 def _entry(network: NetworkModel, rows: Task) -> Entry | None:

@@ -120,7 +120,7 @@ def input_units(x: Tensor, entry: Entry) -> tuple[Tensor, Tensor]:
         return column_units(columns, entry.shifts)
     zero, size = x.new_zeros(()), x.square().mean().sqrt()
     length = size * x[0].numel() ** 0.5
-    if not size or (size <= REACH and length >= REACH / 10):
+    if not size or (size <= REACH and (length >= REACH / 10 or x.numel() < _SIGNAL)):
         return zero, zero + 1
     if entry.shifts and 0 < x.std() < size / REACH:
         return x.mean(), x.std()
@@ -133,13 +133,14 @@ def is_signal(columns: Tensor) -> bool:
     return len(peaks) >= _SIGNAL and bool(peaks[peaks > 0].nanmedian() >= peaks.max() / 10)
 
 
-def column_units(columns: Tensor, shifts: bool) -> tuple[Tensor, Tensor]:
+def column_units(columns: Tensor, shifts: bool, small: float = 1 / REACH) -> tuple[Tensor, Tensor]:
     """(D,) each, for (N, D).
 
     A column of ordinary size is left alone however little it varies: a later task may show more.
     """
     size, peak = columns.square().mean(0).sqrt(), columns.abs().amax(0)
-    is_odd = (size > REACH) | ((peak > 0) & (peak < 1 / REACH))
+    is_enough = len(columns) >= FEW_ROWS  # fewer may all lie near zero by chance
+    is_odd = (size > REACH) | ((peak > 0) & (peak < small) & is_enough)
     sd = columns.std(0, correction=0)
-    varies = is_odd & (sd > 1e-6 * size) & (shifts and len(columns) >= FEW_ROWS)
+    varies = is_odd & (sd > 1e-6 * size) & (shifts and is_enough)
     return columns.mean(0).where(varies, 0.0), sd.where(varies, size.where(is_odd, 1.0))

@@ -104,6 +104,11 @@ def test_ordinary_inputs_and_a_given_prior_are_left_alone(x):
         assert "units" not in bcl.Learner(model, SHORT).update(unit * x, y).details
 
 
+def test_a_first_row_near_zero_sets_no_units():
+    model = bcl.from_module(mlp(2, 4, 1), Gaussian(1.0))
+    assert "units" not in bcl.Learner(model, SHORT).update([[0.01, 1.0]], [0.01]).details
+
+
 def test_a_linear_models_prior_reaches_its_smallest_column_and_a_far_one():
     z = torch.randn(200, 3, dtype=torch.float64)
     x = z * torch.tensor([1e4, 0.001, 5]) + torch.tensor([0, 0, 2000])
