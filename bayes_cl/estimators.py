@@ -25,7 +25,7 @@ from bayes_cl.models.prediction import Prediction
 from bayes_cl.pasts.coresets import Coreset, Moments, Random
 from bayes_cl.pasts.coresets.moments import MOST_INPUTS
 from bayes_cl.randomness import seeded
-from bayes_cl.schemes import Laplace, Scheme
+from bayes_cl.schemes import Auto, Laplace, Scheme
 from bayes_cl.task import Roles, Task, as_task
 
 _KEPT_NUMBERS = 2**20
@@ -69,7 +69,8 @@ class _Continual(BaseEstimator):
             coreset = self.coreset
             if self.scheme is None and coreset is None and task.roles.classes:
                 coreset = self._memory(task.x.shape[1])
-            scheme = Laplace() if self.scheme is None else self.scheme
+            is_curve = self.model is None and np.size(self.hidden) and likelihood.gaussian_noise
+            scheme = self.scheme or (Auto() if is_curve else Laplace())
             learner = Learner(model, scheme, coreset, seed)
         learner.update(*([task] if task.roles.classes else [task.x, task.y]))
         self.learner_ = learner  # only now, so that a first fit that fails leaves it unfitted
@@ -184,7 +185,7 @@ class ContinualRegressor(RegressorMixin, _Continual):
     """A Bayesian regressor whose posterior after one `partial_fit` is the prior of the next.
 
     Args:
-        scheme: any scheme. By default `Laplace()`.
+        scheme: any scheme. By default `Laplace()`, or `Auto()` with hidden layers.
         hidden: the widths of ReLU layers. With none, the model is linear.
         prior_scale: the prior sd of each weight, or "fan_in". By default as in `from_module`.
         noise: the sd of the noise, in the units of y. By default it is inferred.

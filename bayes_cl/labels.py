@@ -98,6 +98,11 @@ def labels_of(groupings: Sequence[Grouping], name: str) -> list[Label]:
     labelled = [one for one in groupings if one.labels is not None]
     by_name = {column: one for one in labelled for column in one.columns}
     by_name |= {plate: one for one in labelled for plate in one.plates}
+    if not by_name:
+        raise InputError(
+            f"{name!r} has no labels, and nor has any plate. Whole numbers are indices, unless "
+            "from_pyro or from_numpyro names their column in labels=[…]"
+        )
     if name not in by_name:
         raise unknown("plate with labels", name, by_name)
     return list(by_name[name].labels or ())

@@ -17,7 +17,7 @@ import torch
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL, NetworkModel
 from bayes_cl.models.networks.default_prior import suitable
-from bayes_cl.models.networks.priors import AROUND_WEIGHTS, Prior, Scale, group_of
+from bayes_cl.models.networks.priors import AROUND_WEIGHTS, CURVE_INPUTS, Prior, Scale, group_of
 from bayes_cl.models.prediction import predict_sites
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.randomness import derive_seed, seeded
@@ -28,7 +28,6 @@ _BY_EVIDENCE = ("evidence", "evidence_by_layer")
 _LEAST, _MOST = 1e-4, 1e6  # a layer of no use would have its sd fall for ever
 _TRIAL_ROWS = range(32, 1025)  # fewer cannot tell, and more are seldom overfitted
 _TRIAL_STEPS = 300
-_LEAST_INPUTS = 4  # a curve of fewer needs a wide prior for its bends
 _CLEAR_LEAD = 0.3  # nats a row
 
 
@@ -86,7 +85,7 @@ def _not_overfitting(network: NetworkModel, task: Task, found: Scale | Prior) ->
     if found == AROUND_WEIGHTS or not infers_noise or len(task) not in _TRIAL_ROWS:
         return found
     inputs = sum(values[0].numel() for values in task.peek(1).inputs.values())
-    if inputs < _LEAST_INPUTS or not len(task) / 2 < size <= 20 * SMALL:
+    if inputs <= CURVE_INPUTS or not len(task) / 2 < size <= 20 * SMALL:
         return found
     with seeded(0):
         rows = next(task.batches(len(task), shuffle=True))

@@ -137,6 +137,8 @@ def _in_memory(data: Any) -> tuple[Tensor, Tensor]:
 def _labelled(*sources: Labelled) -> tuple[list[tuple[Tensor, Tensor]], int]:
     with seeded(0):
         pairs = [_in_memory(one) if isinstance(one, Dataset) else one for one in sources]
+    if not all(isinstance(one, tuple | list) and len(one) == 2 for one in pairs):
+        raise InputError("give the training and the test rows as two pairs (x, y), or two Datasets")
     tasks = [as_task(x, y) for x, y in pairs]
     if any(
         task.y.dim() != 1 or (task.y != task.y.long()).any() or (task.y < 0).any() for task in tasks

@@ -7,6 +7,7 @@ from typing import Any
 from bayes_cl.engines.hierarchy import has_many, is_exact, read
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL, NetworkModel
+from bayes_cl.models.networks.priors import CURVE_INPUTS
 from bayes_cl.pasts.coresets import Moments, Weighted
 from bayes_cl.pasts.coresets.moments import MOST_INPUTS
 from bayes_cl.posteriors import Posterior
@@ -63,6 +64,8 @@ class Auto:
                 return Choice(Laplace(forgetting=forgetting), arriving, Moments())
             if has_classes and not anatomy.other_sites:
                 return Choice(OWM(forgetting=forgetting), arriving)
+            if anatomy.hidden_layers and _is_curve(model.network, tasks[-1]):
+                return Choice(VCL(forgetting=forgetting), "the network is a curve of few inputs")
             return Choice(Laplace(forgetting=forgetting), "the model is a network")
         if size > SMALL:
             return Choice(SparseLaplace(forgetting=forgetting), "values are too many to sample")
@@ -74,6 +77,13 @@ class Auto:
         if model.schema(tasks).local:
             return Choice(sampling, "each row has latents of its own")
         return Choice(sampling, "rows are independent and values are few", Weighted())
+
+
+def _is_curve(network: NetworkModel, task: Task) -> bool:
+    """Its tasks are often regions. Curvature cannot keep a unit that is off in one from waking."""
+    inputs = sum(values[0].numel() for values in task.template().inputs.values())
+    is_regression = network.likelihood.gaussian_noise is not None
+    return is_regression and inputs <= CURVE_INPUTS and not network.keeps_weights
 
 
 def _takes_moments(network: NetworkModel, tasks: Sequence[Task], has_classes: bool) -> bool:

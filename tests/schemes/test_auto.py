@@ -138,3 +138,13 @@ def test_a_model_that_outgrows_sampling_keeps_what_it_has_learnt(monkeypatch):
     learner.update(x[:2].flatten(0, 1), ["a"] * 40 + ["b"] * 40)
     assert learner.update(x[2], ["c"] * 40).details["chosen"] == "OWM on all the rows"
     assert (learner.predict(x.flatten(0, 1)).probs.argmax(1) == torch.arange(120) // 40).sum() > 115
+
+
+@pytest.mark.filterwarnings("ignore::bayes_cl.InferenceWarning")
+def test_a_curve_that_is_learnt_region_by_region_is_kept():
+    x = torch.linspace(-3, 3, 150)[:, None]
+    net = nn.Sequential(nn.Linear(1, 50), nn.ReLU(), nn.Linear(50, 1))
+    learner = bcl.Learner(bcl.from_module(net, bcl.likelihoods.Gaussian()))
+    for part in x.chunk(3):
+        learner.update(part, part.sin() + 0.1 * torch.randn_like(part))
+    assert (learner.predict(x).mean - x.sin()).std() < 0.2  # a guess has 0.7

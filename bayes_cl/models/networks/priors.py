@@ -20,6 +20,7 @@ from bayes_cl.models.networks.units import Units
 _RELATIVE_SD = 0.1  # of a pretrained layer, as a share of the rms of its weights
 _LEAST_WEIGHTS = 30  # fewer may fit by chance, and the data soon outweigh their prior
 FEW_INPUTS = 64  # a layer with no more than these keeps an sd of 1 under "inverse_fan_in"
+CURVE_INPUTS = 3  # a regression on no more than these needs a wide prior for its bends
 _BY_SHAPE = ("fan_in", "inverse_fan_in")
 RULES = (*_BY_SHAPE, "evidence", "evidence_by_layer")
 AROUND_WEIGHTS = "around the trained weights"  # what an open prior may get in place of a scale

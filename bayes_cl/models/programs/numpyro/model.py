@@ -29,7 +29,7 @@ def from_numpyro(
 
     Its observed sites and factors are the likelihood. If it has an argument `head`, that receives
     the task's head, for which it may declare new sites. The work is in float64 if the data are or
-    if JAX is set to it, and else in float32.
+    if they hold no floats, or whole numbers over 1,024, or if JAX is set to it; else in float32.
 
     Args:
         rows: the arguments that have one entry for each row, where their lengths do not tell.
