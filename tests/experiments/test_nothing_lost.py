@@ -173,7 +173,7 @@ def test_a_folder_that_holds_anything_else_is_left_as_it_is(tmp_path):
 
 def test_a_refusal_names_the_flags_that_go_on(tmp_path, capsys):
     words = f"compare --schemes laplace:epochs=2 --tasks 2 --workers 1 --out {tmp_path}".split()
-    first = "--hidden 100 --prior-scale 1 --evaluate last --validation 0.25"
+    first = "--hidden 100 --prior-scale 0.5 --evaluate last --validation 0.25"
     assert main([*words, "--seeds", "1", *first.split()]) == 0
     before = contents(tmp_path)
     assert main([*words, "--seeds", "2"]) == 1

@@ -126,8 +126,8 @@ def test_a_mistake_in_the_file_is_named_before_any_training(text, cause, tmp_pat
 def test_a_sweep_does_not_go_on_under_another_prior(tmp_path, monkeypatch):
     skip_reports(monkeypatch)
     out = tmp_path / "out"
-    bcl.sweep(write(tmp_path, HEAD + "prior_scale = 1.0\n" + GRID), out=out, progress=False)
+    bcl.sweep(write(tmp_path, HEAD + "prior_scale = 0.5\n" + GRID), out=out, progress=False)
     shutil.rmtree(out / "test")
-    with pytest.raises(bcl.InputError, match="give --prior-scale 1 "):
+    with pytest.raises(bcl.InputError, match=r"give --prior-scale 0\.5 "):
         bcl.sweep(write(tmp_path, HEAD + GRID), out=out, progress=False)
     assert not (out / "test").exists()
