@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from known import mlp
 from sklearn.datasets import load_diabetes, load_digits
 from torch import nn
 
@@ -107,3 +108,12 @@ def test_vcl_tempers_a_regression_that_it_would_ignore():
     info = learner.update(x, (2 * x).sin() + 0.2 * torch.randn_like(x))
     assert info.details["kl_weight"] == 0.1
     assert (learner.predict(x).mean - (2 * x).sin()).square().mean() < 0.25  # a guess has 0.5
+
+
+@pytest.mark.filterwarnings("ignore::bayes_cl.InferenceWarning")
+def test_vcl_tempers_a_deep_network_on_hundreds_of_rows_but_not_for_their_noise():
+    def kl_weight(y):
+        model = bcl.from_module(mlp(64, *[128] * 5, 10), bcl.likelihoods.Categorical())
+        return bcl.Learner(model, bcl.VCL()).update(X[:200], y).details["kl_weight"]
+
+    assert (kl_weight(Y[:200]), kl_weight(torch.randint(10, (200,)))) == (0.1, 1)

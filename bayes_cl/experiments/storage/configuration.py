@@ -30,7 +30,7 @@ from bayes_cl.models.tasks import prepare_like, widened
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.randomness import seeded
 from bayes_cl.schemes import VCL
-from bayes_cl.schemes.vcl.underfitting import FEW_ROWS, FEW_TARGETS
+from bayes_cl.schemes.vcl.underfitting import MOST_ROWS
 from bayes_cl.task import Head, Task, groupings_of
 
 _LIBRARIES = ("bayes-cl", "torch", "pyro-ppl", "numpyro", "jax", "numpy", "pandas", "scikit-learn")
@@ -137,10 +137,8 @@ def as_run(scheme: Any, model: Model, tasks: Iterable[Task], fewest_rows: int) -
     """With any `kl_weight` that it is sure to take, since naming that makes no other run."""
     if not isinstance(scheme, VCL) or scheme.kl_weight is not None:
         return scheme
-    if (network := model.network) and not model.is_small([next(iter(tasks))]):
-        few = FEW_ROWS if network.likelihood.offers("class_codes") else FEW_TARGETS
-        if fewest_rows <= few:
-            return scheme
+    if fewest_rows <= MOST_ROWS and model.network and not model.is_small([next(iter(tasks))]):
+        return scheme
     return dataclasses.replace(scheme, kl_weight=1.0)
 
 

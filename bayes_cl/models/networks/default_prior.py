@@ -24,7 +24,8 @@ from bayes_cl.models.networks.units import (
 from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
 
-_MANY_ROWS = 500
+_MANY_ROWS = 500  # for one hidden layer
+_FOR_EACH_LAYER = 8  # more; the sds of the layers multiply
 _SMALL_TARGETS = 0.02  # larger ones may be the noise on a curve that rises later
 
 
@@ -53,7 +54,8 @@ def _by_layers(network: NetworkModel, task: Task) -> Scale:
     """
     anatomy, layout = network.anatomy([task]), network.layout([task])
     is_wide = any(math.prod(shape[1:]) > FEW_INPUTS for shape in layout.values())
-    is_narrowed = is_wide and anatomy.hidden_layers and len(task) >= _MANY_ROWS
+    enough = _MANY_ROWS * _FOR_EACH_LAYER ** max(len(anatomy.layers) - 2, 0)
+    is_narrowed = is_wide and anatomy.hidden_layers and len(task) >= enough
     return "inverse_fan_in" if is_narrowed else 1.0
 
 

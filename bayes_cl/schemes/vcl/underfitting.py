@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from bayes_cl.engines.target import Target
+from bayes_cl.models.base import one_draw
 from bayes_cl.posteriors import Gaussian, Sites
 from bayes_cl.schemes.shared.descent import Descent, is_regression
 from bayes_cl.task import count_rows
 
 TEMPERED = 0.1  # the kl_weight of a second fit
-FEW_ROWS = 100  # on more, a mode that fits far better than the guide has mostly fitted noise
-FEW_TARGETS = 1000  # the same for a regression, which is tempered only if it gains nothing
+MOST_ROWS = 1000  # of a task that may be tempered
+_FEW_ROWS = 100  # on more, a mode that fits far better than the guide may have fitted noise
 _NO_GAIN = 3.0  # nats
 _LEAST_GAIN = 0.8  # of the mode's
 _DRAWS = 32
@@ -24,16 +25,38 @@ _DRAWS = 32
 
 def ignores_rows(target: Target, guide: Gaussian) -> bool:
     """Whether it gains much less on a guess than the mode does, under the same prior."""
-    regression = is_regression(target)
-    if count_rows(target.tasks) > (FEW_TARGETS if regression else FEW_ROWS):
+    rows, regression = count_rows(target.tasks), is_regression(target)
+    if rows > MOST_ROWS:
         return False
     own, guess = _scores(target, guide.sample(_DRAWS))
     # A classifier's score is never above zero. A regression's mode can gain any amount on noise.
     if own - guess > (_NO_GAIN if regression else _LEAST_GAIN * -guess):
         return False
+    if rows > _FEW_ROWS and not regression:
+        return own - guess < -guess / 2 and _loses_on_unseen_rows(target, guide)
     mode = Descent().descend(target)
-    best = _scores(target, {name: one[None] for name, one in mode.items()})[0]
+    best = _scores(target, one_draw(mode))[0]
     return own - guess < _LEAST_GAIN * (best - guess)
+
+
+def _loses_on_unseen_rows(target: Target, guide: Gaussian) -> bool:
+    """Whether a mode labels rows that it has not seen clearly better than the guide, which has."""
+    *others, task = target.tasks
+    rows = task[torch.randperm(len(task))]
+    hidden, rest = rows[: len(rows) // 4], rows[len(rows) // 4 :]
+    if not len(hidden):
+        return False
+    mode = Descent().descend(Target(target.model, target.prior, [*others, rest]))
+
+    @torch.no_grad()
+    def accuracy(theta: Sites) -> float:
+        probs = target.model.moments(theta, hidden).probs
+        assert probs is not None
+        labels, y = probs.mean(0).argmax(-1).flatten(), hidden.y.flatten()
+        return float((labels == y).float().mean()) if len(labels) == len(y) else 0.0
+
+    lead = accuracy(one_draw(mode)) - accuracy(guide.sample(_DRAWS))
+    return lead > 2 * math.sqrt(0.5 / len(hidden))  # at least two standard errors
 
 
 @torch.no_grad()
@@ -43,7 +66,7 @@ def _scores(target: Target, theta: Sites) -> tuple[float, float]:
     assert network is not None
     own = guess = 0.0
     for task in target.tasks:
-        rows = task.peek(FEW_ROWS)
+        rows = task.peek(_FEW_ROWS)
         outputs, likelihood = network.outputs(theta, rows), network.likelihood.over(rows.y)
         turned = [
             likelihood.log_prob(outputs.roll(by, 1), theta, rows.y) for by in range(len(rows))
