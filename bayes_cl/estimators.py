@@ -69,8 +69,10 @@ class _Continual(BaseEstimator):
             coreset = self.coreset
             if self.scheme is None and coreset is None and task.roles.classes:
                 coreset = self._memory(task.x.shape[1])
-            is_curve = self.model is None and np.size(self.hidden) and likelihood.gaussian_noise
-            scheme = self.scheme or (Auto() if is_curve else Laplace())
+            is_deep_regression = (
+                self.model is None and np.size(self.hidden) and likelihood.gaussian_noise
+            )
+            scheme = self.scheme or (Auto() if is_deep_regression else Laplace())
             learner = Learner(model, scheme, coreset, seed)
         learner.update(*([task] if task.roles.classes else [task.x, task.y]))
         self.learner_ = learner  # only now, so that a first fit that fails leaves it unfitted

@@ -6,7 +6,7 @@ import math
 import random
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -47,18 +47,15 @@ def exclusive(function: Callable[Parameters, Result]) -> Callable[Parameters, Re
 
     @functools.wraps(function)
     def in_turn(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        with _TURN:
-            if _is_our_turn():
-                return function(*args, **kwargs)
-            with own_turn():
-                return function(*args, **kwargs)
+        with _TURN, _turn_if_needed():
+            return function(*args, **kwargs)
 
     return in_turn
 
 
-def _is_our_turn() -> bool:
-    """Whether `own_turn` would add nothing, for a thread that has the lock."""
-    return bool(_ENDINGS) and not torch.is_inference_mode_enabled()
+def _turn_if_needed() -> AbstractContextManager[Any]:
+    """`own_turn`, unless it would add nothing for this thread, which has the lock."""
+    return nullcontext() if _ENDINGS and not torch.is_inference_mode_enabled() else own_turn()
 
 
 def derive_seed(*keys: object) -> int:
@@ -69,7 +66,7 @@ def derive_seed(*keys: object) -> int:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators, which Pyro and users' code draw from, and then restore them."""
-    with _TURN, nullcontext() if _is_our_turn() else own_turn():
+    with _TURN, _turn_if_needed():
         cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
         cpu, python = torch.default_generator.get_state(), random.getstate()
         # Copying NumPy's state takes longer than all else, so a spare generator takes its place.

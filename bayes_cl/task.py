@@ -135,6 +135,11 @@ class Task:
         return self._side_by_side(self.outcomes)
 
     @property
+    def input_size(self) -> int:
+        """The numbers in one row's inputs."""
+        return sum(values[0].numel() for values in self.peek(1).inputs.values())
+
+    @property
     def form(self) -> tuple:
         """Equal for tasks that a program cannot tell apart but by their rows' number and values."""
         form = getattr(self, "_form", None)
@@ -283,6 +288,12 @@ def groupings_of(tasks: Iterable[Task]) -> tuple[Grouping, ...]:
 
 def count_rows(tasks: Sequence[Task]) -> int:
     return sum(len(task) for task in tasks)
+
+
+def held_out(task: Task) -> tuple[Task, Task]:
+    """A random quarter of the rows, and the others."""
+    rows = task[torch.randperm(len(task))]
+    return rows[: len(rows) // 4], rows[len(rows) // 4 :]
 
 
 def merge_by_head(tasks: Sequence[Task]) -> list[Task]:

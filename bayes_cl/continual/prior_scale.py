@@ -12,8 +12,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from bayes_cl.models import Model
 from bayes_cl.models.base import SMALL, NetworkModel
 from bayes_cl.models.networks.default_prior import suitable
@@ -22,7 +20,7 @@ from bayes_cl.models.prediction import predict_sites
 from bayes_cl.posteriors import Gaussian
 from bayes_cl.randomness import derive_seed, seeded
 from bayes_cl.schemes import Laplace
-from bayes_cl.task import Task
+from bayes_cl.task import Task, held_out
 
 _BY_EVIDENCE = ("evidence", "evidence_by_layer")
 _LEAST, _MOST = 1e-4, 1e6  # a layer of no use would have its sd fall for ever
@@ -84,13 +82,10 @@ def _not_overfitting(network: NetworkModel, task: Task, found: Scale | Prior) ->
     infers_noise = bool(network.likelihood.sites) and network.anatomy([task]).hidden_layers
     if found == AROUND_WEIGHTS or not infers_noise or len(task) not in _TRIAL_ROWS:
         return found
-    inputs = sum(values[0].numel() for values in task.peek(1).inputs.values())
-    if inputs <= CURVE_INPUTS or not len(task) / 2 < size <= 20 * SMALL:
+    if task.input_size <= CURVE_INPUTS or not len(task) / 2 < size <= 20 * SMALL:
         return found
     with seeded(0):
-        rows = next(task.batches(len(task), shuffle=True))
-        rows = rows[torch.randperm(len(rows))]
-    held, fitted = rows[: len(rows) // 4], rows[len(rows) // 4 :]
+        held, fitted = held_out(next(task.batches(len(task), shuffle=True)))
 
     def score(prior: Scale | Prior) -> float:
         with seeded(0):

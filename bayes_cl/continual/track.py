@@ -44,10 +44,7 @@ class Track:
         quantiles = {}
         for name, latest in _quantiles(posterior).items():
             old = self.quantiles.get(name)
-            if old is not None and old.shape == (
-                len(kept),
-                *latest.shape,
-            ):  # as it nearly always is
+            if old is not None and old.shape == (len(kept), *latest.shape):  # nearly always
                 quantiles[name] = torch.cat([old.to(latest), latest[None]])
                 continue
             quantiles[name] = whole = latest.new_full((len(kept) + 1, *latest.shape), torch.nan)

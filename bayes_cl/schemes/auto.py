@@ -81,9 +81,8 @@ class Auto:
 
 def _is_curve(network: NetworkModel, task: Task) -> bool:
     """Its tasks are often regions. Curvature cannot keep a unit that is off in one from waking."""
-    inputs = sum(values[0].numel() for values in task.template().inputs.values())
     is_regression = network.likelihood.gaussian_noise is not None
-    return is_regression and inputs <= CURVE_INPUTS and not network.keeps_weights
+    return is_regression and task.input_size <= CURVE_INPUTS and not network.keeps_weights
 
 
 def _takes_moments(network: NetworkModel, tasks: Sequence[Task], has_classes: bool) -> bool:

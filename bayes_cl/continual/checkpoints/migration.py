@@ -73,10 +73,13 @@ def _usual_networks_scale(header: Node, model: Model, templates: Sequence[Task])
     """`Network` with no prior had "inverse_fan_in", where any other module had N(0, 1)."""
     if not (model.network and model.network.prior.is_open):
         return None
-    saved, narrow = decode(header["model"], {}), model.network.with_prior_scale("inverse_fan_in")
-    fits = [fingerprint.difference(saved, one, templates, {}) for one in (model, narrow)]
-    differ = [found == fingerprint.PRIOR for found in fits]
-    return "inverse_fan_in" if differ == [True, False] else None
+    outline = decode(header["model"], {}) | {"surveys": ()}  # they are slow, and show no prior
+
+    def has_prior(one: Model) -> bool:
+        return fingerprint.difference(outline, one, templates, {}) != fingerprint.PRIOR
+
+    narrow = model.network.with_prior_scale("inverse_fan_in")
+    return "inverse_fan_in" if not has_prior(model) and has_prior(narrow) else None
 
 
 def _marked(info: Info, number: int) -> Info:

@@ -19,7 +19,7 @@ from bayes_cl.models.networks.units import (
     column_units,
     find_entry,
     input_units,
-    is_signal,
+    table_units,
 )
 from bayes_cl.randomness import seeded
 from bayes_cl.task import Task
@@ -104,20 +104,17 @@ def _wide_enough(network: NetworkModel, rows: Task) -> Scale | Prior:
         return _rounded(sd)
     sd = max(sd, needs[1] / spread)
     entry = _entry(network, rows)
-    if not (entry and entry.by_column) or is_signal(columns := rows.x.flatten(0, -2).double()):
+    if entry is None or (found := table_units(rows.x, entry)) is None:
         return _rounded(sd)
-    centres, spreads = column_units(columns, entry.shifts)
+    centres, spreads = found
     [(weight, bias)] = entry.weights.items()
     sds = {weight: needs[1] / spreads, bias: needs[1] * (centres / spreads).abs().max()}
     if is_gaussian:  # a prior that is too wide does least squares no harm, but it does a classifier
         return _rounded(max(sd, *(float(one.max()) for one in sds.values())))
-    wider = {
-        name: (one / _rounded(sd) / REACH).cpu().apply_(_rounded)
-        for name, one in sds.items()
-        if name
-    }
-    widths = {name: one for name, one in wider.items() if (one > 1).any()}
-    return Prior(scale=_rounded(sd), units=Units(widths=widths)) if widths else _rounded(sd)
+    scale = _rounded(sd)
+    wider = {name: (one / scale / REACH).cpu().apply_(_rounded) for name, one in sds.items()}
+    widths = {name: one for name, one in wider.items() if name and (one > 1).any()}
+    return Prior(scale=scale, units=Units(widths=widths)) if widths else scale
 
 
 def _rounded(sd: float) -> float:

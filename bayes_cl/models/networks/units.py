@@ -57,9 +57,8 @@ class Units:
         for name, bias in self.entry.items():
             folded[name] = weight = parameters[name] / self.spread.to(parameters[name])
             if bias:
-                folded[bias] = parameters[bias] - (weight * self.centre.to(weight)).flatten(1).sum(
-                    1
-                )
+                shift = (weight * self.centre.to(weight)).flatten(1).sum(1)
+                folded[bias] = parameters[bias] - shift
         return folded
 
     def describe(self) -> dict[str, Any]:
@@ -114,10 +113,9 @@ def find_entry(calls: list[Call], x: Tensor, weights: Sites) -> Entry | None:
 
 def input_units(x: Tensor, entry: Entry) -> tuple[Tensor, Tensor]:
     """The centre and the spread: 0 and 1 for whatever is of ordinary size."""
+    if found := table_units(x, entry):
+        return found
     x = x.double()
-    columns = x.reshape(-1, x.shape[-1])
-    if entry.by_column and not is_signal(columns):
-        return column_units(columns, entry.shifts)
     zero, size = x.new_zeros(()), x.square().mean().sqrt()
     length = size * x[0].numel() ** 0.5
     if not size or (size <= REACH and (length >= REACH / 10 or x.numel() < _SIGNAL)):
@@ -128,9 +126,14 @@ def input_units(x: Tensor, entry: Entry) -> tuple[Tensor, Tensor]:
     return zero, magnitudes.kthvalue(max(1, int(0.99 * len(magnitudes)))).values
 
 
-def is_signal(columns: Tensor) -> bool:
+def table_units(x: Tensor, entry: Entry) -> tuple[Tensor, Tensor] | None:
+    """Each column's; or None if the columns are one signal, or the layer does not read them so."""
+    if not entry.by_column:
+        return None
+    columns = x.double().reshape(-1, x.shape[-1])
     peaks = columns.abs().amax(0)
-    return len(peaks) >= _SIGNAL and bool(peaks[peaks > 0].nanmedian() >= peaks.max() / 10)
+    is_signal = len(peaks) >= _SIGNAL and peaks[peaks > 0].nanmedian() >= peaks.max() / 10
+    return None if is_signal else column_units(columns, entry.shifts)
 
 
 def column_units(columns: Tensor, shifts: bool, small: float = 1 / REACH) -> tuple[Tensor, Tensor]:

@@ -122,13 +122,14 @@ class Training:
 
     def _step(self, directions: dict[Layer, Tensor], lr: float) -> None:
         clip = self.settings.clip
-        directions = {layer: one * self.units[layer] for layer, one in directions.items()}
-        norm = math.hypot(*(float(direction.norm()) for direction in directions.values()))
+        norms = (float(one.norm()) * self.units[layer] for layer, one in directions.items())
+        norm = math.hypot(*norms)
         if not math.isfinite(norm):
             raise DivergenceError("the fit diverged: the gradient is not finite; lower lr")
         for layer, direction in directions.items():
             clipped = direction if norm <= clip else direction * (clip / norm)
-            self.projectors[layer].step(clipped, lr * self.units[layer], self.settings.momentum)
+            rate = lr * self.units[layer] ** 2  # a plain step on W / unit
+            self.projectors[layer].step(clipped, rate, self.settings.momentum)
         for layer, stiffness in self.stiffness.items():
             self.projectors[layer].pull_back(lr * stiffness)
 

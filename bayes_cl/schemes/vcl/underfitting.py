@@ -13,7 +13,7 @@ from bayes_cl.engines.target import Target
 from bayes_cl.models.base import one_draw
 from bayes_cl.posteriors import Gaussian, Sites
 from bayes_cl.schemes.shared.descent import Descent, is_regression
-from bayes_cl.task import count_rows
+from bayes_cl.task import count_rows, held_out
 
 TEMPERED = 0.1  # the kl_weight of a second fit
 MOST_ROWS = 1000  # of a task that may be tempered
@@ -42,8 +42,7 @@ def ignores_rows(target: Target, guide: Gaussian) -> bool:
 def _loses_on_unseen_rows(target: Target, guide: Gaussian) -> bool:
     """Whether a mode labels rows that it has not seen clearly better than the guide, which has."""
     *others, task = target.tasks
-    rows = task[torch.randperm(len(task))]
-    hidden, rest = rows[: len(rows) // 4], rows[len(rows) // 4 :]
+    hidden, rest = held_out(task)
     if not len(hidden):
         return False
     mode = Descent().descend(Target(target.model, target.prior, [*others, rest]))

@@ -117,8 +117,8 @@ class View:
     def _choose(self, last: str) -> None:
         names = list(self.parameters)
         in_head = [name for name in names if name.startswith("heads.")]
-        self.last = layer_of(last, names) if self.head is None else in_head
         self.readout = layer_of(last, names)
+        self.last = self.readout if self.head is None else in_head
         self.bayesian = selected(self.select, names, self.trainable, self.last)
 
     def _grown(self, classes: int) -> Sites:

@@ -28,7 +28,7 @@ def from_numpyro(
     """A model from a NumPyro function with any signature, which must run under `jax.jit`.
 
     Its observed sites and factors are the likelihood. If it has an argument `head`, that receives
-    the task's head, for which it may declare new sites. The work is in float64 if the data are or
+    the task's head, for which it may declare new sites. The work is in float64 if the data are,
     if they hold no floats, or whole numbers over 1,024, or if JAX is set to it; else in float32.
 
     Args:
